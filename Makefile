@@ -1,0 +1,36 @@
+# Needs only Python, make and git: uv goes into .tools, and fetches the rest.
+PYTHON ?= python3
+UV := .tools/bin/uv
+RUN := $(UV) run --no-sync
+OUT ?= out
+export OUT SCAN
+
+.PHONY: demo test lint install pins
+
+demo: $(UV)
+	$(UV) sync --locked --inexact --no-dev --extra local
+	$(RUN) pandfog demo $(if $(SCAN),"$$SCAN") -o "$$OUT"
+
+test: lint
+	$(RUN) pytest
+
+lint: install
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+install: $(UV)
+	$(UV) sync --locked --all-extras
+
+# After a change to uv.lock: what each Lambda function installs.
+pins: $(UV)
+	for name in broker inference; do \
+	  $(UV) export --quiet --locked --only-group lambda-$$name --no-header --no-annotate --no-hashes \
+	    --output-file infra/pandfog_infra/pins/$$name.txt >/dev/null; \
+	done
+
+# From the root folder, because a version manager may not have the Python that .python-version names.
+$(UV):
+	cd / && $(PYTHON) -m venv "$(CURDIR)/.tools"
+	.tools/bin/python -m pip install --quiet "uv>=0.9"

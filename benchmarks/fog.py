@@ -1,0 +1,165 @@
+"""Paper 1's measures on the loopback stack, where all boxes and the cloud share this machine's cores.
+
+    python benchmarks/fog.py [SCAN] [--runs 7]
+
+Adjudication: the broker's load, decision and store. Latency: from handing a scan in to its result. Jitter: the
+standard deviation of that. Execution: from the first offer to the result. Bytes: what the gateway moved for a scan.
+"""
+
+import argparse
+import json
+import os
+import socket
+import sys
+from datetime import datetime
+from pathlib import Path
+from statistics import median, stdev
+from tempfile import TemporaryDirectory
+from time import perf_counter, sleep, time
+from urllib.request import ProxyHandler, build_opener
+
+from prometheus_client.parser import text_string_to_metric_families
+
+import pandfog
+from exports import COVID_CHEST
+from pandfog.cores import available_cores
+from pandfog.fog.messages import Address, Heartbeat, Offer, OfferedJob
+from pandfog.fog.policy import CloudSpeed, SitePolicy
+from pandfog.fog.settings import load_settings
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.intake import take_in
+from pandfog_functions.broker.adjudication import Site, adjudicate
+from pandfog_functions.broker.table import ScheduleTable
+from pandfog_infra.loopback.stack import TABLE, LoopbackStack
+
+SET_UPS = {"lone gateway": None, "one worker": 1, "two workers": 2, "cloud": 0}
+TARGET_MS, TARGET_RATIO = 20, 1.2
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def moved_bytes(port):
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return {s.labels["link"]: s.value for f in families for s in f.samples if s.name == "pandfog_network_bytes_total"}
+
+
+def events(child, message):
+    records = (json.loads(line) for line in child.log.read_text().splitlines() if line.startswith("{"))
+    return [record for record in records if record.get("message") == message]
+
+
+def start(stack, workers, port):
+    if workers is None:
+        settings = stack.start_agent("gateway", {"gateway": {"min_free_gb": 0}, "metrics_port": port}, alone=True)
+        data = DataFolder(load_settings(settings))
+        stack.wait_for("the gateway", lambda: events(stack.children["gateway"], "started"))
+        return data
+    for number in range(workers):
+        stack.start_worker(f"worker-{number}", cores=max(1, available_cores() // workers))
+    data = stack.start_gateway("gateway", agent={"metrics_port": port}, last_resort=False)
+    stack.wait_for_fleet(data, workers)
+    return data
+
+
+def timed(step):
+    started = perf_counter()
+    step()
+    return perf_counter() - started
+
+
+def measure(scan, workers, runs):
+    """In-process runs alternate with those through the fog, so that both meet the same machine."""
+    with TemporaryDirectory() as name, LoopbackStack(Path(name), SitePolicy(), heartbeat_s=30) as stack:
+        data, rounds = start(stack, workers, port := free_port()), []
+        for _ in range(runs + 1):
+            before, started = moved_bytes(port), time()
+            job_id = take_in(data, scan).id
+            job = stack.wait_for("the result", lambda job_id=job_id: (j := data.journal.get(job_id)).delivered and j)
+            assert job.state == "done", job.error
+            offered_at = datetime.fromisoformat(
+                events(stack.children["gateway"], "computing")[-1]["timestamp"]
+            ).timestamp()
+            sleep(0.5)
+            rounds.append(
+                {
+                    "latency": job.ended_at - started,
+                    "execution": job.ended_at - offered_at,
+                    "segment": timed(lambda: pandfog.segment(scan)),
+                    "saved": timed(lambda: pandfog.segment(scan).save(Path(name, "out"))),
+                    **{
+                        link: (moved_bytes(port).get(link, 0) - before.get(link, 0)) / 1e6
+                        for link in ("lan", "s3", "sqs")
+                    },
+                }
+            )
+        decisions = [record["adjudication_ms"] for record in events(stack.children["broker"], "decided")]
+    figures = {key: median(r[key] for r in rounds[1:]) for key in rounds[0]}
+    return figures | {"jitter": stdev(r["latency"] for r in rounds[1:]), "adjudication": median(decisions or [0])}
+
+
+def adjudication_ms(workers):
+    """A new scan of 19 slabs with five others under way, with the load and the store."""
+    with TemporaryDirectory() as name, LoopbackStack(Path(name), SitePolicy()) as stack:
+        table, site = ScheduleTable(stack.client("dynamodb"), TABLE), Site("big", SitePolicy(), CloudSpeed())
+        stack.wait_for(
+            "the functions",
+            lambda: all("polling" in stack.children[f].log.read_text() for f in ("broker", "inference")),
+        )
+
+        def serve(message):
+            schedule, revision = table.load(site.name)
+            table.store(site.name, adjudicate(schedule, message, 0, site).schedule, revision)
+
+        for number in range(workers):
+            serve(
+                Heartbeat(agent=f"w{number}", boot=os.urandom(16).hex(), megapixels_per_s=1 + number % 7, interval_s=30)
+            )
+        jobs = [
+            OfferedJob(
+                job=os.urandom(16).hex(),
+                token="0" * 32,
+                model="0" * 64,
+                slab_megapixels=1.2,
+                slab_bytes=9e5,
+                waiting=range(19),
+            )
+            for _ in range(106)
+        ]
+        address = Address(host="gateway", port=1, fingerprint="0" * 64)
+        offers = [
+            Offer(agent="g", boot="0" * 32, address=address, uplink_bytes_per_s=1e6, jobs=jobs[n : n + 6])
+            for n in range(100)
+        ]
+        return 1000 * median(timed(lambda offer=offer: serve(offer)) for offer in offers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scan", nargs="?", type=Path, default=COVID_CHEST)
+    parser.add_argument("--runs", type=int, default=7)
+    arguments = parser.parse_args()
+    print(
+        "set-up        adjudication  latency  jitter  execution  LAN MB  S3 MB  SQS kB  / segment()  / segment().save()"
+    )
+    ratios = {}
+    for set_up, workers in SET_UPS.items():
+        m = measure(arguments.scan, workers, arguments.runs)
+        ratios[set_up] = m["latency"] / m["segment"]
+        print(
+            f"{set_up:13} {m['adjudication']:9.1f} ms {m['latency']:6.2f} s {m['jitter']:5.2f} s"
+            f" {m['execution']:8.2f} s {m['lan']:7.1f} {m['s3']:6.1f} {1000 * m['sqs']:7.1f}"
+            f" {ratios[set_up]:12.2f} {m['latency'] / m['saved']:19.2f}",
+            flush=True,
+        )
+    print(f"Adjudication with 50 workers: {(many_ms := adjudication_ms(50)):.1f} ms at the median (target {TARGET_MS})")
+    print(f"Two workers: {ratios['two workers']:.2f} times a warm segment() (target {TARGET_RATIO})")
+    print("The wait for a series to complete, gateway.quiet_s, comes on top for the DICOM node and the watched folder.")
+    return many_ms > TARGET_MS or ratios["two workers"] > TARGET_RATIO
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `pandfog` command. Each command imports what it needs in its body, so that `--help` is quick."""

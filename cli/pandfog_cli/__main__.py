@@ -1,0 +1,3 @@
+from pandfog_cli.main import main
+
+main()

@@ -1,0 +1,113 @@
+"""Handing scans to a gateway on this box, and following them until they are back."""
+
+from collections.abc import Callable, Sequence
+from time import monotonic, sleep
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from pandfog.errors import FogError, ScanError, UnreadableError, one_line
+from pandfog.results.batch import Outcome
+from pandfog.results.folder import REPORT, copy_result
+from pandfog.results.report import read_report
+from pandfog.scans import require_exists
+from pandfog_cli.outcomes import Destination
+from pandfog_cli.tables import console, table
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.intake import take_in
+from pandfog_edge.journal import ENDED
+from pandfog_edge.status import JobStatus, Status, read_status
+
+POLL_S = 0.05
+
+
+def run_scans(
+    data: DataFolder,
+    scans: Sequence[str],
+    destination: Destination,
+    *,
+    urgent: bool = False,
+    series: str | None = None,
+    timeout_s: float | None = None,
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """Submit every scan, show where each runs, and copy out its result. `check` raises to give up."""
+    pending: dict[str, int] = {}
+    for index, scan in enumerate(scans):
+        try:
+            pending[take_in(data, require_exists(scan), urgent=urgent, series=series).id] = index
+        except (ScanError, UnreadableError) as error:
+            destination.record(index, Outcome(scan, destination.folders[index], error=str(error)))
+    ids, started, terminal = list(pending), monotonic(), console()
+    told: dict[str, str] = {}
+    with Live(console=terminal, auto_refresh=False, transient=True) as live:
+        while pending:
+            status = read_status(data, [job for job in map(data.journal.get, ids) if job])
+            if terminal.is_terminal:
+                live.update(view(status), refresh=True)
+            for job in status.jobs:
+                if (
+                    not terminal.is_terminal
+                    and job.reason
+                    and job.state == "computing"
+                    and told.get(job.job) != job.reason
+                ):
+                    told[job.job] = job.reason
+                    print(f"{one_line(job.scan)}: {job.slabs} slabs; {job.reason}", flush=True)
+                if job.job in pending and job.state in ENDED:
+                    index = pending.pop(job.job)
+                    _collect(data, job, scans[index], index, destination)
+            check()
+            if pending and timeout_s is not None and monotonic() - started > timeout_s:
+                raise FogError(
+                    f"{len(pending)} of the scans are not back after {timeout_s:g} s",
+                    f"The gateway goes on with them: see `pandfog status`, and {data.results}.",
+                )
+            sleep(POLL_S if pending else 0)
+    if ids:
+        terminal.print(view(status))
+
+
+def view(status: Status, *, delivery: bool = False) -> RenderableType:
+    if not status.gateway_running:
+        headline = "The gateway is not running."
+    elif status.cloud_up is None:
+        headline = "The gateway works alone."
+    else:
+        headline = (
+            "The gateway reaches the broker."
+            if status.cloud_up
+            else "The gateway can't reach the broker, and works alone."
+        )
+    workers = [
+        {"worker": worker.agent, "megapixels a second": worker.megapixels_per_s, "backlog, s": worker.backlog_s}
+        for worker in (status.fleet.workers if status.fleet else ())
+    ]
+    return Group(
+        Text(headline), *(table(rows) for rows in (workers, [_row(job, delivery) for job in status.jobs]) if rows)
+    )
+
+
+def _row(job: JobStatus, delivery: bool) -> dict[str, object]:
+    state = f"{sum(job.slabs_by.values())}/{job.slabs} slabs" if job.state == "computing" and job.slabs else job.state
+    return {
+        "job": job.job[:8],
+        "scan": job.scan,
+        "state": state,
+        "seconds": job.seconds,
+        "slabs ran on": ", ".join(f"{by.strip('()')} {count}" for by, count in sorted(job.slabs_by.items())),
+        "why": job.error or job.reason,
+        **({"delivered": "yes" if job.delivered else "no"} if delivery else {}),
+    }
+
+
+def _collect(data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination) -> None:
+    folder, result = destination.folders[index], data.result(job.job)
+    if job.state == "done":
+        copy_result(result, folder)
+        destination.record(index, Outcome(scan, folder, read_report(folder)))
+        return
+    if any(result.glob("*.dcm")) and not (folder / REPORT).exists():
+        copy_result(result, folder)
+    destination.record(index, Outcome(scan, folder, error=job.error))

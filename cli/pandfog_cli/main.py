@@ -1,0 +1,42 @@
+"""The list of commands, and how a refusal is shown."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from pandfog.errors import PandfogError
+from pandfog_cli import fleet, measuring, models, trial
+
+app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+for command in (
+    *(measuring.segment, measuring.compare, trial.demo),
+    *(fleet.agent, fleet.submit, fleet.status, fleet.doctor),
+    *(models.train, models.evaluate, models.export, fleet.publish),
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("pandfog"))
+        raise typer.Exit
+
+
+@app.callback()
+def pandfog(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Measure lung opacity in chest CT. Research software, not a medical device."""
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin while numpy loads
+    try:
+        app(prog_name="pandfog")
+    except PandfogError as error:
+        sys.exit(f"error: {error}")

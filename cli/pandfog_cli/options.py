@@ -1,0 +1,14 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Out = Annotated[Path, typer.Option("--out", "-o", help="The folder for results.", readable=False)]
+Model = Annotated[Path | None, typer.Option(help="A model bundle, in place of the shipped one.", readable=False)]
+Series = Annotated[str | None, typer.Option(help="The DICOM series to use, by its number or UID.")]
+Settings = Annotated[Path, typer.Option("--settings", "-s", envvar="PANDFOG_SETTINGS", help="The box's settings file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SCANS_HELP = "DICOM folders, zips or files, or NIfTI files."
+DEFAULT_SETTINGS = Path("pandfog.toml")

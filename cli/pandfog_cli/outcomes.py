@@ -1,0 +1,65 @@
+"""What `segment`, `demo` and `submit` share: where results go, and how each is announced."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import typer
+
+from pandfog.errors import OutputError, PandfogError, one_line
+from pandfog.results import folder as files
+from pandfog.results.batch import SUMMARY, Outcome, claim_folders, write_summary
+from pandfog.results.wording import percent
+from pandfog.scans import require_exists
+from pandfog.scans.members import export_root, fingerprint
+
+
+class Destination:
+    """One scan writes into `out`; several into a subfolder each, with a summary."""
+
+    def __init__(self, scans: Sequence[str], out: Path, *, deidentify: bool = False) -> None:
+        self._out, self.is_batch = out.expanduser(), len(scans) > 1
+        self._outcomes: dict[int, Outcome] = {}
+        files.require_writable(self._out)
+        self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
+        names = [f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name for n, s in enumerate(scans, 1)]
+        self.folders = (
+            claim_folders(self._out, zip(names, self.fingerprints, strict=True)) if self.is_batch else [self._out]
+        )
+        for scan, folder in zip(scans, self.folders, strict=True):
+            if Path(scan).resolve() in [(folder / name).resolve() for name in files.FILES]:
+                raise OutputError(f"The result would overwrite {scan}", "Choose another folder.")
+
+    def record(
+        self, index: int, outcome: Outcome, *, shown_as: str | None = None, error: str | None = None, remark: str = ""
+    ) -> None:
+        """`shown_as` and `error` are for the terminal, where the outcome itself must name no one."""
+        self._outcomes[index] = outcome
+        scan = one_line(shown_as or outcome.scan)
+        if report := outcome.report:
+            right, left = (percent(lung.involved_percent) for lung in (report.lungs.right, report.lungs.left))
+            figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
+            print(f"{scan}: {figures} See {outcome.folder / files.PAGE}", flush=True)
+            for note in filter(None, (report.severity.withheld, report.source.choice, *report.warnings)):
+                print(f"  {note}")
+        else:
+            print(f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}", file=sys.stderr)
+
+    def __enter__(self) -> "Destination":
+        return self
+
+    def __exit__(self, interrupted: object, *_: object) -> None:
+        outcomes = [self._outcomes[index] for index in sorted(self._outcomes)]
+        refused = sum(outcome.report is None for outcome in outcomes)
+        if self.is_batch and outcomes:
+            write_summary(self._out, outcomes)
+            print(f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}")
+        if refused and not interrupted:
+            raise typer.Exit(1)
+
+
+def _fingerprint(scan: str) -> str:
+    with suppress(PandfogError, OSError):
+        return fingerprint(require_exists(scan))
+    return ""

@@ -1,0 +1,85 @@
+"""The whole system on loopback."""
+
+import os
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pandfog_cli.extras import extra
+from pandfog_cli.options import SCANS_HELP, Model, Out
+
+if TYPE_CHECKING:
+    from pandfog.fog.messages import Fleet
+
+BURST_TARGET_S = 2.0
+PHANTOM_MEGAPIXELS = 96 * 224 * 288 / 1e6
+PHANTOMS = (6, 40)
+
+
+def demo(
+    out: Out,
+    scans: Annotated[
+        list[str] | None, typer.Argument(metavar="[SCAN]...", help=f"{SCANS_HELP} None: synthetic phantoms.")
+    ] = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=16, help="Workers, of one core each. 0 leaves only the cloud function.")
+    ] = 2,
+    target_s: Annotated[
+        float | None,
+        typer.Option(
+            "--target",
+            min=0.001,
+            help="The site's target time in seconds: 60 for one scan; 2 for several, so that a burst spills.",
+        ),
+    ] = None,
+    model: Model = None,
+) -> None:
+    """Run scans through a gateway, SQS, the broker, workers and the cloud function, all on this machine."""
+    import signal
+    from tempfile import TemporaryDirectory
+
+    from pandfog.fog.policy import SitePolicy
+    from pandfog.results.folder import require_writable
+    from pandfog_cli.jobs import run_scans
+    from pandfog_cli.outcomes import Destination
+
+    with extra("local"):
+        from pandfog_infra.loopback.stack import LoopbackStack
+
+    require_writable(out)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    policy = SitePolicy(target_s=target_s or (SitePolicy().target_s if len(scans or ()) == 1 else BURST_TARGET_S))
+    print(
+        f"Starting on loopback: SQS, DynamoDB and S3 (moto), two functions, a gateway, and workers: {workers}.",
+        flush=True,
+    )
+    with TemporaryDirectory(prefix="pandfog-demo-") as name, LoopbackStack(Path(name), policy) as stack:
+        published = stack.publish(model) if model else None
+        for number in range(1, workers + 1):
+            stack.start_worker(f"worker-{number}")
+        data = stack.start_gateway("gateway", last_resort=workers > 0)
+        fleet = stack.wait_for_fleet(data, workers, model=published)
+        scans = scans or _write_phantoms(Path(name), fleet, policy.target_s)
+        with Destination(scans, out) as destination:
+            run_scans(data, scans, destination, check=stack.require_alive)
+
+
+def _write_phantoms(folder: Path, fleet: "Fleet", target_s: float) -> list[str]:
+    """Enough to keep these workers busy for several times the target."""
+    import nibabel as nib
+
+    from pandfog.cores import thread_pool
+    from pandfog.phantom import chest_phantom
+
+    def write(seed: int) -> str:
+        nib.Nifti1Image(*chest_phantom(seed)).to_filename(path := folder / f"phantom-{seed:02}.nii")
+        os.utime(path, (0, 0))  # the same scan as in the last run, so its result replaces that one
+        return str(path)
+
+    wanted = ceil(4 * target_s * sum(worker.megapixels_per_s for worker in fleet.workers) / PHANTOM_MEGAPIXELS)
+    count = min(max(wanted, PHANTOMS[0]), PHANTOMS[1])
+    print(f"Making a burst of {count} synthetic phantoms.", flush=True)
+    with thread_pool() as pool:
+        return list(pool.map(write, range(1, count + 1)))

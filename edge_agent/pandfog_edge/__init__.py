@@ -1,0 +1,1 @@
+"""A clinic's box: gateway, worker or both."""

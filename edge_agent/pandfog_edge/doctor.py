@@ -1,0 +1,107 @@
+"""Checks of one box, each with the fix for its failure."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from pandfog.bundle import load_bundle
+from pandfog.errors import FogError, PandfogError
+from pandfog.fog import names
+from pandfog.fog.settings import AgentSettings, CloudSettings
+from pandfog.inference import check_known_answer
+from pandfog.results.folder import require_writable
+from pandfog_edge import pacs
+from pandfog_edge.broker_link import BrokerLink, client_config
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.journal import ENDED
+from pandfog_edge.status import read_status
+
+Check = tuple[str, Callable[[], object]]
+
+
+def examine(settings: AgentSettings) -> Iterator[tuple[str, str | None]]:
+    """Each subject, with what is wrong or None."""
+    yield "settings", None
+    for subject, check in _checks(settings):
+        try:
+            check()
+            yield subject, None
+        except PandfogError as error:
+            yield subject, str(error)
+        except NoCredentialsError:
+            yield subject, "There are no AWS credentials. Give this user a profile or keys for the site's policy."
+        except (BotoCoreError, ClientError) as error:
+            yield subject, f"{error}. Check the internet, the [cloud] section, and that the site is in cdk.json."
+
+
+def _checks(settings: AgentSettings) -> Iterator[Check]:
+    yield "model", lambda: check_known_answer(load_bundle())
+    if settings.gateway:
+        yield from _gateway_checks(settings)
+    if settings.cloud:
+        yield "site queue", partial(_site_queue, settings.name, settings.cloud)
+        if settings.gateway:
+            yield "bucket", partial(_bucket, settings.name, settings.cloud)
+
+
+def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
+    data = DataFolder(settings)
+    gateway = data.settings
+    yield "data folder", partial(require_writable, data.root)
+    yield "free space", data.require_room
+    yield "results folder", partial(require_writable, data.results)
+    yield "jobs", partial(_jobs, data)
+    if gateway.watch:
+        yield "watched folder", partial(_watched, data)
+    if gateway.pacs:
+        yield "PACS", partial(pacs.echo, gateway.pacs)
+    if data.has_gateway():
+        if settings.cloud:
+            yield "broker", partial(_broker_answers, data)
+        return
+    if gateway.dicom:
+        yield "DICOM port", partial(_port_free, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port")
+    if settings.cloud:
+        yield "LAN port", partial(_port_free, gateway.host or "", gateway.port, "gateway.port or gateway.host")
+
+
+def _site_queue(agent: str, cloud: CloudSettings) -> str:
+    return BrokerLink(agent, cloud).site_queue
+
+
+def _bucket(agent: str, cloud: CloudSettings) -> None:
+    client = BrokerLink(agent, cloud).session.client("s3", endpoint_url=cloud.endpoint, config=client_config(8))
+    client.list_objects_v2(Bucket=cloud.bucket, Prefix=names.site_prefix(cloud.site), MaxKeys=1)
+
+
+def _broker_answers(data: DataFolder) -> None:
+    if read_status(data, []).fleet is None:
+        raise FogError(
+            "The broker has not answered this gateway", "See the broker function's log, and the site's name."
+        )
+
+
+def _jobs(data: DataFolder) -> None:
+    if failed := [job for job in data.journal.recent(0) if job.state == "failed"]:
+        raise FogError(f"{len(failed)} jobs failed", f"`pandfog status` says why. Their scans are kept in {data.jobs}.")
+    if waiting := data.journal.undelivered(*ENDED):
+        raise FogError(f"{len(waiting)} results wait for delivery", "Check the PACS and the results folder.")
+
+
+def _watched(data: DataFolder) -> None:
+    if (
+        (folder := data.settings.watch)
+        and folder.exists()
+        and not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK))
+    ):
+        raise FogError(f"{folder} is no folder that this user can read", "Change its permissions, or gateway.watch.")
+
+
+def _port_free(host: str, port: int, key: str) -> None:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise FogError(f"Port {port} can't be used ({error.strerror})", f"Change {key}.") from error

@@ -1,0 +1,78 @@
+"""A gateway with its doors, its courier and its ties to the fog."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pandfog.errors import SettingsError
+from pandfog.fog.settings import AgentSettings
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.delivery import Courier
+from pandfog_edge.gateway import Gateway
+from pandfog_edge.loops import Loop
+from pandfog_edge.status import Pulse, Running
+from pandfog_edge.studies import Studies
+from pandfog_edge.telemetry import WAITING_SLABS
+from pandfog_edge.watch import Watcher
+
+if TYPE_CHECKING:
+    from pandfog_edge.broker_link import BrokerLink
+    from pandfog_edge.offers import Offers
+
+
+def assemble(settings: AgentSettings, link: "BrokerLink | None", parts: ExitStack, doors: ExitStack) -> list[Loop]:
+    """Its loops, not yet started. What listens is started, and left in `doors` or `parts` to be closed."""
+    data = DataFolder(settings)
+    parts.enter_context(data.held())
+    data.status.unlink(missing_ok=True)
+    gateway, courier = Gateway(settings.name, data), Courier(data)
+    delivering = Loop(courier.deliver, 1.0)
+    gateway.on_change.append(delivering.wake)
+    loops = [*gateway.loops, delivering, Loop(courier.remove_old, 60.0), *_open_doors(data, doors)]
+    offers = None
+    if link:
+        from pandfog_edge.cloud_relay import CloudRelay
+        from pandfog_edge.lan_server import LanServer
+        from pandfog_edge.offers import Offers
+
+        server, relay = LanServer(gateway), CloudRelay(gateway, link)
+        offers = Offers(gateway, link, server, relay)
+        server.start()
+        parts.callback(server.stop)
+        loops += [offers.loop, *relay.loops]
+    return [*loops, Loop(_PulseWriter(gateway, link, offers).write, 0.2)]
+
+
+def _open_doors(data: DataFolder, doors: ExitStack) -> list[Loop]:
+    settings, studies = data.settings, Studies(data)
+    pause_s = min(settings.quiet_s / 4, 2.0)
+    loops = [Loop(studies.close_quiet, pause_s)]
+    if settings.watch:
+        try:
+            settings.watch.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SettingsError(f"gateway.watch can't be made ({error.strerror})", "Name another folder.") from error
+        loops.append(Loop(Watcher(settings.watch, data, studies).look, pause_s))
+    if settings.dicom:
+        from pandfog_edge.dicom_node import start_node
+
+        doors.callback(start_node(settings.dicom, studies).ae.shutdown)
+    return loops
+
+
+class _PulseWriter:
+    def __init__(self, gateway: Gateway, link: "BrokerLink | None", offers: "Offers | None") -> None:
+        self._gateway, self._link, self._offers = gateway, link, offers
+        self._written: Pulse | None = None
+
+    def write(self) -> None:
+        jobs = self._gateway.board.jobs()
+        WAITING_SLABS.set(sum(len(progress.waiting) for progress in jobs))
+        pulse = Pulse(
+            model=self._gateway.models.current.sha256,
+            cloud_up=self._link.up if self._link else None,
+            fleet=self._offers.fleet if self._offers else None,
+            running={p.job.id: Running(slabs=p.slabs, slabs_by=p.slabs_by, reason=p.reason) for p in jobs},
+        )
+        if pulse != self._written:
+            pulse.write(self._gateway.data)
+            self._written = pulse

@@ -1,0 +1,134 @@
+"""The gateway's jobs, in SQLite. A scan is acknowledged only once its job is in here."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from secrets import token_hex
+from threading import RLock
+from time import time
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from pandfog.errors import StoreError
+
+FORMAT_VERSION = 1
+SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS jobs (
+    id TEXT PRIMARY KEY, state TEXT NOT NULL, delivered INTEGER NOT NULL, study TEXT, job TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (delivered, state);
+CREATE INDEX IF NOT EXISTS jobs_by_study ON jobs (study);
+CREATE TABLE IF NOT EXISTS watched (entry TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+State = Literal["receiving", "received", "computing", "done", "refused", "failed"]
+ENDED: tuple[State, ...] = ("done", "refused", "failed")
+
+
+class Job(BaseModel, frozen=True):
+    id: str = Field(default_factory=lambda: token_hex(16))
+    token: str = Field(default_factory=lambda: token_hex(16))
+    state: State = "received"
+    name: str
+    """What the sender called the scan. It may name the patient."""
+    input: str = "input"
+    """The file or folder, in the job's folder, that holds the scan as it came."""
+    fingerprint: str = ""
+    """Of the sender's own copy."""
+    urgent: bool = False
+    series: str | None = None
+    received_at: float = Field(default_factory=time)
+    ended_at: float | None = None
+    attempts: int = 0
+    model: str | None = None
+    study: str | None = None
+    """A hash of the study's UID, which joins a redo to its first job."""
+    supersedes: str | None = None
+    error: str | None = None
+    reason: str = ""
+    slabs_by: dict[str, int] = {}
+    copied: bool = False
+    delivered: bool = False
+
+
+class Journal:
+    """Safe to share between threads and between processes."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = RLock()
+        self._database = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+        try:
+            version = self._database.execute("PRAGMA user_version").fetchone()[0]
+        except sqlite3.DatabaseError as error:
+            raise StoreError(f"{path} is damaged ({error})", "Restore it from a backup, or move it away.") from error
+        if version > FORMAT_VERSION:
+            raise StoreError(f"{path} was written by a later release", "Upgrade this box.")
+        self._database.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;" + ("" if version else SCHEMA)
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._lock, self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
+
+    def add(self, job: Job) -> None:
+        self._run(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?)",
+            job.id,
+            job.state,
+            job.delivered,
+            job.study,
+            job.model_dump_json(),
+        )
+
+    def update(self, job_id: str, **changes: object) -> Job:
+        with self.transaction():
+            job = self._jobs("WHERE id = ?", job_id)[0].model_copy(update=changes)
+            row = job.state, job.delivered, job.study, job.model_dump_json(), job.id
+            self._run("UPDATE jobs SET state = ?, delivered = ?, study = ?, job = ? WHERE id = ?", *row)
+        return job
+
+    def remove(self, job_id: str) -> None:
+        self._run("DELETE FROM jobs WHERE id = ?", job_id)
+
+    def get(self, job_id: str) -> Job | None:
+        return next(iter(self._jobs("WHERE id = ?", job_id)), None)
+
+    def undelivered(self, *states: State) -> list[Job]:
+        """The urgent first, then the oldest."""
+        jobs = self._jobs(f"WHERE delivered = 0 AND state IN ({', '.join('?' * len(states))}) ORDER BY rowid", *states)
+        return sorted(jobs, key=lambda job: not job.urgent)
+
+    def delivered_before(self, moment: float) -> list[Job]:
+        return self._jobs("WHERE delivered = 1 AND json_extract(job, '$.ended_at') < ?", moment)
+
+    def of_study(self, study: str) -> list[Job]:
+        return self._jobs("WHERE study = ? ORDER BY rowid", study)
+
+    def recent(self, count: int) -> list[Job]:
+        """All that need attention, and the latest others."""
+        latest = "SELECT rowid FROM jobs ORDER BY rowid DESC LIMIT ?"
+        return self._jobs(f"WHERE delivered = 0 OR state = 'failed' OR rowid IN ({latest}) ORDER BY rowid", count)
+
+    def watched(self) -> dict[str, str]:
+        """The fingerprint with which each entry of the watched folder was last taken."""
+        return dict(self._run("SELECT entry, fingerprint FROM watched"))
+
+    def set_watched(self, entry: str, fingerprint: str) -> None:
+        self._run("INSERT OR REPLACE INTO watched VALUES (?, ?)", entry, fingerprint)
+
+    def _jobs(self, clause: str, *values: object) -> list[Job]:
+        return [Job.model_validate_json(row[0]) for row in self._run(f"SELECT job FROM jobs {clause}", *values)]
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._database.execute(statement, values).fetchall()

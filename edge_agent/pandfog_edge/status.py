@@ -1,0 +1,80 @@
+"""What a gateway is doing, for `pandfog status`: its journal, and a small file that it keeps up to date."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from pydantic import BaseModel
+
+from pandfog.fog.messages import Fleet
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.journal import Job, State
+
+
+class Running(BaseModel, frozen=True):
+    slabs: int
+    slabs_by: dict[str, int]
+    reason: str
+
+
+class Pulse(BaseModel, frozen=True):
+    """What only the running gateway knows."""
+
+    model: str | None = None
+    cloud_up: bool | None = None
+    fleet: Fleet | None = None
+    running: dict[str, Running] = {}
+
+    def write(self, data: DataFolder) -> None:
+        partial = data.status.with_suffix(".partial")
+        partial.write_text(self.model_dump_json())
+        partial.replace(data.status)
+
+
+class JobStatus(BaseModel, frozen=True):
+    job: str
+    scan: str
+    state: State
+    urgent: bool
+    received_at: datetime
+    seconds: float | None
+    slabs: int | None
+    slabs_by: dict[str, int]
+    reason: str
+    error: str | None
+    delivered: bool
+    supersedes: str | None
+
+
+class Status(BaseModel, frozen=True):
+    schema_version: int = 1
+    gateway_running: bool
+    model: str | None
+    cloud_up: bool | None
+    fleet: Fleet | None
+    jobs: list[JobStatus]
+
+
+def read_status(data: DataFolder, jobs: list[Job]) -> Status:
+    pulse, alive = Pulse(), data.has_gateway()
+    if alive:
+        with suppress(OSError, ValueError):
+            pulse = Pulse.model_validate_json(data.status.read_bytes())
+    rows = [_job_status(job, pulse.running.get(job.id) if job.state == "computing" else None) for job in jobs]
+    return Status(gateway_running=alive, model=pulse.model, cloud_up=pulse.cloud_up, fleet=pulse.fleet, jobs=rows)
+
+
+def _job_status(job: Job, running: Running | None) -> JobStatus:
+    return JobStatus(
+        job=job.id,
+        scan=job.name,
+        state=job.state,
+        urgent=job.urgent,
+        received_at=datetime.fromtimestamp(job.received_at, UTC),
+        seconds=job.ended_at and round(job.ended_at - job.received_at, 2),
+        slabs=running.slabs if running else sum(job.slabs_by.values()) or None,
+        slabs_by=(running or job).slabs_by,
+        reason=(running or job).reason,
+        error=job.error,
+        delivered=job.delivered,
+        supersedes=job.supersedes,
+    )

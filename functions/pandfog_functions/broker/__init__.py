@@ -1,0 +1,1 @@
+"""The broker: it decides where each slab runs. It imports no numpy."""

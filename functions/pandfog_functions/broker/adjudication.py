@@ -1,0 +1,201 @@
+"""The broker's whole behaviour, as a pure function of its schedule, one message and the time."""
+
+from dataclasses import dataclass, field
+
+from pandfog.fog.messages import (
+    URGENT_HEAD_START_S,
+    Assign,
+    Fleet,
+    Heartbeat,
+    Invoke,
+    Offer,
+    OfferedJob,
+    Plan,
+    ToAgent,
+    ToBroker,
+)
+from pandfog.fog.names import CLOUD
+from pandfog.fog.policy import CloudSpeed, SitePolicy
+from pandfog_functions.broker.placement import Lane, place
+from pandfog_functions.broker.schedule import Assignment, Gateway, Job, Schedule, Worker
+
+MISSED_HEARTBEATS = 3
+GATEWAY_SILENCE_S = 120.0
+LEASE_S = 10.0
+"""A lease lasts this long without progress, plus three times what one slab should take."""
+LAPSE_MEMORY_S = 120.0
+CLOUD_STAYS_WARM_S = 240.0
+MAX_WORKERS, MAX_GATEWAYS = 200, 8
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    policy: SitePolicy
+    cloud: CloudSpeed
+
+
+@dataclass
+class Outcome:
+    schedule: Schedule
+    to_agents: list[tuple[str, ToAgent]] = field(default_factory=list)
+    to_function: list[Invoke] = field(default_factory=list)
+
+
+def adjudicate(schedule: Schedule, message: ToBroker, now: float, site: Site) -> Outcome:
+    """The new schedule and what to send. `schedule` is left as it was."""
+    outcome = Outcome(Schedule.model_validate(schedule.model_dump()))
+    _forget_the_silent(outcome.schedule, now)
+    if isinstance(message, Heartbeat):
+        _register(outcome.schedule, message, now)
+    elif message.agent in outcome.schedule.gateways or len(outcome.schedule.gateways) < MAX_GATEWAYS:
+        _Round(outcome, message, now, site).run()
+    told = set(outcome.schedule.gateways) if outcome.schedule.workers.keys() != schedule.workers.keys() else set()
+    if isinstance(message, Offer) and message.wants_fleet:
+        told.add(message.agent)
+    if told:
+        fleet = Fleet(workers=outcome.schedule.members(), cloud=site.policy.cloud)
+        outcome.to_agents += [(gateway, fleet) for gateway in sorted(told)]
+    return outcome
+
+
+def _forget_the_silent(schedule: Schedule, now: float) -> None:
+    schedule.gateways = {n: g for n, g in schedule.gateways.items() if now - g.seen_at < GATEWAY_SILENCE_S}
+    for name in [name for name, worker in schedule.workers.items() if worker.present_until < now]:
+        del schedule.workers[name]
+        schedule.release(name)
+
+
+def _register(schedule: Schedule, heartbeat: Heartbeat, now: float) -> None:
+    known = schedule.workers.pop(heartbeat.agent, None)
+    if heartbeat.leaving or not known or known.boot != heartbeat.boot:
+        schedule.release(heartbeat.agent)
+    if not heartbeat.leaving and len(schedule.workers) < MAX_WORKERS:
+        schedule.workers[heartbeat.agent] = Worker(
+            boot=heartbeat.boot,
+            megapixels_per_s=heartbeat.megapixels_per_s,
+            unreachable=heartbeat.unreachable,
+            present_until=now + MISSED_HEARTBEATS * heartbeat.interval_s + LEASE_S,
+            progress_at=known.progress_at if known else now,
+        )
+
+
+class _Round:
+    """The answer to one offer."""
+
+    def __init__(self, outcome: Outcome, offer: Offer, now: float, site: Site) -> None:
+        self.outcome, self.schedule, self.offer, self.now, self.site = outcome, outcome.schedule, offer, now, site
+        known = self.schedule.gateways.get(offer.agent)
+        if not known or known.boot != offer.boot:
+            known = self.schedule.gateways[offer.agent] = Gateway(boot=offer.boot, seen_at=now, cloud_progress_at=now)
+        self.gateway = known
+        self.gateway.seen_at = now
+
+    def run(self) -> None:
+        offered = {job.job: job for job in self.offer.jobs}
+        for name, job in self.gateway.jobs.items():
+            self._note_progress(job, offered.get(name))
+        self.gateway.jobs = {name: self.gateway.jobs.get(name) or self._new_job(job) for name, job in offered.items()}
+        for name, job in sorted(self.gateway.jobs.items(), key=lambda item: item[1].rank):
+            job.assignments = [held for held in job.assignments if self._still_holds(held, job, offered[name])]
+            self._assign(job, offered[name])
+            self._invoke(job, offered[name])
+
+    def _new_job(self, offered: OfferedJob) -> Job:
+        rank = self.now - URGENT_HEAD_START_S * offered.urgent
+        return Job(
+            rank=rank, offered_at=self.now, slab_megapixels=offered.slab_megapixels, slab_bytes=offered.slab_bytes
+        )
+
+    def _note_progress(self, job: Job, offered: OfferedJob | None) -> None:
+        waiting, uploaded = (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
+        for held in job.assignments:
+            left = [slab for slab in held.slabs if slab in waiting]
+            if held.performer == CLOUD and (left != held.slabs or uploaded.intersection(left).difference(held.invoked)):
+                self.gateway.cloud_progress_at = self.now
+            elif left != held.slabs and held.performer in self.schedule.workers:
+                self.schedule.workers[held.performer].progress_at = self.now
+            held.slabs = left
+
+    def _still_holds(self, held: Assignment, job: Job, offered: OfferedJob) -> bool:
+        """Progress on any job renews a performer's leases, since it takes its jobs in turn."""
+        if not held.slabs or not self._may_take(held.performer, offered):
+            return False
+        if held.performer == CLOUD:
+            progress_at, slab_s = self.gateway.cloud_progress_at, self._cloud_lane(job, backlog_s=0).first_s
+        else:
+            worker = self.schedule.workers[held.performer]
+            progress_at, slab_s = worker.progress_at, job.slab_megapixels / worker.megapixels_per_s
+        if self.now - max(held.assigned_at, progress_at) <= LEASE_S + 3 * slab_s:
+            return True
+        job.lapsed[held.performer] = self.now
+        return False
+
+    def _may_take(self, performer: str, offered: OfferedJob) -> bool:
+        if performer in offered.failed_on:
+            return False
+        if performer == CLOUD:
+            return self.site.policy.cloud != "never"
+        worker = self.schedule.workers.get(performer)
+        return worker is not None and self.offer.boot not in worker.unreachable
+
+    def _assign(self, job: Job, offered: OfferedJob) -> None:
+        free = sorted(set(offered.waiting).difference(*(held.slabs for held in job.assignments)))
+        if not free:
+            return
+        able = {name for name in (*self.schedule.workers, CLOUD) if self._may_take(name, offered)}
+        lapsed = {p for j in self.schedule.jobs() for p, at in j.lapsed.items() if self.now - at < LAPSE_MEMORY_S}
+        able = (able - lapsed) or able
+        workers = []
+        for name, backlog_s in self.schedule.backlogs_s(job.rank).items():
+            if name in able:
+                each_s = job.slab_megapixels / self.schedule.workers[name].megapixels_per_s
+                workers.append(Lane(name, backlog_s + each_s, each_s))
+        cloud = self._cloud_lane(job, self._uplink_backlog_s(job.rank)) if CLOUD in able else None
+        shares, reason = place(len(free), workers, cloud, self.site.policy, self.now - job.offered_at)
+        upload: list[int] = []
+        for performer, count in sorted(shares.items()):
+            slabs, free = free[:count], free[count:]
+            job.assignments.append(Assignment(performer=performer, slabs=slabs, assigned_at=self.now, reason=reason))
+            if performer == CLOUD:
+                upload = slabs
+            else:
+                assign = Assign(
+                    job=offered.job,
+                    token=offered.token,
+                    model=offered.model,
+                    slabs=tuple(slabs),
+                    rank=job.rank,
+                    gateway_boot=self.offer.boot,
+                    address=self.offer.address,
+                )
+                self.outcome.to_agents.append((performer, assign))
+        if shares or job.offered_at == self.now:
+            plan = Plan(job=offered.job, reason=reason, upload=tuple(upload), rank=job.rank)
+            self.outcome.to_agents.append((self.offer.agent, plan))
+
+    def _invoke(self, job: Job, offered: OfferedJob) -> None:
+        for held in job.assignments:
+            if held.performer == CLOUD:
+                ready = sorted(set(held.slabs).intersection(offered.uploaded).difference(held.invoked))
+                held.invoked += ready
+                for slab in ready:
+                    invoke = Invoke(site=self.site.name, job=offered.job, model=offered.model, slabs=(slab,))
+                    self.outcome.to_function.append(invoke)
+                    self.schedule.cloud_invoked_at = self.now
+
+    def _cloud_lane(self, job: Job, backlog_s: float) -> Lane:
+        cloud, invoked_at = self.site.cloud, self.schedule.cloud_invoked_at
+        start_s = 0 if invoked_at is not None and self.now - invoked_at < CLOUD_STAYS_WARM_S else cloud.cold_start_s
+        upload_s, run_s = job.slab_bytes / self.offer.uplink_bytes_per_s, job.slab_megapixels / cloud.megapixels_per_s
+        first_s = backlog_s + upload_s + start_s + cloud.overhead_s + run_s
+        return Lane(CLOUD, first_s, max(upload_s, run_s / cloud.concurrency))
+
+    def _uplink_backlog_s(self, up_to_rank: float) -> float:
+        """All of a site's gateways share one uplink."""
+        return sum(
+            len(set(held.slabs).difference(held.invoked)) * self._cloud_lane(job, 0).each_s
+            for job in self.schedule.jobs()
+            for held in job.assignments
+            if held.performer == CLOUD and job.rank <= up_to_rank
+        )

@@ -1,0 +1,76 @@
+"""Load, adjudicate, store, send."""
+
+from collections import defaultdict
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import boto3
+from botocore.config import Config
+
+from pandfog.fog import names
+from pandfog.fog.messages import TO_BROKER, Message, Plan, ToBroker
+from pandfog_functions.broker.adjudication import Site, adjudicate
+from pandfog_functions.broker.table import ScheduleTable
+from pandfog_functions.environment import BrokerEnvironment
+from pandfog_functions.records import drop, logger, messages, sent_at
+
+SQS_BATCH = 10
+
+
+class Broker:
+    def __init__(self, environment: BrokerEnvironment) -> None:
+        config = Config(connect_timeout=1, read_timeout=2, retries={"mode": "standard", "max_attempts": 2})
+        self.environment = environment
+        self._table = ScheduleTable(boto3.client("dynamodb", config=config), environment.table)
+        self._sqs = boto3.client("sqs", config=config)
+
+    def serve(self, name: str, batch: list[tuple[ToBroker, float]]) -> None:
+        """A message that is stored but not sent is a lease that runs out; so sending comes last."""
+        started, fleet = perf_counter(), self.environment.fleet
+        site = Site(name, self.environment.sites[name], self.environment.cloud)
+        schedule, revision = self._table.load(name)
+        outbox: dict[str, list[Message]] = defaultdict(list)
+        for message, now in batch:
+            outcome = adjudicate(schedule, message, now, site)
+            schedule = outcome.schedule
+            for agent, answer in outcome.to_agents:
+                outbox[names.agent_queue(fleet, name, agent)].append(answer)
+            for invoke in outcome.to_function:
+                outbox[names.inference_queue(fleet)].append(invoke)
+        self._table.store(name, schedule, revision)
+        adjudication_ms = round(1000 * (perf_counter() - started), 2)
+        for queue, answers in outbox.items():
+            self._send(queue, answers)
+            for plan in answers:
+                if isinstance(plan, Plan):
+                    logger.info("decided", site=name, job=plan.job, reason=plan.reason, adjudication_ms=adjudication_ms)
+
+    def _send(self, queue: str, answers: list[Message]) -> None:
+        for start in range(0, len(answers), SQS_BATCH):
+            bodies = enumerate(answer.model_dump_json() for answer in answers[start : start + SQS_BATCH])
+            try:
+                self._sqs.send_message_batch(
+                    QueueUrl=self.environment.queue_url_prefix + queue,
+                    Entries=[{"Id": str(number), "MessageBody": body} for number, body in bodies],
+                )
+            except self._sqs.exceptions.QueueDoesNotExist:
+                logger.warning("no such queue", queue=queue)
+                return
+
+
+@cache
+def _broker() -> Broker:
+    return Broker(BrokerEnvironment.read())
+
+
+def handler(event: dict[str, Any], context: object) -> None:
+    """The queue that a message came through says which site speaks; nothing in the message can."""
+    batches: dict[str, list[tuple[ToBroker, float]]] = defaultdict(list)
+    for message, record in messages(event, TO_BROKER):
+        if (site := names.site_of_queue(record["eventSourceARN"])) in _broker().environment.sites:
+            batches[site].append((message, sent_at(record)))
+        else:
+            drop("unknown site", record)
+    for site, batch in batches.items():
+        _broker().serve(site, batch)

@@ -1,0 +1,1 @@
+"""The cloud tier: its CDK stack, and the same resources on loopback."""

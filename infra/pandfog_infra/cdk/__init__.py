@@ -1,0 +1,1 @@
+"""CDK constructs, one for each concern."""

@@ -1,0 +1,10 @@
+"""An agent as a child of the loopback stack."""
+
+from pathlib import Path
+
+from pandfog.fog.settings import load_settings
+from pandfog_edge.agent import serve
+
+
+def run(settings: str) -> None:
+    serve(load_settings(Path(settings)))

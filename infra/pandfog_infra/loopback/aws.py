@@ -1,0 +1,46 @@
+"""A moto server whose requests are atomic."""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from moto.sqs.models import Queue
+from werkzeug.serving import make_server
+
+from pandfog.files import write_whole
+
+
+def serve(port_file: str) -> None:
+    """Racing conditional writes have several winners in moto's DynamoDB, so all requests take turns."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    moto, turn = DomainDispatcherApplication(create_backend_app), threading.Lock()
+
+    def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        with turn:
+            return list(moto(environ, start_response))
+
+    _release_while_polling(turn)
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    write_whole(Path(port_file), str(server.port).encode())
+    server.serve_forever()
+
+
+def _release_while_polling(turn: threading.Lock) -> None:
+    wait = Queue.wait_for_messages
+
+    def wait_unlocked(self: Queue, timeout: int) -> None:
+        turn.release()
+        try:
+            if self.messages:  # of a FIFO group that is in flight; moto would spin
+                time.sleep(0.02)
+            wait(self, timeout)
+        finally:
+            turn.acquire()
+
+    Queue.wait_for_messages = wait_unlocked  # type: ignore[method-assign]

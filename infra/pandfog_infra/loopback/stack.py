@@ -1,0 +1,162 @@
+"""The cloud tier's resources on moto, with its functions and any agents as separate processes."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any, Self, TypeVar
+
+import botocore.session
+import tomli_w
+from botocore.config import Config
+
+from pandfog.errors import FogError
+from pandfog.fog import names
+from pandfog.fog.messages import Fleet
+from pandfog.fog.policy import CloudSpeed, SitePolicy
+from pandfog.fog.settings import load_settings
+from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.status import read_status
+from pandfog_functions.broker.schedule import Schedule
+from pandfog_functions.broker.table import ScheduleTable
+from pandfog_functions.environment import BrokerEnvironment, InferenceEnvironment
+from pandfog_infra.functions import BROKER, INFERENCE, TABLE_KEY, Function
+from pandfog_infra.loopback.processes import DUMMY_KEY, REGION, Child, offline_environment
+from pandfog_infra.publish import publish
+
+FLEET, SITE, TABLE, BUCKET = names.DEFAULT_FLEET, "demo", "pandfog-schedules", "pandfog-loopback"
+LOOPBACK_CLOUD = CloudSpeed(cold_start_s=0.2, overhead_s=0.5, concurrency=2)
+START_TIMEOUT_S = 120
+AGENT = f"{__name__.rpartition('.')[0]}.agent:run"
+
+_T = TypeVar("_T")
+
+
+class LoopbackStack:
+    """Everything lives under `folder`, and no process outlives the `with` block."""
+
+    def __init__(self, folder: Path, policy: SitePolicy, *, heartbeat_s: float = 2.0) -> None:
+        self.folder, self._policy, self._heartbeat_s = folder, policy, heartbeat_s
+        self.children: dict[str, Child] = {}
+        self.endpoint = "http://127.0.0.1:1"
+        self._clients: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        try:
+            port_file = self.folder / "aws.port"
+            self._spawn("aws", "pandfog_infra.loopback.aws:serve", str(port_file))
+            self.endpoint = (
+                f"http://127.0.0.1:{self.wait_for('moto', lambda: port_file.exists() and port_file.read_text())}"
+            )
+            self._deploy()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in reversed(self.children.values()):
+            child.kill()
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            self._clients[service] = offline_client(service, self.endpoint)
+        return self._clients[service]
+
+    def schedule(self) -> Schedule:
+        return ScheduleTable(self.client("dynamodb"), TABLE).load(SITE)[0]
+
+    def publish(self, bundle: Path) -> str:
+        return publish(self.client("s3"), BUCKET, str(bundle.absolute()))[0]
+
+    def start_worker(self, name: str, *, cores: int = 1, **more: Any) -> None:
+        self.start_agent(name, {"worker": {"cores": cores}, **more})
+
+    def start_gateway(self, name: str, *, agent: dict[str, Any] | None = None, **settings: Any) -> DataFolder:
+        gateway = {"host": "127.0.0.1", "port": 0, "uplink_mbit_s": 400, "min_free_gb": 0.1, "stall_s": 20} | settings
+        return DataFolder(load_settings(self.start_agent(name, {"gateway": gateway, **(agent or {})})))
+
+    def start_agent(self, name: str, settings: dict[str, Any], *, alone: bool = False) -> Path:
+        """Returns its settings file."""
+        cloud = {
+            "site": SITE,
+            "region": REGION,
+            "bucket": BUCKET,
+            "endpoint": self.endpoint,
+            "heartbeat_s": self._heartbeat_s,
+        }
+        path = self.folder / f"{name}.toml"
+        tier = {} if alone else {"cloud": cloud | settings.get("cloud", {})}
+        path.write_text(tomli_w.dumps({"name": name, "data": name, **settings, **tier}), "utf-8")
+        self._spawn(name, AGENT, str(path))
+        return path
+
+    def wait_for_fleet(self, gateway: DataFolder, workers: int, *, model: str | None = None) -> Fleet:
+        """Until the broker has told this gateway of so many workers, and both functions listen."""
+
+        def ready() -> Fleet | None:
+            status = read_status(gateway, [])
+            complete = status.fleet and len(status.fleet.workers) == workers and model in (None, status.model)
+            return status.fleet if complete and "polling" in self.children[INFERENCE.name].log.read_text() else None
+
+        return self.wait_for("the fleet", ready)
+
+    def wait_for(self, what: str, found: Callable[[], _T | None], timeout_s: float = START_TIMEOUT_S) -> _T:
+        deadline = monotonic() + timeout_s
+        while not (value := found()):
+            self.require_alive()
+            if monotonic() > deadline:
+                raise FogError(
+                    f"Waited {timeout_s:g} s for {what} in vain", "Check that loopback connections are allowed."
+                )
+            sleep(0.05)
+        return value
+
+    def require_alive(self) -> None:
+        for child in self.children.values():
+            child.require_alive()
+
+    def _deploy(self) -> None:
+        sqs = self.client("sqs")
+
+        def queue(name: str, function: Function, **attributes: str) -> str:
+            attributes["VisibilityTimeout"] = str(function.visibility_timeout_s)
+            return str(sqs.create_queue(QueueName=name, Attributes=attributes)["QueueUrl"])
+
+        site_url = queue(names.site_queue(FLEET, SITE), BROKER, FifoQueue="true")
+        inference_url = queue(names.inference_queue(FLEET), INFERENCE)
+        self.client("s3").create_bucket(Bucket=BUCKET)
+        create_table(self.client("dynamodb"), TABLE)
+        prefix = site_url.rpartition("/")[0] + "/"
+        broker = BrokerEnvironment(
+            fleet=FLEET, table=TABLE, queue_url_prefix=prefix, sites={SITE: self._policy}, cloud=LOOPBACK_CLOUD
+        )
+        self.start_function(BROKER, site_url, broker.variables())
+        self.start_function(INFERENCE, inference_url, InferenceEnvironment(bucket=BUCKET).variables())
+
+    def start_function(self, function: Function, queue_url: str, variables: dict[str, str]) -> None:
+        self._spawn(function.name, "pandfog_infra.loopback.poller:poll", function.name, queue_url, variables=variables)
+
+    def _spawn(self, name: str, target: str, *arguments: str, variables: dict[str, str] | None = None) -> None:
+        self.children[name] = Child(
+            self.folder, name, offline_environment(self.endpoint) | (variables or {}), target, *arguments
+        )
+
+
+def create_table(dynamodb: Any, name: str) -> None:
+    dynamodb.create_table(
+        TableName=name,
+        KeySchema=[{"AttributeName": TABLE_KEY, "KeyType": "HASH"}],
+        AttributeDefinitions=[{"AttributeName": TABLE_KEY, "AttributeType": "S"}],
+        BillingMode="PAY_PER_REQUEST",
+    )
+
+
+def offline_client(service: str, endpoint: str) -> Any:
+    """With dummy keys, and blind to the user's profile."""
+    blind = {"profile": (None, None, None, None)} | dict.fromkeys(
+        ("config_file", "credentials_file"), (None, None, os.devnull, None)
+    )
+    session = botocore.session.Session(session_vars=blind)
+    session.set_credentials(DUMMY_KEY, DUMMY_KEY)
+    return session.create_client(service, REGION, endpoint_url=endpoint, config=Config(proxies={}))

@@ -1,0 +1,23 @@
+"""Measure lung opacity in chest CT: `pandfog.segment(path).save(folder)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pandfog.errors import PandfogError
+
+if TYPE_CHECKING:
+    from pandfog.pipeline import segment
+    from pandfog.results.result import Result
+    from pandfog.scans import read_scan
+    from pandfog.volume import Volume
+
+__all__ = ["PandfogError", "Result", "Volume", "read_scan", "segment"]
+
+# Loaded on first use, so that the broker and `pandfog --help` import no imaging code.
+_HOMES = {"segment": "pipeline", "Result": "results.result", "read_scan": "scans", "Volume": "volume"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pandfog' has no attribute {name!r}")
+    return getattr(import_module(f"pandfog.{_HOMES[name]}"), name)

@@ -1,0 +1,94 @@
+"""Clean-up in 3D: drop what is no part of a lung, and tell left from right."""
+
+import cc3d
+import numpy as np
+
+from pandfog.arrays import Bytes, Indices, Mask
+from pandfog.grid import Grid
+from pandfog.labels import LEFT_BIT
+from pandfog.preprocess import Preprocessing
+
+SMALLEST_SHARE = 0.03
+"""A piece smaller than this share of the largest is bowel gas or an airway."""
+OUTSIDE_SHARE = 0.25
+"""A piece with more than this share of its outline in the open air is bedding or the table ..."""
+CERTAIN_SHARE = 0.4
+"""... unless it has this share of the largest's size: then it is a lung, cut by the field of view."""
+AIR_BELOW_HU, GAS_BELOW_HU = -600, -950
+GAS_SHARE = 0.7
+"""Lung holds vessels. An island of a slice that is this much pure gas is the stomach, an airway or a pneumothorax."""
+PULL_TO_MIDLINE_PER_MM = 0.002
+"""What it costs the dividing line to stray from the body's centre, where crossing a cell of lung costs 1."""
+STEP_CELLS = 2
+
+
+def clean(labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing) -> float:
+    """Turn the network's `Tissue` values into cleaned labels, in place. The work is done on cells of 2 x 2 pixels.
+
+    Returns the share of the lungs' outline that has no chest wall round it.
+    """
+    marked = (labels[:, ::2, ::2] | labels[:, 1::2, ::2] | labels[:, ::2, 1::2] | labels[:, 1::2, 1::2]) > 0
+    air_grey, gas_grey = settings.to_grey(np.array([AIR_BELOW_HU, GAS_BELOW_HU], np.int16))
+    for index in np.flatnonzero(marked.any(axis=(1, 2))):
+        _drop_gas(marked[index], images[index, ::2, ::2] < gas_grey)
+    lung, exposed_share = _lung_pieces(marked, images[:, ::2, ::2] < air_grey)
+    columns = np.arange(lung.shape[2])
+    for plane, keep, line in zip(labels, lung, _dividing_line(lung, grid), strict=True):
+        plane *= _full_size(keep)
+        plane |= (_full_size(columns > line[:, None]) & (plane > 0)) * np.uint8(LEFT_BIT)
+    return exposed_share
+
+
+def _full_size(cells: Mask) -> Mask:
+    return cells.repeat(2, axis=1).repeat(2, axis=0)
+
+
+def _drop_gas(marked: Mask, gas: Mask) -> None:
+    """Here, slice by slice, because the stomach touches the lung in 3D across a thin diaphragm."""
+    islands = cc3d.connected_components(marked, connectivity=4)
+    inner = marked & ~_beside(~np.pad(marked, 1))
+    sizes = np.bincount(islands[inner], minlength=islands.max() + 1)
+    marked &= (np.bincount(islands[inner & gas], minlength=len(sizes)) <= GAS_SHARE * sizes).take(islands)
+
+
+def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:
+    pieces, count = cc3d.connected_components(marked, connectivity=6, return_N=True, binary_image=True)
+    size, outline, exposed = totals = np.zeros((3, count + 1), np.intp)
+    for index in np.flatnonzero(marked.any(axis=(1, 2))):
+        inside = np.pad(marked[index], 1)
+        spaces = cc3d.connected_components(np.pad(air[index], 1, constant_values=True) & ~inside, connectivity=4)
+        parts = marked[index], _beside(~inside), _beside(spaces == spaces[0, 0])
+        for total, part in zip(totals, parts, strict=True):
+            total += np.bincount(pieces[index][marked[index] & part], minlength=count + 1)
+    keep = (size > SMALLEST_SHARE * size.max()) & (exposed <= OUTSIDE_SHARE * outline)
+    keep |= size > CERTAIN_SHARE * size.max()
+    return np.stack([keep.take(plane) for plane in pieces]), float(exposed[keep].sum() / max(1, outline[keep].sum()))
+
+
+def _beside(padded: Mask) -> Mask:
+    return padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+
+
+def _dividing_line(lung: Mask, grid: Grid) -> Indices:
+    """For each slice and row, the column of the cheapest path from breastbone to spine.
+
+    The path goes round lung where it can, so it follows a shifted mediastinum, and cuts lungs that touch at their
+    narrowest.
+    """
+    slices, rows, columns = lung.shape
+    off_centre_mm = abs(2 * np.arange(columns) + 1 - grid.midline) * grid.spacing_mm[2]
+    pull = (PULL_TO_MIDLINE_PER_MM * off_centre_mm).astype(np.float32)
+    line = np.empty((slices, rows), np.intp)
+    moves = np.arange(-STEP_CELLS, STEP_CELLS + 1)
+    for start in range(0, slices, 256):
+        block = lung[start : start + 256]
+        total = np.full((rows, len(block), columns + 2 * STEP_CELLS), np.inf, np.float32)
+        reached = np.zeros((len(block), columns), np.float32)
+        for row in range(rows):
+            total[row, :, STEP_CELLS:-STEP_CELLS] = reached + block[:, row] + pull
+            reached = np.minimum.reduce([total[row, :, STEP_CELLS + m :][:, :columns] for m in moves])
+        column = total[-1].argmin(axis=1)
+        for row in reversed(range(rows)):
+            column += moves[np.take_along_axis(total[row], column[:, None] + moves, axis=1).argmin(axis=1)]
+            line[start : start + 256, row] = column - STEP_CELLS
+    return line

@@ -1,0 +1,29 @@
+"""Threads. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+_limit: int | None = None
+
+
+def limit_cores(cores: int | None) -> None:
+    """Lend only this many, from now on and in the whole process."""
+    global _limit
+    _limit = cores
+
+
+def available_cores() -> int:
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(present, _limit or present)
+
+
+@contextmanager
+def thread_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """A thread a core. After an error or Ctrl-C, work that has not begun is dropped."""
+    pool = ThreadPoolExecutor(threads or available_cores())
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

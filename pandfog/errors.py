@@ -1,0 +1,81 @@
+"""Everything that PANDFOG refuses, each with its cause and the fix."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class PandfogError(Exception):
+    """A refusal that the user can act on. It prints as one line: the cause, then the fix."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = one_line(cause)
+        self.fix = one_line(fix)
+
+    def __str__(self) -> str:
+        return f"{self.cause}{'' if self.cause.endswith(('.', '?')) else '.'} {self.fix}"
+
+
+class ScanError(PandfogError):
+    """The input can't be measured."""
+
+
+class NotAScanError(ScanError):
+    """The path is missing or empty, or holds no CT image."""
+
+
+class DamagedScanError(ScanError):
+    """A file is cut short or corrupt, or slices are missing."""
+
+
+class UnsuitableScanError(ScanError):
+    """The images are whole, but not a chest CT in Hounsfield units with known geometry."""
+
+
+class ScanTooLargeError(ScanError):
+    """The input is past a stated limit."""
+
+
+class UnreadableError(PandfogError):
+    """The system kept a scan from being read: a permission, a full disk. The scan itself may be fine."""
+
+
+class FogError(PandfogError):
+    """An agent, the cloud tier or a job there did not do its part."""
+
+
+class ComparisonError(PandfogError):
+    """Two results are not of one patient, in order."""
+
+
+class OutputError(PandfogError):
+    """A result can't be written."""
+
+
+class StoreError(PandfogError):
+    """Stored work is missing, damaged or of an unknown version."""
+
+
+class BundleError(PandfogError):
+    """A model bundle is unreadable, or fails its known answer."""
+
+
+class SettingsError(PandfogError):
+    """A setting, recipe or manifest is wrong, or an extra is not installed."""
+
+
+class TrainingError(PandfogError):
+    """Training can't start or go on."""
+
+
+def one_line(text: str) -> str:
+    """Replace line breaks and control codes, which file names and DICOM tags may hold."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def first_problem(error: "ValidationError") -> str:
+    """The key and the complaint, without the value: that may be private."""
+    problem = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))

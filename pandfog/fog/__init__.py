@@ -1,0 +1,1 @@
+"""What gateways, workers and the broker agree on: messages, resource names and settings. No imaging code."""

@@ -1,0 +1,139 @@
+"""Everything that crosses SQS. Jobs are random ids here; no field can hold text from a scan.
+
+Agents tell the broker their whole state each time, so a lost or repeated message changes nothing for long.
+Work is counted in megapixels of the network's grid.
+"""
+
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, Field, StringConstraints, TypeAdapter
+
+from pandfog.fog.names import Name, RandomId, Sha256
+
+MAX_MESSAGE_BYTES = 200_000
+MAX_OFFERED_JOBS = 24
+MAX_SLABS = 625
+STALE_AFTER_S = 60.0
+"""A message that waited this long in its queue is dropped unread: a newer one has replaced it."""
+URGENT_HEAD_START_S = 600.0
+"""An urgent job ranks as if it came this much earlier. So it goes first, yet no job is passed over for longer."""
+
+Positive = Annotated[float, Field(ge=1e-6, le=1e12)]
+Slabs = Annotated[tuple[Annotated[int, Field(ge=0, lt=MAX_SLABS)], ...], Field(max_length=MAX_SLABS)]
+Performer = Annotated[str, StringConstraints(pattern=r"^[a-z0-9()-]{1,24}$")]
+
+
+class Message(BaseModel, frozen=True):
+    version: Literal[1] = 1
+
+
+class Heartbeat(Message, frozen=True):
+    """A worker's whole registration."""
+
+    kind: Literal["heartbeat"] = "heartbeat"
+    agent: Name
+    boot: RandomId
+    """New at each start, which tells the broker that the worker has forgotten its assignments."""
+    megapixels_per_s: Positive
+    interval_s: float = Field(gt=0, le=3600)
+    unreachable: tuple[RandomId, ...] = Field(default=(), max_length=32)
+    """The boot ids of gateways that this worker can't reach."""
+    leaving: bool = False
+
+
+class Address(BaseModel, frozen=True):
+    """Where a gateway serves slabs, and the SHA-256 of the certificate that it must show."""
+
+    host: str = Field(pattern=r"^[A-Za-z0-9.:-]{1,253}$")
+    port: int = Field(gt=0, lt=65536)
+    fingerprint: Sha256
+
+
+class OfferedJob(BaseModel, frozen=True):
+    job: RandomId
+    token: RandomId
+    model: Sha256
+    urgent: bool = False
+    slab_megapixels: Positive
+    slab_bytes: Positive
+    waiting: Slabs
+    """Those that have no verified result."""
+    uploaded: Slabs = ()
+    failed_on: tuple[Performer, ...] = Field(default=(), max_length=64)
+
+
+class Offer(Message, frozen=True):
+    """A gateway's unfinished jobs. With none, it is the gateway's heartbeat."""
+
+    kind: Literal["offer"] = "offer"
+    agent: Name
+    boot: RandomId
+    address: Address
+    uplink_bytes_per_s: Positive
+    jobs: tuple[OfferedJob, ...] = Field(max_length=MAX_OFFERED_JOBS)
+    wants_fleet: bool = False
+
+
+class Assign(Message, frozen=True):
+    kind: Literal["assign"] = "assign"
+    job: RandomId
+    token: RandomId
+    model: Sha256
+    slabs: Slabs
+    rank: float
+    """Lower goes first."""
+    gateway_boot: RandomId
+    address: Address
+
+
+class Plan(Message, frozen=True):
+    """Tells a gateway what was decided for a job and why, and which slabs to upload."""
+
+    kind: Literal["plan"] = "plan"
+    job: RandomId
+    reason: str
+    upload: Slabs
+    rank: float
+
+
+class Member(BaseModel, frozen=True):
+    agent: Name
+    megapixels_per_s: float
+    backlog_s: float
+
+
+class Fleet(Message, frozen=True):
+    kind: Literal["fleet"] = "fleet"
+    workers: tuple[Member, ...]
+    cloud: str
+
+
+class Invoke(Message, frozen=True):
+    """From the broker alone, so `site` is the queue that the offer came through."""
+
+    kind: Literal["invoke"] = "invoke"
+    site: Name
+    job: RandomId
+    model: Sha256
+    slabs: Slabs
+
+
+ToBroker = Heartbeat | Offer
+ToAgent = Assign | Plan | Fleet
+TO_BROKER: TypeAdapter[ToBroker] = TypeAdapter(Annotated[ToBroker, Field(discriminator="kind")])
+TO_AGENT: TypeAdapter[ToAgent] = TypeAdapter(Annotated[ToAgent, Field(discriminator="kind")])
+TO_FUNCTION = TypeAdapter(Invoke)
+
+_M = TypeVar("_M")
+
+
+def parse(expected: TypeAdapter[_M], body: str, waited_s: float) -> _M | str:
+    """The message, or in one word why it is dropped."""
+    if len(body) > MAX_MESSAGE_BYTES:
+        return "oversized"
+    if waited_s > STALE_AFTER_S:
+        return "stale"
+    try:
+        return expected.validate_json(body)
+    except ValueError:
+        return "malformed"

@@ -1,0 +1,21 @@
+"""What the operator of the cloud tier decides for each site."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class SitePolicy(BaseModel, frozen=True, extra="forbid"):
+    cloud: Literal["fallback", "never", "always"] = "fallback"
+    target_s: float = Field(default=60.0, gt=0)
+    """Under `fallback`, the cloud is used only for slabs that the clinic's boxes would finish later than this."""
+
+
+class CloudSpeed(BaseModel, frozen=True, extra="forbid"):
+    """What the broker expects of one copy of the inference function."""
+
+    megapixels_per_s: float = Field(default=3.0, gt=0)
+    cold_start_s: float = Field(default=2.0, ge=0)
+    overhead_s: float = Field(default=1.0, ge=0)
+    """Queues, S3 and the gateway's polling."""
+    concurrency: int = Field(default=10, ge=2, le=1000)

@@ -1,0 +1,87 @@
+"""Running a bundle's network on ONNX Runtime."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
+
+import numpy as np
+import onnxruntime
+
+from pandfog.arrays import Bytes, Floats
+from pandfog.bundle import GRAPH, INPUT, Bundle, load_bundle
+from pandfog.cores import thread_pool
+from pandfog.errors import BundleError
+from pandfog.labels import Output, Tissue
+from pandfog.preprocess import network_input
+from pandfog.slab import Slab
+
+KNOWN_ANSWER_TOLERANCE = 0.001
+"""The share of pixels whose label may differ, as it does a little between kinds of CPU."""
+
+
+def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
+    """A `Tissue` for each pixel of the slab, its context left out.
+
+    Each slice runs alone on one thread, so the answer is the same with any number of cores.
+    """
+    _session(bundle)  # made once, before the threads ask for it
+
+    def label(index: int) -> Bytes:
+        return decide(run_network(network_input(slab.slices, index, slab.context), bundle))
+
+    with thread_pool() as pool:
+        return np.stack(list(pool.map(label, range(len(slab)))))
+
+
+def run_network(image: Floats, bundle: Bundle) -> Floats:
+    """Logits for one image, both with channels first."""
+    logits: Floats = _session(bundle).run(None, {INPUT: image[None]})[0][0]
+    return logits
+
+
+def decide(logits: Floats) -> Bytes:
+    """A lesion counts even where the lung output missed it: it must never vanish."""
+    yes = (logits > 0).view(np.uint8)
+    lesion = yes[Output.LESION] * (Tissue.GROUND_GLASS.value + yes[Output.CONSOLIDATION])
+    return np.asarray(np.maximum(yes[Output.LUNG], lesion), np.uint8)
+
+
+@lru_cache(maxsize=2)
+def check_known_answer(bundle: Bundle) -> None:
+    """Refuse a bundle that this machine runs wrongly."""
+    slab, expected = bundle.known_answer()
+    if (wrong := np.mean(infer_slab(slab, bundle) != expected)) > KNOWN_ANSWER_TOLERANCE:
+        raise BundleError(
+            f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this machine",
+            "Install onnxruntime again, or export the bundle again.",
+        )
+
+
+def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
+    """The bundle of this hash, fetched unless it is the shipped one, once it has given its known answer here."""
+    bundle = load_bundle()
+    if bundle.sha256 != sha256:
+        try:
+            bundle = Bundle.from_bytes(fetch())
+        except FileNotFoundError as error:
+            raise BundleError(f"The model {sha256[:12]} is not to be had", "Publish it.") from error
+    if bundle.sha256 != sha256:
+        raise BundleError(f"The copy of the model {sha256[:12]} has another hash", "Publish it again.")
+    check_known_answer(bundle)
+    return bundle
+
+
+@lru_cache(maxsize=2)
+def _session(bundle: Bundle) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    graph = bundle.member(GRAPH)
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # the runtime's errors share no base class
+        raise BundleError(
+            f"The network in the model {bundle.sha256[:12]} can't be loaded", "Export it again."
+        ) from error

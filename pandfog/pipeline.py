@@ -1,0 +1,115 @@
+"""The three steps of every route, `prepare`, `infer_slab` and `finish`, and `segment`, which streams through them."""
+
+from collections.abc import Iterator
+from os import PathLike
+from time import perf_counter
+
+import numpy as np
+
+from pandfog.arrays import Bytes, Hounsfield
+from pandfog.bundle import Bundle, load_bundle
+from pandfog.cleanup import clean
+from pandfog.cores import thread_pool
+from pandfog.grid import Grid, sample_indices
+from pandfog.hounsfield import require_hounsfield
+from pandfog.inference import check_known_answer, infer_slab
+from pandfog.masks import Masks
+from pandfog.measure import measure_lungs
+from pandfog.preprocess import Preprocessing
+from pandfog.results.report import Model, Placement, Report, SourceSummary
+from pandfog.results.result import Result
+from pandfog.scans import read_scan
+from pandfog.severity import assess, require_chest
+from pandfog.slab import Slab, slab_ranges
+from pandfog.volume import Volume
+
+__all__ = ["Prepared", "finish", "infer_slab", "prepare", "segment"]
+
+
+class Prepared:
+    """A volume whose grid is fixed. Its slabs are made as they are asked for."""
+
+    def __init__(self, volume: Volume, grid: Grid, settings: Preprocessing, sample: dict[int, Hounsfield]) -> None:
+        self.volume, self.grid = volume, grid
+        self.images = np.empty(grid.shape, np.uint8)
+        """The scan on the grid; whole once all slabs have been taken."""
+        self._settings, self._sample = settings, sample
+
+    def slabs(self) -> Iterator[Slab]:
+        """Decoding runs ahead in other threads, while the caller works on a slab."""
+        with thread_pool() as pool:
+            filled = [pool.submit(self._fill, index) for index in range(len(self.images))]
+            for span in slab_ranges(len(self.images)):
+                needed = self.grid.with_context(span.start, span.stop)
+                for index in needed:
+                    filled[index].result()
+                yield Slab(self.images[needed], self.grid.context)
+
+    def _fill(self, index: int) -> None:
+        members = self.grid.members(index, self.volume)
+        planes = (self._sample[z] if z in self._sample else self.volume.axial(z) for z in members)
+        self.images[index] = self.grid.resample([self._settings.to_grey(plane) for plane in planes])
+
+
+def prepare(volume: Volume, settings: Preprocessing) -> Prepared:
+    """Read the fixed sample of slices, refuse what is not in Hounsfield units, and lay the grid on the body."""
+    indices = sample_indices(volume)
+    with thread_pool() as pool:
+        sample = list(pool.map(volume.axial, indices))
+    require_hounsfield(sample)
+    return Prepared(volume, Grid.fit(volume, sample, settings), settings, dict(zip(indices, sample, strict=True)))
+
+
+def finish(
+    volume: Volume,
+    grid: Grid,
+    images: Bytes,
+    labels: Bytes,
+    *,
+    bundle: Bundle,
+    placement: Placement,
+    timings: dict[str, float],
+) -> Result:
+    """Clean the labels of all slabs up in 3D, in place, then measure and grade."""
+    started = perf_counter()
+    settings = bundle.manifest.preprocessing
+    exposed_share = clean(labels, images, grid, settings)
+    require_chest(labels, grid)
+    masks = Masks(labels, grid, volume)
+    lungs = measure_lungs(masks)
+    severity, warnings = assess(lungs, labels, grid, exposed_share, volume.source.age_years)
+    timings = timings | {"finish_s": perf_counter() - started}
+    report = Report(
+        lungs=lungs,
+        severity=severity,
+        source=SourceSummary.of(volume),
+        warnings=[*volume.source.warnings, *warnings],
+        model=Model(name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence),
+        placement=placement,
+        timings={name: round(seconds, 3) for name, seconds in timings.items()},
+    )
+    return Result(report, masks, images, settings)
+
+
+def segment(
+    scan: str | PathLike[str] | Volume, *, model: str | PathLike[str] | Bundle | None = None, series: str | None = None
+) -> Result:
+    """Outline and measure one scan in this process, on every core.
+
+    `scan` is a DICOM folder, zip or file, a NIfTI file, or a `Volume`. `model` is a bundle; the shipped one by
+    default. `series` picks a DICOM series by its number or UID. Raises a `PandfogError` for what can't be measured.
+    """
+    started = perf_counter()
+    bundle = model if isinstance(model, Bundle) else load_bundle(model)
+    with thread_pool(1) as background:
+        checked = background.submit(check_known_answer, bundle)
+        volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
+        prepared = prepare(volume, bundle.manifest.preprocessing)
+        checked.result()
+    opened = perf_counter()
+    labels = np.empty_like(prepared.images)
+    for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
+        labels[span.start : span.stop] = infer_slab(slab, bundle)
+    timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
+    placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
+    return finish(volume, prepared.grid, prepared.images, labels, bundle=bundle, placement=placement, timings=timings)

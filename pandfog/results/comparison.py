@@ -1,0 +1,131 @@
+"""The change between two results of one patient."""
+
+import re
+from dataclasses import dataclass
+from math import sqrt
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from pandfog.errors import ComparisonError
+from pandfog.results.folder import PAGE
+from pandfog.results.html import render
+from pandfog.results.report import NOTICE, LungFigures, Report, read_report
+from pandfog.source import Identity
+
+FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
+"""The envelope of what `benchmarks/robustness.py` measures."""
+BREATH_SHARE = 0.15
+PICTURE = re.compile(r'src="(data:image/jpeg;base64,[A-Za-z0-9+/=]+)"')
+
+
+def smallest_change_points(involved_percent: float) -> float:
+    """How far noise, kernel and slice thickness alone move the figure. Longer outlines move it further."""
+    return round(FLOOR_POINTS + POINTS_PER_ROOT_PERCENT * sqrt(involved_percent), 1)
+
+
+class Change(BaseModel, frozen=True):
+    earlier: LungFigures
+    later: LungFigures
+    change_points: float | None
+    smallest_change_points: float | None
+    verdict: Literal["more opacity", "less opacity", "too small to mean anything", "not comparable"]
+
+
+class Comparison(BaseModel, frozen=True):
+    schema_version: Literal[1] = 1
+    notice: str = NOTICE
+    lungs: dict[str, Change]
+    ct_grades: tuple[int | None, int | None]
+    study_dates: tuple[str, str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Pair:
+    folders: tuple[Path, Path]
+    reports: tuple[Report, Report]
+    comparison: Comparison
+
+    def page(self) -> str:
+        pages = (folder / PAGE for folder in self.folders)
+        pictures = [PICTURE.findall(page.read_text(encoding="utf-8")) if page.exists() else [] for page in pages]
+        return render("comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures)
+
+
+def compare(earlier_folder: Path, later_folder: Path) -> Pair:
+    earlier, later = reports = read_report(earlier_folder), read_report(later_folder)
+    warnings = [*_same_patient(earlier.source.identity, later.source.identity), *_differences(earlier, later)]
+    whole = not (earlier.severity.withheld or later.severity.withheld)
+    comparison = Comparison(
+        lungs={side: _change(before, getattr(later.lungs, side), whole) for side, before in earlier.lungs},
+        ct_grades=(earlier.severity.ct_grade, later.severity.ct_grade),
+        study_dates=(earlier.source.identity.study_date, later.source.identity.study_date),
+        warnings=warnings,
+    )
+    first, second = (path if path.is_dir() else path.parent for path in (earlier_folder, later_folder))
+    return Pair((first, second), reports, comparison)
+
+
+def _change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
+    before, after = earlier.involved_percent, later.involved_percent
+    if before is None or after is None:
+        return Change(
+            earlier=earlier, later=later, change_points=None, smallest_change_points=None, verdict="not comparable"
+        )
+    change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
+    verdict = (
+        "too small to mean anything" if abs(change) <= smallest else "more opacity" if change > 0 else "less opacity"
+    )
+    return Change(
+        earlier=earlier,
+        later=later,
+        change_points=change,
+        smallest_change_points=smallest,
+        verdict=verdict if whole else "not comparable",
+    )
+
+
+def _same_patient(earlier: Identity, later: Identity) -> list[str]:
+    unchecked = []
+    for field, words in (("patient_id", "ids"), ("issuer", "issuers of their ids"), ("birth_date", "birth dates")):
+        values = getattr(earlier, field), getattr(later, field)
+        if all(values) and values[0] != values[1]:
+            raise ComparisonError(f"These are two patients: the {words} differ", "Give two results of one patient.")
+        if not all(values) and (any(values) or field == "patient_id"):
+            unchecked.append(words)
+    moments = [
+        (who.study_date, who.study_time if earlier.study_time and later.study_time else "") for who in (earlier, later)
+    ]
+    if earlier.study_date and later.study_date and moments[0] > moments[1]:
+        raise ComparisonError("The first result is from the later study", "Give the earlier one first.")
+    if not unchecked:
+        return []
+    return [f"It is not certain that these are one patient: the {' and '.join(unchecked)} are not in both results."]
+
+
+def _differences(earlier: Report, later: Report) -> list[str]:
+    found = [
+        f"The {when} scan has no grade, so no change can be judged. {report.severity.withheld}"
+        for when, report in (("earlier", earlier), ("later", later))
+        if report.severity.withheld
+    ]
+    protocols = {
+        "kernels": [report.source.kernel or "unknown" for report in (earlier, later)],
+        "slice thicknesses": [
+            f"{r.source.slice_thickness_mm or r.source.spacing_mm[2]:.2g} mm" for r in (earlier, later)
+        ],
+        "tube voltages": [f"{r.source.tube_kv:g} kV" if r.source.tube_kv else "unknown" for r in (earlier, later)],
+        "uses of contrast": ["given" if r.source.contrast else "none recorded" for r in (earlier, later)],
+    }
+    found += [f"The protocols differ in their {what}: {a}, then {b}." for what, (a, b) in protocols.items() if a != b]
+    if earlier.model.sha256 != later.model.sha256:
+        found.append("Two different models made these results. Measure both scans with one.")
+    before_ml, after_ml = earlier.lungs.total.volume_ml, later.lungs.total.volume_ml
+    if abs(after_ml - before_ml) > BREATH_SHARE * max(before_ml, after_ml):
+        found.append(
+            f"Lung volume went from {before_ml:.0f} to {after_ml:.0f} ml. "
+            "Another depth of breath, or lung too dense to be outlined, moves the percentages by itself."
+        )
+    return found

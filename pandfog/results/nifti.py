@@ -1,0 +1,34 @@
+"""Masks out, as NIfTI."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+
+from pandfog.masks import Masks
+from pandfog.volume import Volume
+
+
+def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
+    header = _placed_header(masks.volume)
+    header.set_data_dtype(np.uint8)
+    header.set_slope_inter(1, 0)
+    header.set_intent("label")
+    header["cal_max"] = max(values)
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped:
+        header.write_to(zipped)
+        for plane in masks.planes(values):
+            zipped.write(plane.tobytes())
+
+
+def _placed_header(volume: Volume) -> nib.Nifti1Header:
+    if block := bytes.fromhex(volume.source.nifti_header):
+        return nib.Nifti2Header(block) if len(block) == nib.Nifti2Header.sizeof_hdr else nib.Nifti1Header(block)
+    header, affine = nib.Nifti1Header(), np.array(volume.geometry.affine)
+    header.set_data_shape(volume.geometry.shape[::-1])
+    header.set_xyzt_units("mm")
+    header.set_sform(affine, "scanner")
+    header.set_qform(affine, "scanner")
+    return header

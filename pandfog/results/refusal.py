@@ -1,0 +1,18 @@
+"""What a refused scan leaves in place of a result, so that silence is never read as "nothing found"."""
+
+import json
+from pathlib import Path
+
+from pandfog.results import folder as files
+from pandfog.source import Identity
+
+
+def save_refusal(folder: Path, reason: str, study: Identity | None) -> None:
+    """`error.json`, and for a scan of a known DICOM study a picture that says "Not analysed"."""
+    with files.staging(folder) as stage:
+        (stage / files.ERROR).write_text(json.dumps({"schema_version": 1, "error": reason}, indent=2) + "\n")
+        if study:
+            from pandfog.results.dicom_study import Study
+            from pandfog.results.dicom_summary import write_not_analysed
+
+            write_not_analysed(stage / files.SUMMARY, reason, Study(study))

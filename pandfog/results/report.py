@@ -1,0 +1,123 @@
+"""`report.json`, and the words that every form of the report shares."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field
+
+from pandfog.errors import StoreError
+from pandfog.results.folder import REPORT
+from pandfog.source import Identity
+from pandfog.volume import Volume
+
+GRADE_CUTS_PERCENT = (0.5, 25, 50, 75)
+GRADE_WORDS = (
+    "no opacity above 0.5 %",
+    "opacity in under 25 % of the worse lung",
+    "opacity in 25 to 50 % of the worse lung",
+    "opacity in 50 to 75 % of the worse lung",
+    "opacity in 75 % or more of the worse lung",
+)
+NOTICE = "Research software, not a medical device. It measures lung opacity and does not diagnose."
+NOT_ASSESSED = ("effusion", "pneumothorax", "nodules", "embolism")
+
+
+class LungFigures(BaseModel, frozen=True):
+    volume_ml: float
+    ground_glass_ml: float
+    consolidation_ml: float
+    involved_percent: float | None
+    """None where no lung was found on this side: 0 would read as clear."""
+
+
+class Lungs(BaseModel, frozen=True):
+    right: LungFigures
+    left: LungFigures
+    total: LungFigures
+
+    def named(self) -> dict[str, LungFigures]:
+        return {"Right lung": self.right, "Left lung": self.left, "Both lungs": self.total}
+
+
+class Severity(BaseModel, frozen=True):
+    ct_grade: int | None = Field(ge=0, le=4)
+    withheld: str | None
+
+    @property
+    def headline(self) -> str:
+        return "No grade" if self.ct_grade is None else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
+
+
+class SourceSummary(BaseModel, frozen=True):
+    format: str
+    identity: Identity
+    shape: tuple[int, ...]
+    """Columns, rows, slices, as in the masks."""
+    spacing_mm: tuple[float, ...]
+    slice_thickness_mm: float | None
+    kernel: str
+    tube_kv: float | None
+    contrast: bool
+    choice: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, volume: Volume) -> Self:
+        geometry, source = volume.geometry, volume.source
+        return cls(
+            format=source.format,
+            identity=source.identity,
+            shape=geometry.shape[::-1],
+            spacing_mm=tuple(round(mm, 4) for mm in reversed(geometry.spacing_mm)),
+            slice_thickness_mm=source.slice_thickness_mm,
+            kernel=source.kernel,
+            tube_kv=source.tube_kv,
+            contrast=source.contrast,
+            choice=source.choice,
+            fingerprint=source.fingerprint,
+        )
+
+
+class Model(BaseModel, frozen=True):
+    name: str
+    sha256: str
+    licence: str
+
+
+class Placement(BaseModel, frozen=True):
+    """How many axial slices were labelled where."""
+
+    edge: int
+    cloud: int
+
+
+class Report(BaseModel, frozen=True):
+    schema_version: Literal[1] = 1
+    notice: str = NOTICE
+    not_assessed: tuple[str, ...] = NOT_ASSESSED
+    lungs: Lungs
+    severity: Severity
+    source: SourceSummary
+    warnings: list[str]
+    model: Model
+    placement: Placement
+    timings: dict[str, float]
+
+    def cautions(self) -> list[str]:
+        """What must stand beside the figures wherever they are shown."""
+        withheld = [self.severity.withheld] if self.severity.withheld else []
+        return [*withheld, *self.warnings, f"Not assessed: {', '.join(self.not_assessed)}.", self.notice]
+
+    def deidentified(self) -> Self:
+        return self.model_copy(update={"source": self.source.model_copy(update={"identity": Identity()})})
+
+
+def read_report(path: Path) -> Report:
+    """From a result folder, or from its `report.json`."""
+    fix = "Give a folder that `pandfog segment` wrote."
+    try:
+        return Report.model_validate_json((path / REPORT if path.is_dir() else path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise StoreError(f"{path} holds no result ({error.strerror})", fix) from error
+    except ValueError as error:
+        raise StoreError(f"The report in {path} is damaged, or from a later release", fix) from error

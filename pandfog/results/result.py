@@ -1,0 +1,92 @@
+"""A measured scan."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pandfog.arrays import Bytes
+from pandfog.cores import thread_pool
+from pandfog.labels import LESION_OF, SIDE_OF
+from pandfog.masks import Masks
+from pandfog.preprocess import Preprocessing
+from pandfog.results import folder as files
+from pandfog.results import pictures
+from pandfog.results.html import render
+from pandfog.results.nifti import write_mask
+from pandfog.results.report import Report
+from pandfog.source import Source
+
+
+@dataclass(frozen=True)
+class Result:
+    """The figures are in `report`. `lungs` and `lesions` are indexed as nibabel indexes the saved masks."""
+
+    report: Report
+    _masks: Masks = field(repr=False)
+    _images: Bytes = field(repr=False)
+    _settings: Preprocessing = field(repr=False)
+
+    @cached_property
+    def lungs(self) -> Bytes:
+        """1 right lung, 2 left lung, lesions included."""
+        return self._whole(SIDE_OF)
+
+    @cached_property
+    def lesions(self) -> Bytes:
+        """1 ground glass, 2 consolidation."""
+        return self._whole(LESION_OF)
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """Takes the masks' indices to RAS millimetres."""
+        return np.array(self._masks.volume.geometry.affine)
+
+    def save(self, folder: str | PathLike[str], *, deidentify: bool = False, replaces: Path | None = None) -> None:
+        """Write the result folder, whole or not at all. The scan's files must still be in place.
+
+        `deidentify` leaves out all that names the patient. `replaces` is the `sr.dcm` that this result supersedes.
+        """
+        report, source = self.report, self._masks.volume.source
+        if deidentify:
+            report, source, replaces = report.deidentified(), source.deidentified(), None
+        with files.staging(Path(folder)) as stage, thread_pool() as pool:
+            masks = [
+                pool.submit(write_mask, stage / name, self._masks, values)
+                for name, values in ((files.LUNGS, SIDE_OF), (files.LESIONS, LESION_OF))
+            ]
+            drawn = pool.submit(self._write_page, stage, report)
+            if source.references:
+                self._write_dicom(stage, report, source, drawn, replaces)
+            (stage / files.REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            for written in masks:
+                written.result()
+            drawn.result()
+
+    def _write_page(self, stage: Path, report: Report) -> list[pictures.Picture]:
+        key_slices = pictures.key_slices(self._masks, self._settings)
+        coronal = pictures.coronal(self._masks, self._images)
+        page = render("report.html", report=report, key_slices=key_slices, coronal=coronal)
+        (stage / files.PAGE).write_text(page, encoding="utf-8")
+        return key_slices
+
+    def _write_dicom(
+        self, stage: Path, report: Report, source: Source, drawn: Future[list[pictures.Picture]], replaces: Path | None
+    ) -> None:
+        from pandfog.results import dicom_seg, dicom_sr, dicom_study, dicom_summary
+
+        study = dicom_study.Study(source.identity)
+        segmentation = dicom_seg.write_segmentation(
+            stage / files.SEGMENTATION, self._masks, source.references, report, study
+        )
+        dicom_sr.write_measurements(stage / files.MEASUREMENTS, report, segmentation, study, replaces)
+        dicom_summary.write_summary(stage / files.SUMMARY, report, drawn.result(), study)
+
+    def _whole(self, values: Sequence[int]) -> Bytes:
+        planes, *plane_shape = self._masks.volume.geometry.shape
+        return np.fromiter(self._masks.planes(values), (np.uint8, tuple(plane_shape)), planes).T

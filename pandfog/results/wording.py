@@ -1,0 +1,21 @@
+"""How names, dates and figures are shown to people."""
+
+import re
+
+
+def iso_date(dicom_date: str) -> str:
+    return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", dicom_date)
+
+
+def person(dicom_name: str) -> str:
+    family, *others = dicom_name.split("^")
+    return ", ".join(filter(None, (family, " ".join(filter(None, others)))))
+
+
+def percent(value: float | None) -> str:
+    """Cut, not rounded, so that 24.96 does not read 25.0 beside the grade for under 25."""
+    return "not found" if value is None else f"{f'{value:.2f}'[:-1]} %"
+
+
+def millilitres(value: float) -> str:
+    return f"{value:.1f}" if 0 < value < 10 else f"{value:.0f}"

@@ -1,0 +1,142 @@
+"""A DICOM export in."""
+
+import logging
+import re
+import warnings
+from collections import Counter
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+
+from pydicom.dataset import Dataset
+from pydicom.uid import generate_uid
+
+from pandfog.errors import NotAScanError, PandfogError, ScanTooLargeError, UnsuitableScanError
+from pandfog.scans.choice import choose
+from pandfog.scans.headers import (
+    Frame,
+    Unusable,
+    damage_named,
+    looks_like_dicom,
+    number,
+    read_dataset,
+    read_frames,
+    text,
+)
+from pandfog.scans.members import MAX_FILES, Member, list_members
+from pandfog.scans.nifti import SUFFIXES
+from pandfog.scans.stacks import Stack, sort_into_stacks
+from pandfog.source import IDENTITY_KEYWORDS, Identity, PlaneReference, Source
+from pandfog.volume import Volume
+
+# pydicom's complaints quote tag values, which may name the patient. What matters of them becomes an error here.
+warnings.filterwarnings("ignore", module=r"pydicom\.")
+logging.getLogger("pydicom").propagate = False
+
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
+YEARS_PER_UNIT = {"D": 1 / 365, "W": 1 / 52, "M": 1 / 12, "Y": 1, "": 1}
+
+
+def read_dicom(path: Path, series: str | None) -> Volume:
+    members = list_members(path)
+    frames: list[Frame] = []
+    unusable: list[Unusable] = []
+    for member in members:
+        if isinstance(found := read_frames(member), Unusable):
+            unusable.append(found)
+        elif found:
+            frames += found
+        if len(frames) > MAX_FILES:
+            raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} CT images", "Export only the chest study.")
+    if not frames:
+        raise next((u.error for u in unusable if u.error), None) or _nothing_to_read(path, members, unusable)
+    stack, choice = choose(sort_into_stacks(frames), series)
+    faults = [u for u in unusable if u.error]
+    for fault in faults:
+        if fault.error and fault.series_uid in ("", stack.frames[0].instance.series_uid):
+            raise fault.error
+    stack.require_sound()
+    notes = stack.warnings()
+    if faults:
+        notes.append(
+            f"{len(faults)} images of other series are damaged or lack their geometry, and were not considered."
+        )
+    return Volume(stack.planes, stack.geometry, _source(path, stack, choice, notes))
+
+
+def study_of(path: Path) -> Identity | None:
+    """Whose study a refused export is, so that the refusal can be filed in it; None unless its files agree."""
+    found = []
+    with suppress(PandfogError, OSError):
+        members = list_members(path)
+        for member in members[:: max(1, len(members) // 24)]:
+            with suppress(PandfogError), damage_named(member), member.open() as file:
+                if looks_like_dicom(file, member):
+                    found.append(identity_of(read_dataset(file, member, pixels=False), path))
+    found = [identity for identity in found if identity.study_uid]
+    return found[0] if len({(identity.study_uid, identity.patient_id) for identity in found}) == 1 else None
+
+
+def identity_of(header: Dataset, path: Path) -> Identity:
+    return Identity(name=path.absolute().name, **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()})
+
+
+def _source(path: Path, stack: Stack, choice: str, notes: list[str]) -> Source:
+    first = stack.frames[0]
+    with damage_named(member := first.instance.member), member.open() as file:
+        header = read_dataset(file, member, pixels=False)
+        identity, age_years = identity_of(header, path), _age_years(header)
+    if text(header, "LossyImageCompression") == "01":
+        notes.append("The images were compressed with loss, which can hide faint opacity.")
+    references = tuple(
+        PlaneReference(
+            sop_class_uid=frame.instance.sop_class_uid,
+            sop_instance_uid=frame.instance.sop_instance_uid or generate_uid(None),
+            frame_number=frame.index + 1 if frame.instance.frames > 1 else None,
+            position_mm=frame.position_mm,
+        )
+        for frame in stack.frames
+    )
+    return Source(
+        format="dicom",
+        identity=identity,
+        age_years=age_years,
+        kernel=first.kind[1],
+        slice_thickness_mm=first.thickness_mm,
+        tube_kv=number(header, "KVP") or None,
+        contrast=text(header, "ContrastBolusAgent").upper() not in ("", "NO", "NONE"),
+        choice=choice,
+        warnings=tuple(notes),
+        references=references,
+    )
+
+
+def _age_years(header: Dataset) -> float | None:
+    """None where unknown. Anonymisers write an age of zero years, or the study's date as the day of birth."""
+    if (stated := re.fullmatch(r"(\d+) ?([DWMY]?)", text(header, "PatientAge").upper())) and (
+        int(stated[1]) or stated[2] in ("D", "W", "M")
+    ):
+        return int(stated[1]) * YEARS_PER_UNIT[stated[2]]
+    with suppress(ValueError):
+        born, scanned = (date.fromisoformat(text(header, key)) for key in ("PatientBirthDate", "StudyDate"))
+        return (scanned - born).days / 365.25 if scanned > born else None
+    return None
+
+
+def _nothing_to_read(
+    path: Path, members: list[Member], unusable: list[Unusable]
+) -> NotAScanError | UnsuitableScanError:
+    fix = "Give a folder or zip of DICOM CT slices, or a NIfTI file."
+    names = [member.name for member in members]
+    if unusable:
+        kinds = ", ".join(what for what, _ in Counter(u.what for u in unusable).most_common(4))
+        return UnsuitableScanError(
+            f"{path} is DICOM but not CT slices ({kinds})", "Export the chest CT's axial series."
+        )
+    if not members:
+        return NotAScanError(f"{path} is empty", fix)
+    if inner := next((n for n in names if n.lower().endswith((*SUFFIXES, ".zip")) and n != path.name), None):
+        return NotAScanError(f"{path} holds no DICOM images, but files such as {inner}", "Give each such file itself.")
+    if any(name.lower().endswith(PICTURES) for name in names):
+        return UnsuitableScanError(f"{path} holds pictures, which are not in Hounsfield units and have no scale", fix)
+    return NotAScanError(f"{path} is not a scan: no DICOM or NIfTI was found", fix)

@@ -1,0 +1,230 @@
+"""What each DICOM file holds, from its header: CT frames with their places, or a reason to pass it over."""
+
+import errno
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.dataset import Dataset
+
+from pandfog.errors import DamagedScanError, PandfogError, ScanTooLargeError, UnreadableError, UnsuitableScanError
+from pandfog.scans.members import Member
+from pandfog.volume import MAX_SIDE
+
+CT_CLASSES = {uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage}
+PROJECTIONS = {"LOCALIZER", "SCOUT", "MIP", "MINIP", "MIN IP", "MAXIMUM", "MINIMUM", "PROJECTION IMAGE", "SCREEN SAVE"}
+MAX_INFLATED_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """One DICOM file of CT pixels."""
+
+    member: Member
+    sop_class_uid: str
+    sop_instance_uid: str
+    patient: tuple[str, str, str]
+    study_uid: str
+    series_uid: str
+    series_number: str
+    frames: int
+    size: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    instance: Instance
+    index: int
+    position_mm: tuple[float, ...]
+    orientation: tuple[float, ...]
+    pixel_mm: tuple[float, ...]
+    thickness_mm: float | None
+    slope: float
+    intercept: float
+    acquisition: str
+    order: int
+    kind: tuple[str, ...]
+    """Image type and kernel: what differs between two reconstructions of one place."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A DICOM file that gives no slice. With an `error`, it should have given one to its series."""
+
+    what: str
+    series_uid: str = ""
+    error: PandfogError | None = None
+
+
+def read_frames(member: Member) -> list[Frame] | Unusable | None:
+    """None for a file that is not DICOM."""
+    series_uid = ""
+    try:
+        with damage_named(member), member.open() as file:
+            if not looks_like_dicom(file, member):
+                return None
+            header = read_dataset(file, member, pixels=False)
+            series_uid = text(header, "SeriesInstanceUID")
+            if what := _not_a_ct_slice(header):
+                return Unusable(what)
+            if header.get("Rows") is None:
+                raise EOFError("it ends inside its header")
+            return _frames(header, member)
+    except (DamagedScanError, UnsuitableScanError) as error:
+        return Unusable("damaged", series_uid, error)
+
+
+@contextmanager
+def damage_named(member: Member) -> Iterator[None]:
+    """pydicom and the codecs raise many kinds of error on bad bytes; all mean the same to the user."""
+    try:
+        yield
+    except (PandfogError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise UnreadableError(
+                f"{member.name} can't be read ({error.strerror})", "Check its permissions, and the disk."
+            ) from error
+        detail = str(error).splitlines()[-1][:120] if str(error) else type(error).__name__
+        raise DamagedScanError(
+            f"{member.name} is cut short or damaged ({detail.strip()})", "Copy or export the scan again."
+        ) from error
+
+
+def read_dataset(file: IO[bytes], member: Member, *, pixels: bool) -> Dataset:
+    start = file.read(1024)
+    file.seek(0)
+    if uid.DeflatedExplicitVRLittleEndian.encode() in start:
+        _limit_inflation(file, member)
+    dataset = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+    if "TransferSyntaxUID" not in dataset.file_meta and len(dataset):
+        implicit, _ = dataset.original_encoding
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+    return dataset
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    value = dataset.get(keyword)
+    return "" if value is None else "\\".join(map(str, _many(value))).strip()
+
+
+def _limit_inflation(file: IO[bytes], member: Member) -> None:
+    """pydicom inflates a deflated file whole, however large it turns out."""
+    meta_bytes = int.from_bytes(file.read(144)[140:], "little")
+    file.seek(meta_bytes, io.SEEK_CUR)
+    inflater, total = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while chunk := file.read(2**14):
+        if (total := total + len(inflater.decompress(chunk))) > MAX_INFLATED_BYTES:
+            raise ScanTooLargeError(
+                f"{member.name} inflates to over {MAX_INFLATED_BYTES >> 20} MiB",
+                "Export it in another transfer syntax.",
+            )
+    file.seek(0)
+
+
+def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
+    start = file.read(132)
+    file.seek(0)
+    if start[128:] == b"DICM" or start[:4] in (
+        b"\2\0\0\0",
+        b"\2\0\1\0",
+        b"\x08\0\0\0",
+        b"\x08\0\5\0",
+        b"\x08\0\x08\0",
+        b"\x08\0\x16\0",
+    ):
+        return True
+    if member.name.lower().endswith((".dcm", ".ima")) and not any(start[:128]):
+        raise EOFError("it is empty")
+    return False
+
+
+def _not_a_ct_slice(header: Dataset) -> str:
+    sop_class = uid.UID(text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID"))
+    modality = text(header, "Modality").upper()
+    if modality not in ("CT", ""):
+        return f"modality {modality}"
+    # Converters label CT slices as secondary captures; dose screens and the like have no place in the patient.
+    placed = modality == "CT" and "ImagePositionPatient" in header
+    cut_short = not sop_class.name.endswith(("Storage", "Presentation", "Processing")) and len(header) < 3
+    if not (sop_class in CT_CLASSES or placed or cut_short or not sop_class):
+        return sop_class.name
+    if found := PROJECTIONS.intersection(text(header, "ImageType").upper().split("\\")):
+        return f"{min(found).lower()} image"
+    return "colour image" if header.get("SamplesPerPixel", 1) != 1 else ""
+
+
+def _frames(header: Dataset, member: Member) -> list[Frame]:
+    if (count := int(header.get("NumberOfFrames") or 1)) > MAX_SIDE:
+        raise ScanTooLargeError(f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest.")
+    instance = Instance(
+        member=member,
+        sop_class_uid=text(header, "SOPClassUID") or uid.CTImageStorage,
+        sop_instance_uid=text(header, "SOPInstanceUID"),
+        patient=(text(header, "PatientID"), text(header, "PatientName"), text(header, "PatientBirthDate")),
+        study_uid=text(header, "StudyInstanceUID"),
+        series_uid=text(header, "SeriesInstanceUID"),
+        series_number=text(header, "SeriesNumber"),
+        frames=count,
+        size=(int(header.Rows), int(header.Columns)),
+    )
+    shared, own = (
+        header.get("SharedFunctionalGroupsSequence") or [],
+        header.get("PerFrameFunctionalGroupsSequence") or [],
+    )
+    if count > 1 and len(own) != count:
+        raise UnsuitableScanError(
+            f"{member.name} does not say where each of its frames lies", "Export the series as single slices."
+        )
+    return [_frame(instance, index, header, [*own[index : index + 1], *shared]) for index in range(count)]
+
+
+def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset]) -> Frame:
+    def holder(macro: str) -> Dataset:
+        """Enhanced CT keeps per frame, or shared, what classic CT keeps at the top."""
+        return next((group[macro][0] for group in groups if group.get(macro)), header)
+
+    def numbers(macro: str, keyword: str, count: int, meaning: str) -> tuple[float, ...]:
+        values = tuple(map(float, _many(holder(macro).get(keyword) or ())))
+        if len(values) != count or not np.isfinite(values).all():
+            raise UnsuitableScanError(
+                f"{instance.member.name} lacks {keyword}, so {meaning} can't be known",
+                "Export the scan again, without removing its geometry.",
+            )
+        return values
+
+    rescale, content = holder("PixelValueTransformationSequence"), holder("FrameContentSequence")
+    measures = holder("PixelMeasuresSequence")
+    return Frame(
+        instance=instance,
+        index=index,
+        orientation=numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6, "left and right"),
+        position_mm=numbers("PlanePositionSequence", "ImagePositionPatient", 3, "the order and spacing of slices"),
+        pixel_mm=numbers("PixelMeasuresSequence", "PixelSpacing", 2, "millilitres"),
+        thickness_mm=abs(number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")) or None,
+        slope=float(rescale.get("RescaleSlope") or 1),
+        intercept=float(rescale.get("RescaleIntercept") or 0),
+        acquisition=text(content, "AcquisitionNumber")
+        or text(content, "StackID") + text(content, "TemporalPositionIndex"),
+        order=int(number(header, "InstanceNumber")) * MAX_SIDE + index,
+        kind=(text(header, "ImageType"), text(holder("CTReconstructionSequence"), "ConvolutionKernel")),
+    )
+
+
+def number(dataset: Dataset, keyword: str) -> float:
+    """Of a tag that only helps: 0 where it is absent or garbled."""
+    try:
+        return float(np.nan_to_num(float(dataset.get(keyword) or 0), posinf=0, neginf=0))
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def _many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, pydicom.multival.MultiValue | list | tuple) else [value]

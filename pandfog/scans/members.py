@@ -1,0 +1,115 @@
+"""The files of an export, be it a folder, a zip, a DICOMDIR's file set or one file. Nothing is unpacked to disk."""
+
+import hashlib
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from pandfog.errors import DamagedScanError, NotAScanError, ScanTooLargeError
+
+MAX_FILES = 50_000
+MAX_UNZIPPED_BYTES = 16 * 2**30
+MAX_ZIP_RATIO = 200
+MAX_DEPTH = 32
+FIX = "Export only the chest study."
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+
+def export_root(path: Path) -> Path:
+    """A DICOMDIR stands for the folder that it lies in: its own index is often stale."""
+    return path.parent if path.name.upper() == "DICOMDIR" and path.is_file() else path
+
+
+def list_members(path: Path) -> list[Member]:
+    if (path := export_root(path)).is_dir():
+        return _folder_members(path)
+    if not path.is_file():
+        raise NotAScanError(
+            f"{path} is neither a file nor a folder", "Give a DICOM folder, zip or file, or a NIfTI file."
+        )
+    with path.open("rb") as file:
+        zipped = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+    return _zip_members(path) if zipped else [_file_member(path, path.name)]
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Regular files, through links, each folder once. Hidden ones are the system's litter, or still being copied."""
+    seen, pending = set(), [(folder, 0)]
+    while pending:
+        current, depth = pending.pop()
+        if (real := current.resolve()) in seen:
+            continue
+        seen.add(real)
+        if depth > MAX_DEPTH or len(seen) > MAX_FILES:
+            raise ScanTooLargeError(f"{folder} has folders over {MAX_DEPTH} deep, or over {MAX_FILES:,} of them", FIX)
+        with os.scandir(current) as entries:
+            for entry in entries:
+                if is_litter(entry.name):
+                    continue
+                if entry.is_dir():
+                    pending.append((Path(entry), depth + 1))
+                elif entry.is_file():
+                    yield Path(entry)
+
+
+def fingerprint(path: Path) -> str:
+    """Changes when a file of the scan does, and reveals nothing: a hash of sizes, times and one file's first bytes."""
+    root = export_root(path)
+    files = sorted(islice(walk(root), MAX_FILES)) if root.is_dir() else [root] if root.is_file() else []
+    digest = hashlib.sha256(repr([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]).encode())
+    for file in files[len(files) // 2 :][:1]:
+        with file.open("rb") as opened:
+            digest.update(opened.read(2**16))
+    return digest.hexdigest()
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"))
+
+
+def _folder_members(folder: Path) -> list[Member]:
+    files = list(islice(walk(folder), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise ScanTooLargeError(f"{folder} holds more than {MAX_FILES:,} files", FIX)
+    return [_file_member(file, str(file.relative_to(folder))) for file in sorted(files)]
+
+
+def _file_member(path: Path, name: str) -> Member:
+    absolute = path.absolute()
+    return Member(name, path.stat().st_size, lambda: absolute.open("rb"))
+
+
+def _zip_members(path: Path) -> list[Member]:
+    try:
+        with path.open("rb") as file:
+            # ZipFile has no public way to learn the size of the index before it parses all of it.
+            end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+        entries, index_bytes = end[4:6] if end else (0, 0)
+        if entries > MAX_FILES or index_bytes > 400 * MAX_FILES:
+            raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise DamagedScanError(f"{path} is a zip that is cut short or damaged", "Copy or export it again.") from error
+    infos = sorted(archive.infolist(), key=lambda info: info.filename)
+    if sum(info.file_size for info in infos) > min(MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size):
+        raise ScanTooLargeError(
+            f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, or over {MAX_ZIP_RATIO} times its size", FIX
+        )
+    if any(info.flag_bits & 1 for info in infos):
+        raise NotAScanError(f"{path} is protected by a password", "Unzip it, and give the folder.")
+    return [
+        Member(info.filename, info.file_size, partial(archive.open, info))
+        for info in infos
+        if not info.is_dir() and not any(p != ".." and is_litter(p) for p in PurePosixPath(info.filename).parts)
+    ]

@@ -1,0 +1,113 @@
+"""The pixels of DICOM frames, in Hounsfield units."""
+
+import io
+from collections.abc import Sequence
+from tempfile import SpooledTemporaryFile
+from threading import Lock
+from typing import Any
+from weakref import finalize
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom.dataset import Dataset
+from pydicom.pixels.utils import iter_pixels, pixel_array
+
+from pandfog.errors import ScanTooLargeError, UnsuitableScanError
+from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
+from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
+from pandfog.scans.nifti import SPOOL_BYTES
+from pandfog.volume import AIR_HU
+
+MAX_SLICE_FILE_BYTES = 256 * 2**20
+POSSIBLE_HU = (-3200, 4000)
+IMPOSSIBLE_SHARE = 0.05
+LOSSY_COUNTS = 16
+
+
+class DicomPlanes:
+    def __init__(self, frames: Sequence[Frame]) -> None:
+        self._frames = frames
+        self._unpacked: dict[Instance, _Unpacked] = {}
+        self._lock = Lock()
+
+    def __getitem__(self, index: int) -> NDArray[Any]:
+        frame = self._frames[index]
+        instance = frame.instance
+        with damage_named(instance.member):
+            if instance.frames == 1:
+                header, stored = _decode_single(instance)
+            else:
+                with self._lock:
+                    if instance not in self._unpacked:
+                        self._unpacked[instance] = _Unpacked(instance)
+                    header, stored = self._unpacked[instance].read(frame.index)
+            return _rescale(stored.reshape(instance.size), frame, header)
+
+
+def _decode_single(instance: Instance) -> tuple[Dataset, NDArray[Any]]:
+    if instance.member.size > MAX_SLICE_FILE_BYTES:
+        raise ScanTooLargeError(
+            f"{instance.member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB", "Export the scan again."
+        )
+    with instance.member.open() as file:
+        dataset = read_dataset(io.BytesIO(file.read()), instance.member, pixels=True)
+    if "PixelData" not in dataset:
+        raise EOFError("its pixels are missing")
+    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset, instance))
+
+
+class _Unpacked:
+    """All frames of a multi-frame file, decoded in one pass: finding a compressed frame means reading up to it."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._spool = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - lives as long as this object
+        finalize(self, self._spool.close)
+        with instance.member.open() as file:
+            self._header = read_dataset(file, instance.member, pixels=False)
+            file.seek(0)
+            deflated = self._header.file_meta.TransferSyntaxUID.is_deflated
+            source: Any = read_dataset(file, instance.member, pixels=True) if deflated else file
+            for frame in iter_pixels(source, decoding_plugin=_plugin(self._header, instance)):
+                self._dtype, self._frame_bytes = frame.dtype, frame.nbytes
+                self._spool.write(frame.tobytes())
+        if self._spool.tell() < instance.frames * self._frame_bytes:
+            raise EOFError("frames are missing")
+
+    def read(self, index: int) -> tuple[Dataset, NDArray[Any]]:
+        self._spool.seek(index * self._frame_bytes)
+        return self._header, np.frombuffer(self._spool.read(self._frame_bytes), self._dtype)
+
+
+def _plugin(dataset: Dataset, instance: Instance) -> str:
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax not in READABLE_SYNTAXES:
+        raise UnsuitableScanError(
+            f"{instance.member.name} is in a retired or unsupported transfer syntax, {syntax.name}",
+            "Export the scan uncompressed, or as JPEG Lossless, JPEG-LS or JPEG 2000.",
+        )
+    return plugin_for(syntax)
+
+
+def _rescale(stored: NDArray[Any], frame: Frame, header: Dataset) -> NDArray[Any]:
+    hu = stored.astype(np.float32)
+    if frame.slope != 1:
+        hu *= frame.slope
+    hu += frame.intercept
+    if isinstance(padding := header.get("PixelPaddingValue"), int):
+        low, high = sorted(np.array([padding, header.get("PixelPaddingRangeLimit") or padding]).astype(stored.dtype))
+        if not AIR_HU <= float(low) * frame.slope + frame.intercept <= 1000:  # else it is air already, or was not meant
+            # Lossy coding moves padding by a few counts, and from the lowest value round to the highest.
+            offset = (stored - low + LOSSY_COUNTS).view(f"u{stored.itemsize}")
+            hu[offset <= int(high) - int(low) + 2 * LOSSY_COUNTS] = AIR_HU
+    if header.file_meta.TransferSyntaxUID.is_compressed:
+        _require_whole(hu)
+    return hu
+
+
+def _require_whole(hu: NDArray[Any]) -> None:
+    """Compressed pixels have no checksum. Damage garbles what follows it, but not the first pixel, often padding."""
+    sparse, corner = hu[::4, ::4], hu[0, 0]
+    impossible = ((sparse < POSSIBLE_HU[0]) | (sparse > POSSIBLE_HU[1])) & (abs(sparse - corner) > 8 * LOSSY_COUNTS)
+    filled_in = hu[-1, 0] != corner and hu[-1, 0] > 500 and (hu[-1] == hu[-1, 0]).all()
+    if filled_in or impossible.mean() > IMPOSSIBLE_SHARE:
+        raise ValueError("its pixels decode to impossible values")

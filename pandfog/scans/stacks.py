@@ -1,0 +1,172 @@
+"""Sorting frames into stacks: parallel slices of one reconstruction, in order of position."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pandfog.errors import DamagedScanError, UnsuitableScanError
+from pandfog.scans.headers import Frame
+from pandfog.scans.pixels import DicomPlanes
+from pandfog.volume import Geometry
+
+SAME_PLACE_MM = 0.02
+HOLE_MM = 10.0
+UNEVEN_SHARE = 0.1
+OFF_LINE_MM = 3.0
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: Sequence[Frame]
+    duplicates: int = 0
+
+    @cached_property
+    def planes(self) -> DicomPlanes:
+        return DicomPlanes(self.frames)
+
+    @cached_property
+    def steps_mm(self) -> NDArray[np.float64]:
+        return np.diff(_heights(self.frames))
+
+    @cached_property
+    def usual_step_mm(self) -> float:
+        """The lower median, so that of two steps a hole is never the usual one."""
+        if len(self.frames) == 1:
+            return self.frames[0].thickness_mm or 0.0
+        return float(np.quantile(self.steps_mm, 0.5, method="lower"))
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """One plane per slice. A tilted gantry shears the affine; uneven steps show only in the thicknesses."""
+        first, count = self.frames[0], len(self.frames)
+        if not self.usual_step_mm:
+            raise UnsuitableScanError(
+                "A single slice without SliceThickness gives no millilitres",
+                "Export it with its geometry, or send more.",
+            )
+        positions = np.array([frame.position_mm for frame in self.frames])
+        affine = np.eye(4)
+        affine[:3, 0] = np.multiply(first.orientation[:3], first.pixel_mm[1])
+        affine[:3, 1] = np.multiply(first.orientation[3:], first.pixel_mm[0])
+        affine[:3, 2] = (
+            (positions[-1] - positions[0]) / (count - 1) if count > 1 else _normal(first) * self.usual_step_mm
+        )
+        affine[:3, 3] = positions[0]
+        thickness_mm = np.gradient(_heights(self.frames)) if count > 1 else None
+        return Geometry.checked((count, *first.instance.size), LPS_TO_RAS @ affine, thickness_mm)
+
+    def require_sound(self) -> None:
+        if len({frame.instance.patient for frame in self.frames}) > 1:
+            raise UnsuitableScanError("One series holds images of two patients", "Export each patient's scan again.")
+        if len(self.frames) > 1 and (widest := self.steps_mm.max()) > self.usual_step_mm + HOLE_MM:
+            after = self.frames[int(self.steps_mm.argmax())].instance.member.name
+            raise DamagedScanError(
+                f"Slices are missing: there is a hole of {widest:.0f} mm next to {after}, "
+                f"where the usual step is {self.usual_step_mm:.3g} mm",
+                "Copy or export the whole series again.",
+            )
+        offsets = np.array([frame.position_mm for frame in self.frames]) - self.frames[0].position_mm
+        if len(offsets) > 2:
+            heights = _heights(self.frames) - _heights(self.frames[:1])
+            if np.linalg.norm(offsets - np.outer(heights / heights[-1], offsets[-1]), axis=1).max() > OFF_LINE_MM:
+                raise UnsuitableScanError(
+                    "The slices are shifted against each other, so they form no volume",
+                    "Export one plain reconstruction.",
+                )
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if len(self.frames) > 2 and np.ptp(self.steps_mm) > max(UNEVEN_SHARE * self.usual_step_mm, 0.11):
+            warnings.append(
+                f"Slices lie unevenly, {self.steps_mm.min():.3g} to {self.steps_mm.max():.3g} mm apart; some may be "
+                "missing. The figures use the true positions, and the NIfTI masks the mean step."
+            )
+        if self.duplicates:
+            warnings.append(f"{self.duplicates} repeated images were left out.")
+        return warnings
+
+
+def sort_into_stacks(frames: Iterable[Frame]) -> list[Stack]:
+    by_layout: dict[Hashable, list[list[Frame]]] = defaultdict(list)
+    for frame in frames:
+        instance = frame.instance
+        groups = by_layout[instance.study_uid, instance.series_uid or instance.series_number, instance.size]
+        if group := next((g for g in groups[-8:] if _parallel(g[0], frame)), None):
+            group.append(frame)
+        else:
+            groups.append([frame])
+    return [stack for groups in by_layout.values() for group in groups for stack in _separate(group)]
+
+
+def _parallel(a: Frame, b: Frame) -> bool:
+    return all(abs(p - q) < 0.005 for p, q in zip(a.orientation + a.pixel_mm, b.orientation + b.pixel_mm, strict=True))
+
+
+def _separate(frames: list[Frame]) -> list[Stack]:
+    """Pull apart the passes that cover the same ground. Passes that follow one another are one stack."""
+    unique = {(f.instance.sop_instance_uid or id(f), f.index, f.position_mm, f.acquisition, f.kind): f for f in frames}
+    passes = [sorted(unique.values(), key=lambda frame: frame.order)]
+    keys: tuple[Callable[[Frame], Hashable], ...] = (lambda f: (f.kind, f.thickness_mm), lambda f: f.acquisition)
+    for key in keys:
+        passes = [chain for group in passes for chain in _chains(group, key)]
+    stacks = [stack for group in passes for stack in _by_repeat(group)]
+    return [Stack(stack.frames, stack.duplicates + len(frames) - len(unique)) for stack in stacks]
+
+
+def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[Frame]]:
+    """Group by `key`, then join groups end to end wherever they don't overlap."""
+    groups = defaultdict(list)
+    for frame in frames:
+        groups[key(frame)].append(frame)
+    spans = sorted(((_heights(group, frames[0]), group) for group in groups.values()), key=lambda span: span[0].min())
+    chains: list[list[Frame]] = []
+    tops: list[float] = []
+    for heights, group in spans:
+        # Neighbouring table positions may share a slice.
+        fits = next(
+            (
+                i
+                for i, top in enumerate(tops)
+                if heights.min() > top - SAME_PLACE_MM < heights.max() - 2 * SAME_PLACE_MM
+            ),
+            None,
+        )
+        if fits is None:
+            chains.append(group)
+            tops.append(heights.max())
+        else:
+            chains[fits] += group
+            tops[fits] = heights.max()
+    return chains
+
+
+def _by_repeat(frames: list[Frame]) -> list[Stack]:
+    """Where no tag tells passes apart, the first image at each place is one pass, the second the next, and so on."""
+    frames = sorted(frames, key=lambda frame: frame.order)
+    heights = _heights(frames)
+    by_height = np.argsort(heights, kind="stable")
+    places = np.empty(len(frames), int)
+    places[by_height] = np.cumsum(np.diff(heights[by_height], prepend=-np.inf) > SAME_PLACE_MM)
+    seen: Counter[int] = Counter()
+    layers: dict[int, dict[int, Frame]] = defaultdict(dict)
+    for frame, place in zip(frames, places, strict=True):
+        layers[seen[place]][place] = frame
+        seen[place] += 1
+    whole = [layer for layer in layers.values() if 2 * len(layer) > len(seen)]
+    strays = len(frames) - sum(map(len, whole))
+    return [Stack([layer[place] for place in sorted(layer)], strays) for layer in whole]
+
+
+def _normal(frame: Frame) -> NDArray[np.float64]:
+    normal = np.cross(frame.orientation[:3], frame.orientation[3:])
+    return np.asarray(normal / (np.linalg.norm(normal) or 1))
+
+
+def _heights(frames: Sequence[Frame], like: Frame | None = None) -> NDArray[np.float64]:
+    """Positions along the slices' normal."""
+    return np.asarray(np.array([frame.position_mm for frame in frames]) @ _normal(like or frames[0]))

@@ -1,0 +1,86 @@
+"""The grade, and the reasons to give none.
+
+A consolidated lobe that the lung mask misses drops out of both sides of the ratio, so the sickest lung could look
+the healthiest. Whatever hints that the masks are not two whole adult lungs therefore withholds the grade.
+"""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from pandfog.arrays import Bytes, Indices
+from pandfog.errors import UnsuitableScanError
+from pandfog.grid import Grid
+from pandfog.labels import LEFT_BIT
+from pandfog.results.report import GRADE_CUTS_PERCENT, Lungs, Severity
+
+ADULT_YEARS = 18
+PLAUSIBLE_ML = (1200, 10_000)
+SMALLEST_RATIO = 0.5
+CUT_END_SHARE = 0.25
+"""A lung is cut off where an end slice holds this share of its widest cross-section."""
+EXPOSED_SHARE = 0.05
+"""The field of view cuts the lungs where this share of their outline has no chest wall."""
+THICK_MM = 5.5
+SMALLEST_SECTION_CM2 = 25
+BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
+"""A scan this long is an abdomen if its little lung is all at the top: on average, this share of the widest section."""
+
+
+def require_chest(labels: Bytes, grid: Grid) -> None:
+    """Refuse a head, a limb, or an abdomen that shows only the lung bases."""
+    step_mm, row_mm, column_mm = grid.spacing_mm
+    section_cm2 = _areas(labels).sum(axis=0) * row_mm * column_mm / 100
+    widest_cm2, volume_ml = section_cm2.max(), section_cm2.sum() * step_mm / 10
+    fix = "Send the chest series. If this is one, its lungs may be airless: read the images directly."
+    if widest_cm2 < SMALLEST_SECTION_CM2:
+        raise UnsuitableScanError("No lungs were found, so this does not look like a chest CT", fix)
+    all_at_the_top = section_cm2[-1] > widest_cm2 / 2 and section_cm2.mean() < BASES_ONLY_SHARE * widest_cm2
+    if all_at_the_top and volume_ml < BASES_ONLY_ML and len(labels) * step_mm >= BASES_ONLY_FROM_MM:
+        raise UnsuitableScanError("Only the lung bases are in view, so this does not look like a chest CT", fix)
+
+
+def assess(
+    lungs: Lungs, labels: Bytes, grid: Grid, exposed_share: float, age_years: float | None
+) -> tuple[Severity, list[str]]:
+    """The severity, and warnings."""
+    reasons = []
+    if age_years is not None and age_years < ADULT_YEARS:
+        reasons.append("The patient is a child, and the model and the grades are for adults.")
+    if cut := _cut_edges(labels, exposed_share):
+        reasons.append(f"The lungs are only partly in view: the scan cuts them off at the {' and the '.join(cut)}.")
+    else:
+        reasons += _implausible(lungs)
+    warnings = []
+    if grid.spacing_mm[0] > THICK_MM:
+        warnings.append(f"Slices lie {grid.spacing_mm[0]:.1f} mm apart, so small opacities may be missed.")
+    if reasons:
+        return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
+    worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
+    return Severity(ct_grade=bisect_right(GRADE_CUTS_PERCENT, worst_percent), withheld=None), warnings
+
+
+def _implausible(lungs: Lungs) -> list[str]:
+    reasons = []
+    if not PLAUSIBLE_ML[0] <= lungs.total.volume_ml <= PLAUSIBLE_ML[1]:
+        reasons.append(f"A lung volume of {lungs.total.volume_ml:.0f} ml is implausible for an adult.")
+    (small_ml, side), (large_ml, _) = sorted([(lungs.right.volume_ml, "right"), (lungs.left.volume_ml, "left")])
+    if small_ml < SMALLEST_RATIO * large_ml:
+        reasons.append(
+            f"The {side} lung measures only {small_ml / large_ml:.0%} of the other: "
+            "part of it may be collapsed, consolidated or removed, and is not counted."
+        )
+    return reasons
+
+
+def _areas(labels: Bytes) -> Indices:
+    """Pixels of the right lung and of the left, by slice."""
+    both, left = np.array([(np.count_nonzero(plane), np.count_nonzero(plane > LEFT_BIT)) for plane in labels]).T
+    return np.stack([both - left, left])
+
+
+def _cut_edges(labels: Bytes, exposed_share: float) -> list[str]:
+    areas = _areas(labels)
+    ends = (("top", -1), ("bottom", 0))
+    cut = [name for name, end in ends if (areas[:, end] > CUT_END_SHARE * areas.max(axis=1)).any()]
+    return [*cut, "sides"] if exposed_share > EXPOSED_SHARE else cut

@@ -1,0 +1,140 @@
+"""The watched folder and the DICOM node, with DCMTK as the scanner and Orthanc as the PACS."""
+
+import json
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+from time import sleep
+
+import numpy as np
+import pydicom
+import urllib3
+
+from exports import datasets, save
+from pandfog.results.report import read_report
+from pandfog_edge.agent import running
+from pandfog_edge.delivery import Courier
+from pandfog_edge.doctor import examine
+from support import dicom_errors, eventually, four_masks, free_port, has_masks_of, program, run, segments_by_itk
+
+
+def ended(data, count, *, delivered=True):
+    def found():
+        jobs = data.journal.recent(99)
+        return len(jobs) >= count and all(job.delivered if delivered else job.copied for job in jobs) and jobs
+
+    return eventually(found)
+
+
+def node(port, host="127.0.0.1"):
+    return {"listen": "127.0.0.1", "port": port, "senders": [{"ae_title": "CT1", "host": host}]}
+
+
+def dcmtk(tool, port, *files, title="CT1", check=True):
+    """By its folder, because pynetdicom installs scripts of the same names."""
+    path = program("dcmdump").removesuffix("dcmdump") + tool
+    options = ["-xs"] if files else []
+    return run(
+        path,
+        *options,
+        "-aet",
+        title,
+        "-aec",
+        "PANDFOG",
+        "127.0.0.1",
+        port,
+        *files,
+        check=check,
+        env={"TCP_NODELAY": "1"},
+    )
+
+
+@contextmanager
+def orthanc(folder, dicom_port):
+    settings = {"HttpPort": free_port(), "DicomPort": dicom_port, "DicomAet": "PACS", "RemoteAccessAllowed": False}
+    (folder / "orthanc.json").write_text(json.dumps(settings | {"StorageDirectory": str(folder / "orthanc")}))
+
+    def get(path):
+        with suppress(urllib3.exceptions.HTTPError):
+            return urllib3.request("GET", f"http://127.0.0.1:{settings['HttpPort']}{path}", retries=False)
+
+    with subprocess.Popen([program("Orthanc"), folder / "orthanc.json"], stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(lambda: get("/system"))
+            yield get
+        finally:
+            process.kill()
+
+
+def test_from_the_scanner_to_a_pacs_that_was_down(box, chest, chest_result, tmp_path):
+    port, pacs_port = free_port(), free_port()
+    settings, data = box(dicom=node(port), pacs={"ae_title": "PACS", "host": "127.0.0.1", "port": pacs_port}, quiet_s=2)
+    with running(settings):
+        dcmtk("echoscu", port)
+        dcmtk("storescu", port, *sorted(chest.iterdir()))
+        (job,) = ended(data, 1, delivered=False)
+        assert not job.delivered
+        assert {subject for subject, problem in examine(settings) if problem} == {"PACS", "jobs"}
+        with orthanc(tmp_path, pacs_port) as get:
+            ended(data, 1)
+            assert not [problem for _, problem in examine(settings) if problem]
+            (study,) = get("/studies?expand").json()
+            for number, instance in enumerate(get("/instances").json()):
+                (tmp_path / f"{number}.dcm").write_bytes(get(f"/instances/{instance}/file").data)
+    received = {pydicom.dcmread(path).Modality: path for path in tmp_path.glob("*.dcm")}
+    assert study["MainDicomTags"]["StudyInstanceUID"] == chest_result.report.source.identity.study_uid
+    assert {modality: dicom_errors(path) for modality, path in received.items()} == {"SEG": [], "SR": [], "OT": []}
+    assert has_masks_of(Courier(data).destination(job), chest_result)
+    np.testing.assert_array_equal(segments_by_itk(received["SEG"], chest_result), four_masks(chest_result))
+
+
+def test_unlisted_senders_are_rejected(box):
+    for title, listed_host in (("OTHER", "127.0.0.1"), ("CT1", "127.0.0.2")):
+        with running(box(dicom=node(port := free_port(), listed_host))[0]):
+            assert "Association Rejected" in dcmtk("echoscu", port, title=title, check=False).stderr
+
+
+def test_late_images_bring_a_redo_that_supersedes(box, phantom_series, phantom_result):
+    files = sorted(phantom_series.iterdir())
+    settings, data = box(dicom=node(port := free_port()), quiet_s=1.5)
+    with running(settings):
+        dcmtk("storescu", port, *files[:25])
+        ended(data, 1)
+        dcmtk("storescu", port, *files[20:])
+        first, second = ended(data, 2)
+        dcmtk("storescu", port, *files[:3], data.result(second.id) / "summary.dcm")  # nothing new
+        assert len(data.journal.recent(99)) == 2
+    old, new = (Courier(data).destination(job) for job in (first, second))
+    assert second.supersedes == first.id
+    assert has_masks_of(new, phantom_result)
+    assert new.name in (old / "SUPERSEDED.txt").read_text()
+    assert "replaces an earlier one" in read_report(new).warnings[0]
+    (predecessor,) = pydicom.dcmread(new / "sr.dcm").PredecessorDocumentsSequence
+    assert (
+        predecessor.ReferencedSeriesSequence[0].SeriesInstanceUID == pydicom.dcmread(old / "sr.dcm").SeriesInstanceUID
+    )
+
+
+def test_the_watched_folder_waits_for_copies_and_takes_each_scan_once(
+    box, phantom, phantom_nifti, phantom_result, tmp_path
+):
+    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=1.5)
+    with running(settings):
+        with (inbox / "slow.nii.gz").open("wb", buffering=0) as file:
+            for part in np.array_split(np.frombuffer(phantom_nifti.read_bytes(), "u1"), 12):
+                file.write(part)
+                sleep(0.2)
+        save(inbox, datasets(*phantom))
+        save(inbox / "folder", datasets(*phantom, StudyInstanceUID="2.25.8"))
+        (inbox / "junk.txt").write_text("no scan")
+        jobs = ended(data, 4)
+    assert sorted((job.name, job.state) for job in jobs) == [
+        ("20200301 P1", "done"),
+        ("folder", "done"),
+        ("junk.txt", "refused"),
+        ("slow.nii.gz", "done"),
+    ]
+    assert all(has_masks_of(Courier(data).destination(job), phantom_result) for job in jobs if job.state == "done")
+    with running(settings):
+        shutil.copy(phantom_nifti, inbox / "new.nii.gz")
+        assert [job.name for job in ended(data, 5)[4:]] == ["new.nii.gz"]

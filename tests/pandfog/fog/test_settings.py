@@ -1,0 +1,41 @@
+import re
+
+import pytest
+
+from pandfog.errors import SettingsError
+from pandfog.fog.settings import AgentSettings, load_settings
+from pandfog_edge.examples import settings_file
+
+
+def load(tmp_path, text):
+    (tmp_path / "pandfog.toml").write_bytes(text.encode())
+    return load_settings(tmp_path / "pandfog.toml")
+
+
+def test_the_example_works_as_it_is_and_shows_every_key(tmp_path):
+    assert load(tmp_path, "\ufeff" + settings_file().replace("\n", "\r\n")).gateway.watch == tmp_path / "inbox"
+
+    def unset(section):
+        own = set(type(section).model_fields) - section.model_fields_set
+        return own.union(*(unset(value) for _, value in section if hasattr(value, "model_fields_set")))
+
+    everything = load(tmp_path, re.sub(r"(?m)^# (?=\[|\w+ = )", "", settings_file()))
+    assert isinstance(everything, AgentSettings)
+    assert unset(everything) == set()
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("[gateway]\nquiet = 3", "gateway: .*quiet; did you mean quiet_s"),
+        ("[gateway]\nport = 99999", "gateway.port"),
+        ("name = 'My Box'\n[gateway]", "name"),
+        ("[gateway.dicom]\nsenders = []", "gateway.dicom.senders"),
+        ("[worker]", r"\[gateway\] section"),
+        ("[gateway]\nwatch = 'a'\nresults = 'a/out'", "gateway.watch and gateway.results"),
+        ('data = "C:\\Users"', "single quotes"),
+    ],
+)
+def test_a_mistake_names_its_key(tmp_path, text, named):
+    with pytest.raises(SettingsError, match=named):
+        load(tmp_path, text)

@@ -1,0 +1,238 @@
+import copy
+import shutil
+import zipfile
+
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom import uid
+from pydicom.encaps import encapsulate, generate_frames
+from pydicom.fileset import FileSet
+
+import pandfog
+from exports import SYNTAXES, datasets, enhanced, save, voxels_of, write_series
+from pandfog.errors import DamagedScanError, NotAScanError, ScanError, ScanTooLargeError, UnsuitableScanError
+from pandfog.scans import members
+from support import canonical
+
+
+def assert_reads_as(path, phantom):
+    voxels, affine = voxels_of(path)
+    np.testing.assert_array_equal(voxels, phantom[0])
+    np.testing.assert_allclose(affine, phantom[1], atol=1e-3)
+
+
+@settings(max_examples=25)
+@given(
+    axes=st.permutations(range(3)),
+    flips=st.tuples(*[st.sampled_from((1, -1))] * 3),
+    syntax=st.sampled_from(SYNTAXES),
+    signed=st.booleans(),
+    multi_frame=st.booleans(),
+    rng=st.randoms(use_true_random=True),
+)
+def test_any_orientation_order_rescaling_and_syntax_gives_one_result(
+    phantom, phantom_result, tmp_path_factory, axes, flips, syntax, signed, multi_frame, rng
+):
+    turned = nib.Nifti1Image(*phantom).as_reoriented(np.column_stack([axes, flips]))
+    intercepts = (-1024, -2048, 0) if signed else (-1024, -2048)
+    images = list(
+        datasets(
+            np.asarray(turned.dataobj),
+            turned.affine,
+            syntax=uid.ExplicitVRLittleEndian if multi_frame else syntax,
+            signed=signed,
+            rescale=lambda k: (rng.choice((1, 0.5, 0.25)), rng.choice(intercepts)),
+        )
+    )
+    rng.shuffle(images)
+    for number, image in enumerate(images):
+        image.InstanceNumber = number
+    folder = save(tmp_path_factory.mktemp("scan"), [enhanced(images, syntax)] if multi_frame else images, name=str)
+
+    result = pandfog.segment(folder)
+
+    assert result.report.lungs == phantom_result.report.lungs
+    for name in ("lungs", "lesions"):
+        ours, expected = (canonical(getattr(r, name), r.affine) for r in (result, phantom_result))
+        np.testing.assert_array_equal(ours[0], expected[0])
+        np.testing.assert_allclose(ours[1], expected[1], atol=1e-2)
+
+
+def test_a_zip_among_litter_and_a_dicomdir_read_alike(phantom, phantom_series, tmp_path):
+    messy = shutil.copytree(phantom_series, tmp_path / "study" / "a" / "b")
+    (messy / "._0001.dcm").write_bytes(bytes(200))
+    (messy / "notes.txt").write_text("hello")
+    (messy / "viewer.exe").write_bytes(b"MZ" + bytes(500))
+    (messy / "loop").symlink_to(tmp_path / "study")
+    assert_reads_as(tmp_path / "study", phantom)
+    (messy / "loop").unlink()
+    assert_reads_as(shutil.make_archive(tmp_path / "export", "zip", tmp_path / "study"), phantom)
+    file_set = FileSet()
+    for image in datasets(*phantom, StudyTime="1200"):
+        file_set.add(image)
+    file_set.write(tmp_path / "disc")
+    assert_reads_as(tmp_path / "disc" / "DICOMDIR", phantom)
+
+
+def test_files_without_a_preamble_or_optional_tags_are_read(phantom, tmp_path):
+    stripped = dict.fromkeys(
+        ("SeriesInstanceUID", "StudyInstanceUID", "ImageType", "PatientID", "Modality", "SliceThickness")
+    )
+    for number, image in enumerate(datasets(*phantom, **stripped)):
+        del image.file_meta, image.InstanceNumber
+        image.save_as(tmp_path / str(number), implicit_vr=True)
+    assert_reads_as(tmp_path, phantom)
+
+
+def test_duplicates_and_a_reference_image_are_left_out(phantom, tmp_path):
+    images = list(datasets(*phantom))
+    again = [copy.deepcopy(image) for image in images[3:6]]
+    again[0].SOPInstanceUID, again[0].InstanceNumber = uid.generate_uid(), 99
+    reference = copy.deepcopy(images[20])
+    reference.SOPInstanceUID, reference.ImageOrientationPatient = uid.generate_uid(), [1, 0, 0, 0, 0, -1]
+    assert_reads_as(save(tmp_path, [reference, *images, *again]), phantom)
+    assert pandfog.read_scan(tmp_path).source.warnings == ("3 repeated images were left out.",)
+
+
+@pytest.mark.parametrize(("padding", "signed"), [(-2000, True), (-32768, True), (32767, True), (63536, False)])
+def test_padding_reads_as_air(phantom, tmp_path, padding, signed):
+    (image,) = datasets(phantom[0][:, :, 20:21], phantom[1], signed=signed)
+    pixels = image.pixel_array.copy()
+    pixels[:10] = padding
+    image.PixelData = pixels.tobytes()
+    image.add_new("PixelPaddingValue", "SS" if signed else "US", padding)
+    assert (voxels_of(save(tmp_path, [image]))[0][:, :10] == -1024).all()
+
+
+def test_uneven_steps_are_measured_at_their_true_positions(phantom, phantom_result, tmp_path):
+    kept = [image for k, image in enumerate(datasets(*phantom)) if k < 22 or k % 2]
+    report = pandfog.segment(save(tmp_path, kept)).report
+    assert report.lungs.total.volume_ml == pytest.approx(phantom_result.report.lungs.total.volume_ml, rel=0.03)
+    assert "unevenly" in report.warnings[0]
+
+
+def test_a_tilted_gantry_shears_the_affine_and_keeps_the_volume(phantom, tmp_path):
+    voxels, affine = phantom[0], phantom[1].copy()
+    affine[:3, 1] = -2.25 * np.array([0, np.cos(0.3), np.sin(0.3)])
+    geometry = pandfog.read_scan(write_series(tmp_path, voxels, affine)).geometry
+    np.testing.assert_allclose(geometry.affine, affine, atol=1e-3)
+    assert geometry.pixel_area_mm2 * geometry.spacing_mm[0] == pytest.approx(abs(np.linalg.det(affine)), rel=1e-4)
+
+
+class TestChoice:
+    def test_the_most_lung_wins_and_then_the_best_suited(self, phantom, tmp_path):
+        voxels, affine = phantom
+        write_series(tmp_path / "part", voxels[:, :, :18], affine, SeriesNumber=1)
+        write_series(tmp_path / "sharp", voxels, affine, SeriesNumber=2, ConvolutionKernel="B70f")
+        write_series(tmp_path / "soft", voxels, affine, SeriesNumber=3, ConvolutionKernel="B30f")
+        write_series(tmp_path / "coronal", voxels.transpose(0, 2, 1), affine[:, [0, 2, 1, 3]], SeriesNumber=4)
+        write_series(tmp_path / "mip", voxels, affine, SeriesNumber=5, ImageType=["DERIVED", "SECONDARY", "MIP"])
+        source = pandfog.read_scan(tmp_path).source
+        assert source.choice == "Of series 1, 2, 3, 4, series 3 covers the most lung, and has the softer kernel."
+        assert pandfog.read_scan(tmp_path, series="1").geometry.shape[0] == 18
+        assert pandfog.read_scan(tmp_path, series=source.identity.series_uid).source.identity.series_number == "3"
+        with pytest.raises(UnsuitableScanError, match="Pick one of 1, 2, 3, 4"):
+            pandfog.read_scan(tmp_path, series="9")
+
+    @pytest.mark.parametrize("shift_mm", [0, 3])
+    def test_overlapping_acquisitions_are_separate_candidates(self, phantom, tmp_path, shift_mm):
+        voxels, affine = phantom
+        shifted = affine + np.outer([0, 0, 1, 0], [0, 0, 0, shift_mm])
+        first = datasets(voxels[:, :, :20] + 7, shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=1)
+        second = datasets(voxels, affine, SeriesInstanceUID="2.25.9", AcquisitionNumber=2)
+        assert_reads_as(save(tmp_path, [*first, *second]), phantom)
+        assert "2/1, 2/2" in pandfog.read_scan(tmp_path).source.choice
+
+    def test_acquisitions_that_follow_one_another_are_one_stack(self, phantom, tmp_path):
+        images = list(datasets(*phantom))
+        for k, image in enumerate(images):
+            image.AcquisitionNumber = k // 4
+        assert_reads_as(save(tmp_path, images), phantom)
+
+    def test_two_patients_or_studies_in_one_export_are_refused(self, phantom, tmp_path):
+        write_series(tmp_path / "a", *phantom)
+        write_series(tmp_path / "b", *phantom, StudyInstanceUID="2.25.7")
+        with pytest.raises(UnsuitableScanError, match="2 studies"):
+            pandfog.read_scan(tmp_path)
+        write_series(tmp_path / "b", *phantom, PatientID="P2")
+        with pytest.raises(UnsuitableScanError, match="2 patients"):
+            pandfog.read_scan(tmp_path)
+
+
+class TestRefusals:
+    @pytest.mark.parametrize(
+        ("spoil", "message"),
+        [
+            (lambda images: images.__delitem__(slice(10, 12)), "hole of 22 mm"),
+            (lambda images: setattr(images[5], "PatientID", "P2"), "two patients"),
+            (lambda images: setattr(images[5], "PatientBirthDate", "19990101"), "two patients"),
+            (lambda images: [setattr(i, "Modality", "MR") for i in images], "modality MR"),
+            (lambda images: [setattr(i, "RescaleIntercept", 0) for i in images], "not in Hounsfield units"),
+            (lambda images: [delattr(i, "PixelSpacing") for i in images], "millilitres"),
+            (lambda images: [delattr(i, "ImageOrientationPatient") for i in images], "left and right"),
+            (lambda images: delattr(images[0], "ImagePositionPatient"), "lacks ImagePositionPatient"),
+            (lambda images: [setattr(i, "Rows", 20_000) for i in images], "past the limit"),
+        ],
+    )
+    def test_each_fault_has_its_own_message(self, phantom, tmp_path, spoil, message):
+        spoil(images := list(datasets(*phantom)))
+        with pytest.raises(ScanError, match=message):
+            pandfog.segment(save(tmp_path, images))
+
+    @settings(max_examples=60)
+    @given(syntax=st.sampled_from(SYNTAXES), share=st.floats(0, 0.99) | st.floats(0, 0.03), victim=st.integers(0, 2))
+    def test_a_file_cut_anywhere_is_never_passed_over(self, phantom, tmp_path_factory, syntax, share, victim):
+        folder = write_series(tmp_path_factory.mktemp("cut"), phantom[0][:, :, 18:21], phantom[1], syntax=syntax)
+        file = folder / f"{victim:04}.dcm"
+        file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+        with pytest.raises(DamagedScanError, match=file.name):
+            pandfog.segment(folder)
+
+    @pytest.mark.parametrize("end", [b"", b"\xff\xd9"])
+    def test_a_short_jpeg_stream_in_a_whole_file_is_damage(self, phantom, tmp_path, end):
+        images = list(datasets(*phantom, syntax=uid.JPEGLosslessSV1))
+        (frame,) = generate_frames(images[7].PixelData, number_of_frames=1)
+        images[7].PixelData = encapsulate([frame[: len(frame) // 2] + end])
+        with pytest.raises(DamagedScanError, match=r"0007\.dcm"):
+            pandfog.segment(save(tmp_path, images))
+
+    def test_what_is_no_scan(self, tmp_path):
+        with pytest.raises(NotAScanError, match="does not exist"):
+            pandfog.segment(tmp_path / "absent")
+        with pytest.raises(NotAScanError, match="is empty"):
+            pandfog.segment(tmp_path)
+        (tmp_path / "letter.dcm").write_text("Dear colleague, " * 20)
+        with pytest.raises(ScanError, match=r"letter\.dcm"):
+            pandfog.segment(tmp_path / "letter.dcm")
+        Image.new("L", (64, 64)).save(tmp_path / "slice.png")
+        with pytest.raises(UnsuitableScanError, match="not in Hounsfield units"):
+            pandfog.segment(tmp_path / "slice.png")
+
+    def test_limits_are_met_before_anything_is_unpacked(self, phantom_series, tmp_path, monkeypatch):
+        with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("zeros", bytes(120 * 2**20))
+        with pytest.raises(ScanTooLargeError, match="times its size"):
+            pandfog.read_scan(tmp_path / "bomb.zip")
+        monkeypatch.setattr(members, "MAX_FILES", 10)
+        for path in (phantom_series, shutil.make_archive(tmp_path / "many", "zip", phantom_series)):
+            with pytest.raises(ScanTooLargeError, match="more than 10 files"):
+                pandfog.read_scan(path)
+
+
+@pytest.mark.parametrize(
+    ("tags", "years"),
+    [
+        ({"PatientAge": "007Y"}, 7),
+        ({"PatientAge": "006M"}, 0.5),
+        ({"PatientAge": "000Y", "PatientBirthDate": ""}, None),
+        ({"PatientBirthDate": "20100301"}, 10),
+        ({"PatientBirthDate": "20200301"}, None),
+    ],
+)
+def test_age_comes_from_either_tag_and_ignores_placeholders(phantom, tmp_path, tags, years):
+    write_series(tmp_path, phantom[0][:, :, :1], phantom[1], **tags)
+    assert pandfog.read_scan(tmp_path).source.age_years == (years and pytest.approx(years, abs=0.01))

@@ -1,0 +1,99 @@
+"""Helpers that tests share."""
+
+import gzip
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from time import monotonic, sleep
+
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK
+
+from exports import SHARED_DATA
+
+
+def missing(what):
+    """On a user's clone a test without its data or program skips; in CI it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared(relative):
+    if not (path := SHARED_DATA / relative).exists():
+        missing(f"../shared/data/{relative}")
+    return path
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin") or missing(f"the program {name}")
+
+
+def run(*command, check=True, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, **options)
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "pandfog_cli", *arguments, **options)
+
+
+def eventually(found, timeout_s=90):
+    deadline = monotonic() + timeout_s
+    while not (value := found()):
+        assert monotonic() < deadline, "timed out"
+        sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def saved_masks(folder):
+    return [np.asarray(nib.load(folder / f"{name}.nii.gz").dataobj) for name in ("lungs", "lesions")]
+
+
+def has_masks_of(folder, result):
+    return all(map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions)))
+
+
+def canonical(array, affine):
+    image = nib.as_closest_canonical(nib.Nifti1Image(array, affine))
+    return np.asarray(image.dataobj), image.affine
+
+
+def all_bytes(folder):
+    """Every name and content under a folder, gzip files unzipped."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
+    return b"\n".join([*(bytes(f.relative_to(folder)) for f in files), *contents])
+
+
+def dicom_errors(path):
+    checked = run(program("dciodvfy"), path, check=False, errors="replace")
+    return [line for line in checked.stderr.splitlines() if line.startswith("Error")]
+
+
+def segments_by_itk(path, result):
+    """The four masks, with pixels read by GDCM and each frame placed by its own position."""
+    frames, header = (
+        SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path)),
+        pydicom.dcmread(path, stop_before_pixels=True),
+    )
+    masks = np.zeros((4, *result.lungs.shape), bool)
+    for frame, group in zip(frames, header.PerFrameFunctionalGroupsSequence, strict=True):
+        position = np.multiply(group.PlanePositionSequence[0].ImagePositionPatient, (-1, -1, 1))
+        index = np.linalg.solve(result.affine, (*position, 1))
+        np.testing.assert_allclose(index[:3], (0, 0, round(index[2])), atol=0.01)
+        masks[group.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1, :, :, round(index[2])] = frame.T
+    return masks
+
+
+def four_masks(result):
+    return [result.lungs == 1, result.lungs == 2, result.lesions == 1, result.lesions == 2]
