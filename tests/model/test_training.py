@@ -110,7 +110,7 @@ def test_a_sites_step_moves_its_own_parts_and_no_other_sites(manifest, recipe, r
 @pytest.mark.parametrize("loss", [segmentation_loss, interaction_loss])
 def test_a_missing_label_gives_no_gradient(loss):
     rng = np.random.default_rng(0)
-    logits, known = rng.normal(size=(2, 32, 32, 3)), (rng.random((2, 32, 32, 3)) > 0.5).astype(float)
+    logits, known = rng.normal(size=(2, 32, 32, 3)).astype("f4"), (rng.random((2, 32, 32, 3)) > 0.5).astype(float)
     targets = (rng.random(logits.shape) > 0.5).astype(float)
     gradient = np.asarray(jax.grad(loss)(logits, targets, known))
     assert not gradient[known == 0].any()

@@ -1,6 +1,7 @@
 import copy
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel as nib
 import numpy as np
@@ -76,6 +77,16 @@ def test_a_zip_among_litter_and_a_dicomdir_read_alike(phantom, phantom_series, t
         file_set.add(image)
     file_set.write(tmp_path / "disc")
     assert_reads_as(tmp_path / "disc" / "DICOMDIR", phantom)
+
+
+def test_many_threads_can_read_one_zip(phantom, phantom_series, tmp_path):
+    with zipfile.ZipFile(tmp_path / "scan.zip", "w") as archive:
+        for file in phantom_series.iterdir():
+            with archive.open(file.name, "w", force_zip64=True) as member:
+                member.write(file.read_bytes())
+    with ThreadPoolExecutor(8) as pool:
+        planes = list(pool.map(pandfog.read_scan(tmp_path / "scan.zip").plane, [*range(40)] * 20))
+    np.testing.assert_array_equal(planes, np.tile(phantom[0].T, (20, 1, 1)))
 
 
 def test_files_without_a_preamble_or_optional_tags_are_read(phantom, tmp_path):
