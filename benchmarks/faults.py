@@ -161,7 +161,7 @@ def run_agent(settings):
         from pandfog_edge.journal import Journal
 
         undelivered = Journal.undelivered
-        Journal.undelivered = lambda self, *states: [] if states == ("computing",) else undelivered(self, *states)
+        Journal.undelivered = lambda self, *states, **_: [] if states == ("computing",) else undelivered(self, *states)
     run(settings)
 
 

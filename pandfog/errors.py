@@ -50,6 +50,13 @@ class ComparisonError(PandfogError):
     """Two results are not of one patient, in order."""
 
 
+class InternalError(PandfogError):
+    """A fault of PANDFOG's own, met on one scan, which must not stop the others."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"An internal error ({type(error).__name__})", "Please report it.")
+
+
 class OutputError(PandfogError):
     """A result can't be written."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
+import cc3d
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel
@@ -16,6 +17,8 @@ SAMPLE_SLICES = 12
 TISSUE_HU = -400
 BODY_BLOCK_MM = 10.0
 BODY_MARGIN_MM = 10.0
+SMALLEST_CHEST_MM = 150
+SOLID_SHARE, WALL_SHARE = 0.78, 0.4
 MAX_GRID_SIDE = 1024
 
 
@@ -89,14 +92,27 @@ def sample_indices(volume: Volume) -> list[int]:
 
 
 def _body_blocks(sample: Sequence[Hounsfield], row_mm: float, column_mm: float) -> Indices:
-    """For each centimetre block, how many sampled slices have solid tissue there. Blankets and tables are too thin."""
+    """For each centimetre block, how many sampled slices have solid tissue there."""
     rows, columns = sample[0].shape
     size = max(1, round(columns * column_mm / BODY_BLOCK_MM)), max(1, round(rows * row_mm / BODY_BLOCK_MM))
     tissue = (Image.fromarray((hu > TISSUE_HU).view(np.uint8) * np.uint8(255)) for hu in sample)
-    blocks: Indices = np.sum([np.asarray(t.resize(size, Image.Resampling.BOX)) > 200 for t in tissue], axis=0)
+    filled = np.array([np.asarray(t.resize(size, Image.Resampling.BOX)) for t in tissue]) / 255
+    blocks: Indices = np.sum(filled > SOLID_SHARE, axis=0)
+    # A body with air above and below it is whole, and what lies apart from it is the table.
+    bodies = np.array([_largest_piece(plane > WALL_SHARE) for plane in filled])
+    if any(_could_hold_lungs(body) and not body[[0, -1]].any() for body in bodies):
+        blocks[~np.convolve(bodies.any(axis=(0, 2)), np.ones(3, bool), "same")] = 0
     # A close crop of the lungs has too little chest wall for it to mark their bounds.
-    encloses_lungs = all(blocks.any(axis=a).sum() * BODY_BLOCK_MM >= 150 for a in (0, 1))
-    return blocks if encloses_lungs else np.ones_like(blocks)
+    return blocks if _could_hold_lungs(blocks > 0) else np.ones_like(blocks)
+
+
+def _largest_piece(blocks: Mask) -> Mask:
+    pieces = cc3d.connected_components(blocks, connectivity=4)
+    return np.asarray(blocks & (pieces == np.bincount(pieces[blocks], minlength=1).argmax()))
+
+
+def _could_hold_lungs(blocks: Mask) -> bool:
+    return all(blocks.any(axis=axis).sum() * BODY_BLOCK_MM >= SMALLEST_CHEST_MM for axis in (0, 1))
 
 
 def _extent(occupied: Mask | np.bool_, pixels: int, pixel_mm: float) -> tuple[int, int]:

@@ -17,9 +17,9 @@ from pandfog.masks import Masks
 from pandfog.measure import measure_lungs
 from pandfog.preprocess import Preprocessing
 from pandfog.results.report import Model, Placement, Report, SourceSummary
-from pandfog.results.result import Result
+from pandfog.results.result import Result, load_writers
 from pandfog.scans import read_scan
-from pandfog.severity import assess, require_chest
+from pandfog.severity import assess, require_chest, require_no_blanks
 from pandfog.slab import Slab, slab_ranges
 from pandfog.volume import Volume
 
@@ -73,6 +73,7 @@ def finish(
     """Clean the labels of all slabs up in 3D, in place, then measure and grade."""
     started = perf_counter()
     settings = bundle.manifest.preprocessing
+    require_no_blanks(images)
     exposed_share = clean(labels, images, grid, settings)
     require_chest(labels, grid)
     masks = Masks(labels, grid, volume)
@@ -106,10 +107,11 @@ def segment(
         volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
         prepared = prepare(volume, bundle.manifest.preprocessing)
         checked.result()
-    opened = perf_counter()
-    labels = np.empty_like(prepared.images)
-    for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
-        labels[span.start : span.stop] = infer_slab(slab, bundle)
+        opened, labels = perf_counter(), np.empty_like(prepared.images)
+        for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
+            labels[span.start : span.stop] = infer_slab(slab, bundle)
+            if span.start == 0:
+                background.submit(load_writers, volume.source)
     timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return finish(volume, prepared.grid, prepared.images, labels, bundle=bundle, placement=placement, timings=timings)

@@ -9,7 +9,7 @@ from bisect import bisect_right
 import numpy as np
 
 from pandfog.arrays import Bytes, Indices
-from pandfog.errors import UnsuitableScanError
+from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.grid import Grid
 from pandfog.labels import LEFT_BIT
 from pandfog.results.report import GRADE_CUTS_PERCENT, Lungs, Severity
@@ -21,10 +21,19 @@ CUT_END_SHARE = 0.25
 """A lung is cut off where an end slice holds this share of its widest cross-section."""
 EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
+GAP_SHARE = 0.3
+"""A lung has a gap where a slice holds under this share of what slices both above and below it hold."""
 THICK_MM = 5.5
 SMALLEST_SECTION_CM2 = 25
 BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
 """A scan this long is an abdomen if its little lung is all at the top: on average, this share of the widest section."""
+
+
+def require_no_blanks(images: Bytes) -> None:
+    """A slice of one value between others was never filled in, and would pass for a stretch without opacity."""
+    varied = np.flatnonzero(np.ptp(images, axis=(1, 2)))
+    if len(varied) and (blank := varied[-1] - varied[0] + 1 - len(varied)):
+        raise DamagedScanError(f"{blank} slices in the middle of the scan are blank", "Copy or export the scan again.")
 
 
 def require_chest(labels: Bytes, grid: Grid) -> None:
@@ -47,7 +56,12 @@ def assess(
     reasons = []
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
-    if cut := _cut_edges(labels, exposed_share):
+    areas = _areas(labels)
+    if gaps := _gaps(areas):
+        reasons.append(
+            f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, so part of it is missed."
+        )
+    if cut := _cut_edges(areas, exposed_share):
         reasons.append(f"The lungs are only partly in view: the scan cuts them off at the {' and the '.join(cut)}.")
     else:
         reasons += _implausible(lungs)
@@ -79,8 +93,13 @@ def _areas(labels: Bytes) -> Indices:
     return np.stack([both - left, left])
 
 
-def _cut_edges(labels: Bytes, exposed_share: float) -> list[str]:
-    areas = _areas(labels)
+def _gaps(areas: Indices) -> list[str]:
+    around = np.minimum(np.maximum.accumulate(areas, axis=1), np.maximum.accumulate(areas[:, ::-1], axis=1)[:, ::-1])
+    broken = (areas < GAP_SHARE * around) & (around > GAP_SHARE * areas.max(axis=1, keepdims=True))
+    return [side for side, slices in zip(("right", "left"), broken, strict=True) if slices.any()]
+
+
+def _cut_edges(areas: Indices, exposed_share: float) -> list[str]:
     ends = (("top", -1), ("bottom", 0))
     cut = [name for name, end in ends if (areas[:, end] > CUT_END_SHARE * areas.max(axis=1)).any()]
     return [*cut, "sides"] if exposed_share > EXPOSED_SHARE else cut

@@ -64,7 +64,7 @@ class ScanStore:
     def contents(self) -> Contents:
         try:
             return Contents.model_validate(dict(zarr.open_group(self.folder, mode="r", zarr_format=3).attrs))
-        except (ValueError, TypeError, KeyError, FileNotFoundError) as error:
+        except (ValueError, TypeError, KeyError, OSError) as error:
             raise StoreError("The stored scan is missing, damaged or from a later release", FIX) from error
 
     def volume(self, source: Source | None = None) -> Volume:
@@ -86,8 +86,8 @@ class ScanStore:
     def _read(self, key: str) -> bytes:
         try:
             return (self.folder / key).read_bytes()
-        except FileNotFoundError as error:
-            raise StoreError(f"The stored scan lacks {key}", FIX) from error
+        except OSError as error:
+            raise StoreError(f"The stored scan's {key} is missing or unreadable", FIX) from error
 
 
 class _Recorder:

@@ -126,8 +126,9 @@ class Volume:
         """One stored-order plane. Padding, whether NaN or a value far below air, reads as air."""
         values = np.asarray(self.planes[index])
         if values.dtype != np.int16:
-            values = np.rint(np.fmin(np.fmax(values, AIR_HU, dtype=np.float32), MAX_HU)).astype(np.int16)
-        return np.maximum(values, AIR_HU, dtype=np.int16)
+            values = np.rint(values.astype(np.float32, copy=False))
+            values[np.isnan(values)] = AIR_HU
+        return np.asarray(values.clip(AIR_HU, MAX_HU), np.int16)
 
     def axial(self, index: int) -> Hounsfield:
         """One axial slice, counted from the feet. A coronal or sagittal stack is read whole on the first call."""

@@ -1,11 +1,12 @@
 """Commands that work in this process."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pandfog.errors import OutputError, PandfogError, ScanError, ScanTooLargeError, UnreadableError, one_line
+from pandfog.errors import BundleError, InternalError, OutputError, PandfogError, ScanTooLargeError, one_line
 from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def segment(
     from pandfog_cli.outcomes import Destination
     from pandfog_cli.progress import progress
 
+    sys.setswitchinterval(0.0005)  # the network's threads need the interpreter lock briefly, and must not wait for it
     bundle = load_bundle(model)
     with Destination(scans, out, deidentify=deidentify) as destination, progress("scan", len(scans)) as show:
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
@@ -39,7 +41,10 @@ def segment(
                 result.save(folder, deidentify=deidentify)
                 report = result.report.deidentified() if deidentify else result.report
                 destination.record(index, Outcome(name, folder, report), shown_as=scan)
-            except (ScanError, UnreadableError) as error:
+            except (OutputError, BundleError):  # the next scan would fare no better
+                raise
+            except Exception as caught:
+                error = caught if isinstance(caught, PandfogError) else InternalError(caught)
                 reason = f"Refused: {type(error).__doc__}" if deidentify else str(error)  # causes quote file names
                 destination.record(index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error))
                 _file_refusal(scan, folder, error, reason, deidentify)

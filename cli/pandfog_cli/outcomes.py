@@ -40,7 +40,7 @@ class Destination:
         if report := outcome.report:
             right, left = (percent(lung.involved_percent) for lung in (report.lungs.right, report.lungs.left))
             figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
-            print(f"{scan}: {figures} See {outcome.folder / files.PAGE}", flush=True)
+            print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
             for note in filter(None, (report.severity.withheld, report.source.choice, *report.warnings)):
                 print(f"  {note}")
         else:

@@ -2,14 +2,17 @@
 
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from pandfog.errors import FogError, OutputError
+from pandfog.files import flush
 from pandfog.fog.settings import AgentSettings, GatewaySettings
-from pandfog_edge.journal import Journal
+from pandfog_edge.journal import Job, Journal
+
+UNACKNOWLEDGED = "unacknowledged"
 
 
 class DataFolder:
@@ -39,6 +42,30 @@ class DataFolder:
 
     def result(self, job_id: str) -> Path:
         return self.job(job_id) / "result"
+
+    @contextmanager
+    def adding(self, job: Job, with_job: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        """A new job's folder to fill. It is then flushed and journalled, in one transaction with `with_job`."""
+        folder = self.job(job.id)
+        try:
+            folder.mkdir()
+            (folder / UNACKNOWLEDGED).touch()
+            yield folder
+            for path in (*folder.rglob("*"), folder, self.jobs):
+                flush(path)
+            with self.journal.transaction():
+                self.journal.add(job)
+                with_job()
+        except Exception:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        (folder / UNACKNOWLEDGED).unlink()
+
+    def sweep(self, before: float) -> None:
+        """Remove what a crash left of scans whose senders were never told that they had arrived."""
+        for marker in self.jobs.glob(f"*/{UNACKNOWLEDGED}"):
+            if marker.stat().st_mtime < before and not self.journal.get(marker.parent.name):
+                shutil.rmtree(marker.parent, ignore_errors=True)
 
     def require_room(self, incoming_bytes: int = 0) -> None:
         """A scan needs room for itself, its zarr store and its results."""

@@ -10,7 +10,7 @@ from pynetdicom.transport import ThreadedAssociationServer
 from pandfog.errors import FogError, OutputError
 from pandfog.fog.settings import DicomNode
 from pandfog.scans.codecs import READABLE_SYNTAXES
-from pandfog.scans.headers import CT_CLASSES
+from pandfog.scans.headers import CT_CLASSES, not_a_ct_slice
 from pandfog_edge.studies import Studies
 from pandfog_edge.telemetry import log, log_error
 
@@ -43,7 +43,7 @@ def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServ
     def store(event: Event) -> int:
         """A study sent whole holds dose reports, and perhaps our own results. They are acknowledged, and not kept."""
         try:
-            if event.request.AffectedSOPClassUID in CT_CLASSES:
+            if event.request.AffectedSOPClassUID in CT_CLASSES or not not_a_ct_slice(event.dataset):
                 studies.receive(event.dataset, event.encoded_dataset())
         except Exception as error:
             log_error("image refused", error)

@@ -1,12 +1,13 @@
 """A job's way from a scan that was received to a result. The gateway owns it; the fog only lends a hand."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from threading import RLock
 from time import monotonic, time
 
-from pandfog.errors import BundleError, FogError, OutputError, ScanError, StoreError, UnreadableError
+from pandfog.errors import FogError, InternalError, OutputError, PandfogError, ScanError, StoreError, UnreadableError
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
 from pandfog.slab import SLAB_SLICES
@@ -16,13 +17,14 @@ from pandfog_edge.board import Board, Progress
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.job_files import JobFiles
 from pandfog_edge.journal import Job, State
-from pandfog_edge.loops import Loop
+from pandfog_edge.loops import Loop, Retries
 from pandfog_edge.models import Models
-from pandfog_edge.studies import study_key
+from pandfog_edge.studies import lineage
 from pandfog_edge.telemetry import log, log_error
 
-MAX_ATTEMPTS = 6
-"""At storing one scan. It bounds repairs, and keeps a scan that kills the process from doing so for ever."""
+MAX_ATTEMPTS = 10
+"""At storing and finishing one scan, repairs included."""
+LONGEST_PAUSE_S = 30.0
 PASSING = (OSError, OutputError, UnreadableError, sqlite3.OperationalError)
 """A full disk, say. The job stays as it is, and is tried again."""
 
@@ -38,30 +40,28 @@ class Gateway:
         self._turn = RLock()
         self._finisher, self._own_worker = Loop(self.finish_next, 1.0), Loop(self.take_over, 0.25)
         self.loops = [Loop(self.store_next, 0.03), self._finisher, self._own_worker]
-        for job in data.journal.undelivered("computing"):
-            self._guarded(job, partial(self._begin, job))
+        self._retries = Retries(LONGEST_PAUSE_S)
+        self._resume()
 
     def store_next(self) -> bool:
-        for job in self.data.journal.undelivered("received")[:1]:
-            self._guarded(job, partial(self._store, job))
-            return True
+        self._resume()
+        for job in self.data.journal.undelivered("received"):
+            if self._retries.is_due(job.id):
+                self._guarded(job, None, partial(self._store, job))
+                return True
         return False
 
     def finish_next(self) -> bool:
-        for progress in [progress for progress in self.board.jobs() if not progress.waiting][:1]:
-            self._guarded(progress.job, partial(self._finish, progress))
-            return True
-        return False
+        return self._step_first([progress for progress in self.board.jobs() if not progress.waiting], self._finish)
 
     def take_over(self) -> bool:
         """The last resort: one slab of a stalled job, from the end, where the fog would come last."""
-        settings = self.data.settings
-        stall_s = settings.stall_s if self.fog_reachable() or not settings.last_resort else 0
-        for progress in self.board.stalled(monotonic(), stall_s):
-            if settings.last_resort or progress.failed_on:
-                self._guarded(progress.job, partial(self._label, progress))
-                return True
-        return False
+        stall_s, now = self.data.settings.stall_s, monotonic()
+        if self.data.settings.last_resort:
+            return self._step_first(self.board.stalled(now, stall_s if self.fog_reachable() else 0), self._label)
+        return self._step_first(
+            [p for p in self.board.jobs() if p.failed_on and p.waiting and now - p.progress_at > stall_s], _give_up
+        )
 
     def fetch(self, job_id: str, slab: int) -> tuple[bytes, bytes]:
         """A slab's metadata and chunk. Damage sends the job back to be stored again."""
@@ -96,25 +96,46 @@ class Gateway:
             self._finisher.wake()
 
     def note_failure(self, progress: Progress, performer: str, kind: str) -> None:
-        progress.failed_on[performer] = kind
+        progress.failed_on[performer], progress.progress_at = kind, monotonic()  # the others get their turn
         log("slab failed", job=progress.job.id, by=performer, error=kind)
         self._changed()
 
-    def _store(self, job: Job) -> None:
-        if job.attempts >= MAX_ATTEMPTS:
-            raise FogError(f"Storing this scan went wrong {job.attempts} times", "Check the gateway's disk and memory.")
-        bundle = self.models.get(job.model) if job.model else self.models.current
+    def _resume(self) -> None:
+        """Put on the board what the journal says is being computed, as after a restart."""
+        with self._turn:
+            for job in self.data.journal.undelivered("computing", but=self._files):
+                if self._retries.is_due(job.id):
+                    self._guarded(job, None, partial(self._begin, job))
+
+    def _step_first(self, candidates: list[Progress], step: Callable[[Progress, JobFiles], None]) -> bool:
+        for progress in candidates:
+            if (
+                (files := self._files.get(progress.job.id))
+                and self.board.get(progress.job.id) is progress
+                and self._retries.is_due(progress.job.id)
+            ):
+                self._guarded(progress.job, files, partial(step, progress, files))
+                return True
+        return False
+
+    @contextmanager
+    def _attempt(self, job_id: str) -> Iterator[None]:
+        """Counted beforehand, so that a scan which kills the process does not do so for ever."""
         journal = self.data.journal
-        job = journal.update(job.id, attempts=job.attempts + 1, model=bundle.sha256)
+        if (attempts := getattr(journal.get(job_id), "attempts", 0)) >= MAX_ATTEMPTS:
+            raise FogError(f"Work on this scan went wrong {attempts} times", "Check the gateway's disk and memory.")
+        journal.update(job_id, attempts=attempts + 1)
         try:
-            study_uid = JobFiles(self.data, job).write_store(bundle).identity.study_uid
+            yield
         except PASSING:
-            journal.update(job.id, attempts=job.attempts - 1)
+            journal.update(job_id, attempts=attempts)
             raise
-        study = study_key(study_uid) if study_uid else None
-        earlier = [other for other in journal.of_study(study) if other.received_at < job.received_at] if study else []
-        supersedes = next((other.id for other in reversed(earlier) if other.series == job.series), None)
-        self._begin(journal.update(job.id, state="computing", study=study, supersedes=supersedes))
+
+    def _store(self, job: Job) -> None:
+        bundle, journal = self.models.get(job.model) if job.model else self.models.current, self.data.journal
+        with self._attempt(job.id):
+            identity = JobFiles(self.data, job).write_store(bundle).identity
+        self._begin(journal.update(job.id, state="computing", model=bundle.sha256, **lineage(journal, job, identity)))
 
     def _begin(self, job: Job) -> None:
         files = JobFiles(self.data, job)
@@ -130,40 +151,40 @@ class Gateway:
         log("computing", job=job.id, slabs=contents.grid.slabs)
         self._changed()
 
-    def _label(self, progress: Progress) -> None:
-        job = progress.job
-        if not self.data.settings.last_resort:
-            causes = ", ".join(f"{kind} on {by}" for by, kind in progress.failed_on.items())
-            raise FogError(f"A slab failed wherever it ran ({causes})", "See the logs there, then send the scan again.")
+    def _label(self, progress: Progress, files: JobFiles) -> None:
         for slab in progress.waiting[-1:]:
             progress.reason = "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
-            metadata, chunk = self._files[job.id].store.slab_files(slab)
-            bundle = self.models.get(str(job.model))
-            result, _ = label_slab(metadata, chunk, job.id, slab, bundle, by=self.name)
-            self.accept(job.id, slab, result.to_bytes(), from_fog=False)
+            job, bundle = progress.job.id, self.models.get(str(progress.job.model))
+            result, _ = label_slab(*files.store.slab_files(slab), job, slab, bundle, by=self.name)
+            self.accept(job, slab, result.to_bytes(), from_fog=False)
 
-    def _finish(self, progress: Progress) -> None:
-        self._files[progress.job.id].write_result(self.models.get(str(progress.job.model)))
-        self._end(progress.job, "done")
+    def _finish(self, progress: Progress, files: JobFiles) -> None:
+        with self._attempt(progress.job.id):
+            files.write_result(self.models.get(str(progress.job.model)))
+            self._end(progress.job, "done")
 
-    def _guarded(self, job: Job, step: Callable[[], None]) -> None:
+    def _guarded(self, job: Job, files: JobFiles | None, step: Callable[[], None]) -> None:
         """Whatever goes wrong, the job is tried again, repaired or ended with its cause. It is never dropped."""
-        files = self._files.get(job.id)
         try:
-            step()
-        except PASSING:
-            raise
-        except Exception as error:
-            if isinstance(error, StoreError) or self._files.get(job.id) is not files:
-                self._repair(job.id, files, error)
-                return
-            log_error("job not analysed", error, job=job.id)
-            path = JobFiles(self.data, job).input
-            known = isinstance(error, ScanError | FogError | BundleError)
-            cause = str(error) if known else f"An internal error ({type(error).__name__}). Please report it."
-            cause = cause.replace(str(path), job.name)
-            save_refusal(self.data.result(job.id), cause, study_of(path))
-            self._end(job, "refused" if isinstance(error, ScanError) else "failed", cause)
+            try:
+                step()
+            except PASSING:
+                raise
+            except Exception as error:
+                if isinstance(error, StoreError) or self._files.get(job.id) is not files:
+                    self._repair(job.id, files, error)
+                else:
+                    self._refuse(job, error)
+        except PASSING as error:
+            log_error("job postponed", error, job=job.id)
+            self._retries.postpone(job.id)
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        log_error("job not analysed", error, job=job.id)
+        path = JobFiles(self.data, job).input
+        cause = str(error if isinstance(error, PandfogError) else InternalError(error)).replace(str(path), job.name)
+        save_refusal(self.data.result(job.id), cause, study_of(path))
+        self._end(job, "refused" if isinstance(error, ScanError) else "failed", cause)
 
     def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:
         with self._turn:
@@ -185,8 +206,14 @@ class Gateway:
             self.data.journal.update(job_id, **changes)
             self.board.remove(job_id)
             self._files.pop(job_id, None)
+            self._retries.forget(job_id)
         self._changed()
 
     def _changed(self) -> None:
         for notify in (self._own_worker.wake, self._finisher.wake, *self.on_change):
             notify()
+
+
+def _give_up(progress: Progress, files: JobFiles) -> None:
+    causes = ", ".join(f"{kind} on {by}" for by, kind in progress.failed_on.items())
+    raise FogError(f"A slab failed wherever it ran ({causes})", "See the logs there, then send the scan again.")

@@ -22,7 +22,7 @@ from pandfog.store import ScanStore
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.journal import Job
 
-REPLACES = "This result replaces an earlier one for the same study, which was made from other images."
+REPLACES = "This result replaces an earlier one for the same study."
 
 
 class JobFiles:
@@ -70,7 +70,7 @@ class JobFiles:
         grid, job = self.store.contents.grid, self._job
         try:
             source = Source.model_validate_json((self._folder / "source.json").read_bytes())
-        except (FileNotFoundError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise StoreError("The job's description of its scan is missing or damaged", FIX) from error
         if job.supersedes:
             source = source.model_copy(update={"warnings": (*source.warnings, REPLACES)})
@@ -83,14 +83,21 @@ class JobFiles:
             in_cloud += (result.by == CLOUD) * sum(len(grid.members(index, volume)) for index in span)
         placement = Placement(edge=volume.geometry.axial_shape[0] - in_cloud, cloud=in_cloud)
         timings = {"fog_s": time() - job.received_at}
-        earlier = self._data.result(job.supersedes) / MEASUREMENTS if job.supersedes else None
         finished = finish(volume, grid, images, labels, bundle=bundle, placement=placement, timings=timings)
-        finished.save(self._data.result(job.id), replaces=earlier if earlier and earlier.exists() else None)
+        finished.save(self._data.result(job.id), replaces=self._earlier_measurements())
+
+    def _earlier_measurements(self) -> Path | None:
+        job: Job | None = self._job
+        while job and job.supersedes:
+            if (path := self._data.result(job.supersedes) / MEASUREMENTS).exists():
+                return path
+            job = self._data.journal.get(job.supersedes)
+        return None
 
     def _read_result(self, slab: int) -> SlabResult:
         try:
             return SlabResult.from_bytes(self._result_path(slab).read_bytes())
-        except FileNotFoundError as error:
+        except OSError as error:
             raise StoreError(f"Slab {slab} has no result", FIX) from error
 
     def _result_path(self, slab: int) -> Path:

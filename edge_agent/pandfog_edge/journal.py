@@ -1,7 +1,8 @@
 """The gateway's jobs, in SQLite. A scan is acknowledged only once its job is in here."""
 
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -46,6 +47,8 @@ class Job(BaseModel, frozen=True):
     model: str | None = None
     study: str | None = None
     """A hash of the study's UID, which joins a redo to its first job."""
+    chosen_series: str | None = None
+    """Likewise."""
     supersedes: str | None = None
     error: str | None = None
     reason: str = ""
@@ -103,9 +106,11 @@ class Journal:
     def get(self, job_id: str) -> Job | None:
         return next(iter(self._jobs("WHERE id = ?", job_id)), None)
 
-    def undelivered(self, *states: State) -> list[Job]:
+    def undelivered(self, *states: State, but: Iterable[str] = ()) -> list[Job]:
         """The urgent first, then the oldest."""
-        jobs = self._jobs(f"WHERE delivered = 0 AND state IN ({', '.join('?' * len(states))}) ORDER BY rowid", *states)
+        among = "IN (SELECT value FROM json_each(?))"
+        clause = f"WHERE delivered = 0 AND state {among} AND id NOT {among} ORDER BY rowid"
+        jobs = self._jobs(clause, json.dumps(states), json.dumps(list(but)))
         return sorted(jobs, key=lambda job: not job.urgent)
 
     def delivered_before(self, moment: float) -> list[Job]:

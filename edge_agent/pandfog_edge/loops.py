@@ -2,10 +2,29 @@
 
 import threading
 from collections.abc import Callable
+from time import monotonic
 
 from pandfog_edge.telemetry import log_error
 
 RETRY_S = (0.5, 30.0)
+
+
+class Retries:
+    """Gives each failing job its own, growing pause, so that it holds up no other."""
+
+    def __init__(self, longest_s: float) -> None:
+        self._longest_s = longest_s
+        self._pauses: dict[str, tuple[float, float]] = {}
+
+    def is_due(self, job: str) -> bool:
+        return monotonic() >= self._pauses.get(job, (0, 0))[0]
+
+    def postpone(self, job: str) -> None:
+        pause_s = min(max(RETRY_S[0], 2 * self._pauses.get(job, (0, 0))[1]), self._longest_s)
+        self._pauses[job] = monotonic() + pause_s, pause_s
+
+    def forget(self, job: str) -> None:
+        self._pauses.pop(job, None)
 
 
 class Loop:

@@ -8,14 +8,18 @@ from pandfog.bundle import Bundle, load_bundle
 from pandfog.errors import BundleError
 from pandfog.files import write_whole
 from pandfog.inference import proven_bundle
+from pandfog_edge.loops import Retries
 from pandfog_edge.telemetry import log, log_error
+
+LONGEST_PAUSE_S = 3600.0
+"""Between fetches of a bundle that fails its checks, over what may be a slow uplink."""
 
 
 class Models:
     def __init__(self, folder: Path) -> None:
         self._folder, self._pointer = folder, folder / "current"
         self.get = lru_cache(maxsize=3)(self._load)
-        self._refused: str | None = None
+        self._retries = Retries(LONGEST_PAUSE_S)
         self.current = self._keep(load_bundle())
         if self._pointer.exists():
             try:
@@ -25,11 +29,11 @@ class Models:
 
     def adopt(self, sha256: str, fetch: Callable[[], bytes]) -> None:
         """New jobs use this bundle from now on, if it has this hash and gives its known answer."""
-        if sha256 not in (self.current.sha256, self._refused):
+        if sha256 != self.current.sha256 and self._retries.is_due(sha256):
             try:
                 bundle = self._keep(proven_bundle(sha256, fetch))
             except BundleError:
-                self._refused = sha256  # not fetched again and again over a slow uplink
+                self._retries.postpone(sha256)
                 raise
             write_whole(self._pointer, sha256.encode())
             self.current = bundle

@@ -29,7 +29,8 @@ def store(pacs: Pacs, files: Sequence[Path]) -> None:
     with _association(pacs, {dataset.SOPClassUID for dataset in datasets}) as association:
         accepted = {context.abstract_syntax for context in association.accepted_contexts}
         for dataset in datasets:
-            status = association.send_c_store(dataset).get("Status") if dataset.SOPClassUID in accepted else None
+            may_send = association.is_established and dataset.SOPClassUID in accepted
+            status = association.send_c_store(dataset).get("Status") if may_send else None
             if status is None or code_to_category(status) not in ("Success", "Warning"):
                 refused.append(dataset.SOPClassUID.name)
     if refused:

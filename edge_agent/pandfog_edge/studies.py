@@ -1,4 +1,4 @@
-"""Images that arrive one by one. A study is complete after a quiet time; a late image starts a redo."""
+"""Studies: gathering images that arrive one by one, and which earlier job a new one supersedes."""
 
 import hashlib
 import shutil
@@ -8,56 +8,87 @@ from time import monotonic, time
 from pydicom.dataset import Dataset
 
 from pandfog.errors import one_line
-from pandfog.files import flush, write_whole
-from pandfog.scans.headers import text
+from pandfog.files import write_whole
+from pandfog.scans.headers import not_a_ct_slice, text
+from pandfog.source import Identity
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.journal import Job
+from pandfog_edge.journal import Job, Journal
 from pandfog_edge.telemetry import log
 
+IMAGES = "images"
+SCOUT_PATIENCE = 20
+"""A scanner sends its scout minutes before the scan. A study with no slices yet waits this many quiet times."""
 
-def study_key(study_uid: str) -> str:
-    return hashlib.sha256(study_uid.encode()).hexdigest()
+
+def lineage(journal: Journal, job: Job, identity: Identity) -> dict[str, str | None]:
+    """A scan that came whole supersedes the last result from the same series, or the same folder, of its study."""
+    if job.input == IMAGES or not identity.study_uid:
+        return {}
+    study, series = _digest(identity.study_uid), _digest(identity.series_uid)
+    earlier = [
+        other.id
+        for other in journal.of_study(study)
+        if other.received_at < job.received_at
+        and other.state in ("computing", "done")
+        and other.series == job.series
+        and (other.chosen_series == series or other.name == job.name)
+    ]
+    return {"study": study, "chosen_series": series, "supersedes": earlier[-1] if earlier else None}
 
 
 class Studies:
+    """A study is complete after a quiet time. A late slice starts a redo of all its images, which supersedes."""
+
     def __init__(self, data: DataFolder) -> None:
         self._data, self._lock = data, Lock()
         self._last_image_at: dict[str, float] = {}
+        self._without_slices: set[str] = set()
 
     def receive(self, header: Dataset, content: bytes) -> None:
         """When this returns, the image is on the disk and its job in the journal."""
-        study = study_key(text(header, "StudyInstanceUID"))
-        name = hashlib.sha256(text(header, "SOPInstanceUID").encode() or content).hexdigest()[:32] + ".dcm"
+        stand_ins = [
+            text(header, keyword) for keyword in ("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID")
+        ]
+        study, is_slice = _digest(text(header, "StudyInstanceUID") or repr(stand_ins)), not not_a_ct_slice(header)
+        name = _digest(text(header, "SOPInstanceUID") or hashlib.sha256(content).hexdigest())[:32] + ".dcm"
         self._data.require_room(len(content))
         with self._lock:
-            gathered = [job for job in self._data.journal.of_study(study) if job.input == "input"]
-            job = gathered[-1] if gathered else None
+            job = next((j for j in reversed(self._data.journal.of_study(study)) if j.input == IMAGES), None)
             if job is None or job.state != "receiving":
-                earlier = job and self._data.job(job.id) / job.input / name
-                if job and earlier and job.state != "failed" and earlier.exists() and earlier.read_bytes() == content:
+                if job and (not is_slice or self._has(job, name, content)):
                     return
                 job = self._open(header, study, job)
-            write_whole(self._data.job(job.id) / job.input / name, content)
+                self._without_slices.add(job.id)
+            write_whole(self._data.job(job.id) / IMAGES / name, content)
             self._last_image_at[job.id] = monotonic()
+            if is_slice:
+                self._without_slices.discard(job.id)
 
     def close_quiet(self) -> None:
         """After a restart, the quiet time starts again."""
         with self._lock:
             for job in self._data.journal.undelivered("receiving"):
-                if monotonic() - self._last_image_at.setdefault(job.id, monotonic()) >= self._data.settings.quiet_s:
+                quiet_s = self._data.settings.quiet_s * (SCOUT_PATIENCE if job.id in self._without_slices else 1)
+                if monotonic() - self._last_image_at.setdefault(job.id, monotonic()) >= quiet_s:
                     self._data.journal.update(job.id, state="received", received_at=time())
                     del self._last_image_at[job.id]
+                    self._without_slices.discard(job.id)
                     log("received", job=job.id)
+
+    def _has(self, job: Job, name: str, content: bytes) -> bool:
+        """Sending a failed study again is how a scanner's operator asks for another try."""
+        earlier = self._data.job(job.id) / IMAGES / name
+        return job.state != "failed" and earlier.exists() and earlier.read_bytes() == content
 
     def _open(self, header: Dataset, study: str, earlier: Job | None) -> Job:
         name = one_line(" ".join(text(header, keyword) for keyword in ("StudyDate", "PatientID")))
-        job = Job(name=name or "study", state="receiving", study=study)
-        folder = self._data.job(job.id) / job.input
-        if earlier:
-            shutil.copytree(self._data.job(earlier.id) / earlier.input, folder)
-        else:
-            folder.mkdir(parents=True)
-        for path in (*folder.iterdir(), folder, folder.parent, self._data.jobs):
-            flush(path)
-        self._data.journal.add(job)
+        job = Job(name=name or "study", state="receiving", input=IMAGES, study=study, supersedes=earlier and earlier.id)
+        with self._data.adding(job) as folder:
+            (folder / IMAGES).mkdir()
+            if earlier and (images := self._data.job(earlier.id) / IMAGES).exists():
+                shutil.copytree(images, folder / IMAGES, dirs_exist_ok=True)
         return job
+
+
+def _digest(value: str) -> str:
+    return hashlib.sha256(value.encode()).hexdigest()

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from time import monotonic, time
 
-from pandfog.errors import PandfogError, ScanError
+from pandfog.errors import DamagedScanError, ScanError, one_line
 from pandfog.results.refusal import save_refusal
-from pandfog.scans.headers import damage_named, read_dataset, read_frames
+from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset, text
 from pandfog.scans.members import fingerprint, is_litter, list_members
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.intake import take_in
@@ -32,7 +32,7 @@ class Watcher:
             if not is_litter(path.name) and not path.name.lower().endswith(UNFINISHED):
                 try:
                     self._consider(path, hashlib.sha256(os.fsencode(path.name)).hexdigest())
-                except (OSError, PandfogError) as error:  # it stays in the folder, and is tried again
+                except Exception as error:  # it stays in the folder, and is tried again
                     log_error("watched scan not taken", error)
 
     def _consider(self, path: Path, entry: str) -> None:
@@ -58,19 +58,22 @@ class Watcher:
                 take_in(self._data, path, with_job=lambda: journal.set_watched(entry, current))
                 return
         except ScanError as error:  # too large to copy, for one
-            job = Job(name=path.name, state="refused", error=str(error), ended_at=time())
-            save_refusal(self._data.result(job.id), str(error), None)
-            journal.add(job)
+            job = Job(name=one_line(path.name), state="refused", error=str(error), ended_at=time())
+            with self._data.adding(job):
+                save_refusal(self._data.result(job.id), str(error), None)
         journal.set_watched(entry, current)
 
     def _take_loose_image(self, path: Path) -> bool:
-        """Slices dropped straight into the folder are gathered by study, like those from a scanner."""
+        """DICOM files dropped straight into the folder are gathered by study, like those from a scanner."""
         members = list_members(path) if path.is_file() else []
         if [member.name for member in members] != [path.name]:
             return False
-        if not isinstance(frames := read_frames(members[0]), list) or len(frames) > 1:
+        try:
+            with damage_named(member := members[0]), member.open() as file:
+                header = read_dataset(file, member, pixels=False) if looks_like_dicom(file, member) else None
+                if header is None or not (text(header, "StudyInstanceUID") or text(header, "SeriesInstanceUID")):
+                    return False
+        except DamagedScanError:
             return False
-        with damage_named(members[0]), members[0].open() as file:
-            header = read_dataset(file, members[0], pixels=False)
         self._studies.receive(header, path.read_bytes())
         return True

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import highdicom as hd
 import numpy as np
+from pydicom.charset import convert_encodings
 from pydicom.dataset import Dataset
 from pydicom.sr.coding import Code
-from pydicom.valuerep import format_number_as_ds
 
 from pandfog.labels import CLEANED_LABELS, LESION_OF, SIDE_OF, Lesion, Side
 from pandfog.masks import Masks
-from pandfog.results.dicom_study import SOFTWARE, Study, put
+from pandfog.results.dicom_frames import per_frame_groups, raw_sequence, refer_to
+from pandfog.results.dicom_study import CHARACTER_SET, SOFTWARE, Study, decimals
 from pandfog.results.pictures import LEGEND
 from pandfog.results.report import Report
 from pandfog.source import PlaneReference
@@ -56,28 +57,21 @@ def write_segmentation(
 ) -> Dataset:
     """highdicom makes the object with one frame. The real frames are streamed in, since it would hold them all."""
     dataset = _one_frame(masks, references[0], report, study)
-    derivation = dataset.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
     counts = np.stack(list(masks.voxels_per_label(CLEANED_LABELS)))
     frames = [
         (number, int(plane))
         for number, segment in enumerate(SEGMENTS, 1)
         for plane in np.flatnonzero(counts @ segment.covers)
     ]
-    used = sorted({plane for _, plane in frames})
-    places = {plane: (order, _place(references[plane], derivation)) for order, plane in enumerate(used, 1)}
-    segments = {number: [_item(ReferencedSegmentNumber=number)] for number, _ in frames}
+    sources = [refer_to(reference) for reference in {r.sop_instance_uid: r for r in references}.values()]
     dataset.NumberOfFrames = len(frames)
-    dataset.PerFrameFunctionalGroupsSequence = [
-        _item(
-            **places[plane][1],
-            FrameContentSequence=[_item(DimensionIndexValues=[number, places[plane][0]])],
-            SegmentIdentificationSequence=segments[number],
-        )
-        for number, plane in frames
-    ]
-    instances = {reference.sop_instance_uid: reference for reference in references}
-    dataset.SourceImageSequence = [_refer(reference) for reference in instances.values()]
-    dataset.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(dataset.SourceImageSequence)
+    for holder, element in (
+        (dataset, per_frame_groups(frames, references)),
+        (dataset, raw_sequence("SourceImageSequence", sources)),
+        (dataset.ReferencedSeriesSequence[0], raw_sequence("ReferencedInstanceSequence", sources)),
+    ):
+        holder[element.tag] = element
+    dataset.set_original_encoding(False, True, convert_encodings(CHARACTER_SET))  # or pydicom would parse them again
     with TemporaryFile(dir=path.parent) as pixels:
         _pack_bits(masks, frames, pixels)
         dataset.add_new("PixelData", "OB", pixels)
@@ -91,10 +85,10 @@ def _one_frame(masks: Masks, first: PlaneReference, report: Report, study: Study
     step_mm, row_mm, column_mm = geometry.spacing_mm
     across, down, _ = np.array(geometry.affine)[:3, :3].T * RAS_TO_LPS
     _, image.Rows, image.Columns = geometry.shape
-    image.ImageOrientationPatient = _decimals(*across / column_mm, *down / row_mm)
-    image.ImagePositionPatient, image.PixelSpacing = _decimals(*first.position_mm), _decimals(row_mm, column_mm)
+    image.ImageOrientationPatient = decimals(*across / column_mm, *down / row_mm)
+    image.ImagePositionPatient, image.PixelSpacing = decimals(*first.position_mm), decimals(row_mm, column_mm)
     # Readers rebuild the stack from these, so they give the step between planes, not the source's slice thickness.
-    (image.SliceThickness,) = (image.SpacingBetweenSlices,) = _decimals(step_mm)
+    (image.SliceThickness,) = (image.SpacingBetweenSlices,) = decimals(step_mm)
     family = Code("123110", "DCM", "Artificial Intelligence")
     algorithm = hd.AlgorithmIdentificationSequence(SOFTWARE, family, f"{study.version} {report.model.sha256[:12]}")
     descriptions = [
@@ -117,25 +111,6 @@ def _one_frame(masks: Masks, first: PlaneReference, report: Report, study: Study
     return dataset
 
 
-def _place(reference: PlaneReference, derivation: Dataset) -> dict[str, list[Dataset]]:
-    source = _refer(reference)
-    source.SpatialLocationsPreserved = "YES"
-    source.add(derivation.SourceImageSequence[0]["PurposeOfReferenceCodeSequence"])
-    if reference.frame_number:
-        source.ReferencedFrameNumber = reference.frame_number
-    derived = _item(SourceImageSequence=[source])
-    derived.add(derivation["DerivationCodeSequence"])
-    position = _item(ImagePositionPatient=_decimals(*reference.position_mm))
-    return {"DerivationImageSequence": [derived], "PlanePositionSequence": [position]}
-
-
-def _refer(reference: PlaneReference) -> Dataset:
-    item = Dataset()
-    put(item, "ReferencedSOPClassUID", reference.sop_class_uid)
-    put(item, "ReferencedSOPInstanceUID", reference.sop_instance_uid)
-    return item
-
-
 def _pack_bits(masks: Masks, frames: Sequence[tuple[int, int]], file: IO[bytes]) -> None:
     """Frames follow one another bit by bit, so eight at a time end on a byte."""
     for start in range(0, len(frames), 8):
@@ -143,14 +118,3 @@ def _pack_bits(masks: Masks, frames: Sequence[tuple[int, int]], file: IO[bytes])
         file.write(np.packbits(planes, bitorder="little").tobytes())
     file.write(b"\0" * (file.tell() % 2))
     file.seek(0)
-
-
-def _item(**values: Any) -> Dataset:
-    item = Dataset()
-    for keyword, value in values.items():
-        setattr(item, keyword, value)
-    return item
-
-
-def _decimals(*values: float) -> list[str]:
-    return [format_number_as_ds(round(float(value), 8)) for value in values]

@@ -9,10 +9,11 @@ from pydicom import config, uid
 from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import DataElement
 from pydicom.dataset import Dataset
+from pydicom.valuerep import format_number_as_ds
 
 from pandfog.source import IDENTITY_KEYWORDS, Identity, PlaneReference
 
-SOFTWARE = "PANDFOG"
+SOFTWARE, CHARACTER_SET = "PANDFOG", "ISO_IR 192"
 COPIED = (
     "patient_name",
     "patient_id",
@@ -37,8 +38,9 @@ class Study:
     """
 
     def __init__(self, identity: Identity) -> None:
-        stripped = [key for key in ("study_uid", "series_uid", "frame_of_reference_uid") if not getattr(identity, key)]
-        self.identity = identity.model_copy(update={key: new_uid() for key in stripped})
+        uids = {key: getattr(identity, key) for key in ("study_uid", "series_uid", "frame_of_reference_uid")}
+        unusable = [key for key, value in uids.items() if not re.fullmatch(r"[!-\[\]-~]+", value)]
+        self.identity = identity.model_copy(update={key: new_uid() for key in unusable})
         self.version = version("pandfog")
 
     def new_series(self, number: int, description: str) -> dict[str, Any]:
@@ -77,7 +79,7 @@ class Study:
         return image
 
     def save(self, dataset: Dataset, path: Path) -> None:
-        dataset.SpecificCharacterSet = "ISO_IR 192"
+        dataset.SpecificCharacterSet = CHARACTER_SET
         for field in COPIED:
             value = getattr(self.identity, field)
             if value or field not in OPTIONAL:
@@ -88,6 +90,10 @@ class Study:
 def put(dataset: Dataset, keyword: str, value: str) -> None:
     """Set a value that comes from the source, unchecked."""
     dataset.add(DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE))
+
+
+def decimals(*values: float) -> list[str]:
+    return [format_number_as_ds(round(float(value), 8)) for value in values]
 
 
 def new_uid() -> str:

@@ -1,4 +1,4 @@
-"""One picture that any PACS can show. It names no one: the PACS does that."""
+"""One picture that any PACS can show."""
 
 import textwrap
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ from pathlib import Path
 import highdicom as hd
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+from pydicom.dataset import Dataset
 
+from pandfog.arrays import Bytes
 from pandfog.results.dicom_study import Study
 from pandfog.results.pictures import LEGEND, Picture
 from pandfog.results.report import NOTICE, Report
@@ -29,7 +31,7 @@ def write_summary(path: Path, report: Report, pictures: Sequence[Picture], study
     for caution in report.cautions():
         sheet.write(caution, 19, AMBER if caution in (report.severity.withheld, *report.warnings) else GREY)
     sheet.gallery(pictures)
-    _save(path, sheet, study, "PANDFOG summary (research)")
+    _save(path, sheet, study, "PANDFOG summary (research)", may_name=False)
 
 
 def write_not_analysed(path: Path, reason: str, study: Study) -> None:
@@ -39,21 +41,21 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     sheet.write(reason[:800], 26, WHITE)
     sheet.write("This says nothing about the lungs. Read the images themselves.", 26, WHITE)
     sheet.write(NOTICE, 19, GREY)
-    _save(path, sheet, study, "PANDFOG: not analysed")
+    _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)  # a reason may quote a file's name
 
 
-def _save(path: Path, sheet: "_Sheet", study: Study, description: str) -> None:
-    capture = hd.sc.SCImage.from_ref_dataset(
-        study.stand_in(),
-        np.asarray(sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))),
-        "RGB",
-        8,
-        "PATIENT",
-        patient_orientation=("L", "P"),
-        **study.new_series(9003, description),
+def capture(pixels: Bytes, study: Study, description: str, *, may_name: bool = False) -> Dataset:
+    series = study.new_series(9003, description)
+    image = hd.sc.SCImage.from_ref_dataset(
+        study.stand_in(), pixels, "RGB", 8, "PATIENT", patient_orientation=("L", "P"), **series
     )
-    capture.BurnedInAnnotation, capture.BodyPartExamined = "NO", "CHEST"
-    study.save(capture, path)
+    image.BurnedInAnnotation, image.BodyPartExamined = "YES" if may_name else "NO", "CHEST"
+    return image
+
+
+def _save(path: Path, sheet: "_Sheet", study: Study, description: str, *, may_name: bool) -> None:
+    filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
+    study.save(capture(np.asarray(filled), study, description, may_name=may_name), path)
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from pandfog.results import pictures
 from pandfog.results.html import render
 from pandfog.results.nifti import write_mask
 from pandfog.results.report import Report
-from pandfog.source import Source
+from pandfog.source import Identity, Source
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,16 @@ class Result:
     def _whole(self, values: Sequence[int]) -> Bytes:
         planes, *plane_shape = self._masks.volume.geometry.shape
         return np.fromiter(self._masks.planes(values), (np.uint8, tuple(plane_shape)), planes).T
+
+
+def load_writers(source: Source) -> None:
+    """Load now, while the network runs, what saving this scan will need. highdicom takes half a second."""
+    if source.references:
+        _load_highdicom()
+
+
+@cache
+def _load_highdicom() -> None:
+    from pandfog.results import dicom_sr, dicom_study, dicom_summary  # noqa: F401
+
+    dicom_summary.capture(np.zeros((1, 1, 3), np.uint8), dicom_study.Study(Identity()), "")  # reads its tables

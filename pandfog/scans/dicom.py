@@ -11,7 +11,7 @@ from pathlib import Path
 from pydicom.dataset import Dataset
 from pydicom.uid import generate_uid
 
-from pandfog.errors import NotAScanError, PandfogError, ScanTooLargeError, UnsuitableScanError
+from pandfog.errors import NotAScanError, PandfogError, ScanTooLargeError, UnsuitableScanError, one_line
 from pandfog.scans.choice import choose
 from pandfog.scans.headers import (
     Frame,
@@ -78,7 +78,9 @@ def study_of(path: Path) -> Identity | None:
 
 
 def identity_of(header: Dataset, path: Path) -> Identity:
-    return Identity(name=path.absolute().name, **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()})
+    return Identity(
+        name=one_line(path.resolve().name), **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()}
+    )
 
 
 def _source(path: Path, stack: Stack, choice: str, notes: list[str]) -> Source:

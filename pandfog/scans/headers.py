@@ -46,7 +46,7 @@ class Frame:
     pixel_mm: tuple[float, ...]
     thickness_mm: float | None
     slope: float
-    intercept: float
+    intercept: float | None
     acquisition: str
     order: int
     kind: tuple[str, ...]
@@ -70,11 +70,14 @@ def read_frames(member: Member) -> list[Frame] | Unusable | None:
             if not looks_like_dicom(file, member):
                 return None
             header = read_dataset(file, member, pixels=False)
+            # The last value of a file that is cut short may be only a beginning, and is not to be believed.
+            if (no_pixels := not _is_deflated(header) and not file.read(1)) and len(header):
+                del header[max(header.keys())]
             series_uid = text(header, "SeriesInstanceUID")
-            if what := _not_a_ct_slice(header):
+            if len(header) and (what := not_a_ct_slice(header)):
                 return Unusable(what)
-            if header.get("Rows") is None:
-                raise EOFError("it ends inside its header")
+            if no_pixels or header.get("Rows") is None:
+                raise EOFError("it ends before its pixels")
             return _frames(header, member)
     except (DamagedScanError, UnsuitableScanError) as error:
         return Unusable("damaged", series_uid, error)
@@ -115,6 +118,10 @@ def text(dataset: Dataset, keyword: str) -> str:
     return "" if value is None else "\\".join(map(str, _many(value))).strip()
 
 
+def _is_deflated(header: Dataset) -> bool:
+    return text(header.file_meta, "TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
+
+
 def _limit_inflation(file: IO[bytes], member: Member) -> None:
     """pydicom inflates a deflated file whole, however large it turns out."""
     meta_bytes = int.from_bytes(file.read(144)[140:], "little")
@@ -146,15 +153,15 @@ def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
     return False
 
 
-def _not_a_ct_slice(header: Dataset) -> str:
+def not_a_ct_slice(header: Dataset) -> str:
+    """What it is instead; empty for a slice."""
     sop_class = uid.UID(text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID"))
     modality = text(header, "Modality").upper()
     if modality not in ("CT", ""):
         return f"modality {modality}"
     # Converters label CT slices as secondary captures; dose screens and the like have no place in the patient.
     placed = modality == "CT" and "ImagePositionPatient" in header
-    cut_short = not sop_class.name.endswith(("Storage", "Presentation", "Processing")) and len(header) < 3
-    if not (sop_class in CT_CLASSES or placed or cut_short or not sop_class):
+    if not (sop_class in CT_CLASSES or placed or not sop_class):
         return sop_class.name
     if found := PROJECTIONS.intersection(text(header, "ImageType").upper().split("\\")):
         return f"{min(found).lower()} image"
@@ -210,7 +217,7 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
         pixel_mm=numbers("PixelMeasuresSequence", "PixelSpacing", 2, "millilitres"),
         thickness_mm=abs(number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")) or None,
         slope=float(rescale.get("RescaleSlope") or 1),
-        intercept=float(rescale.get("RescaleIntercept") or 0),
+        intercept=None if (intercept := rescale.get("RescaleIntercept")) is None else float(intercept),
         acquisition=text(content, "AcquisitionNumber")
         or text(content, "StackID") + text(content, "TemporalPositionIndex"),
         order=int(number(header, "InstanceNumber")) * MAX_SIDE + index,

@@ -110,7 +110,7 @@ def _zip_members(path: Path) -> list[Member]:
         if entries > MAX_FILES or index_bytes > 400 * MAX_FILES:
             raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
         archives = _Archives(path.absolute())
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise DamagedScanError(f"{path} is a zip that is cut short or damaged", "Copy or export it again.") from error
     infos = sorted(archives.archive.infolist(), key=lambda info: info.filename)
     if sum(info.file_size for info in infos) > min(MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size):

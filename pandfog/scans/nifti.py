@@ -14,7 +14,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
-from pandfog.errors import DamagedScanError, UnsuitableScanError
+from pandfog.errors import DamagedScanError, UnsuitableScanError, one_line
 from pandfog.source import Identity, Source
 from pandfog.volume import Geometry, Volume
 
@@ -49,7 +49,9 @@ def read_nifti(path: Path) -> Volume:
     placement = type(image.header)()
     for field in PLACEMENT_FIELDS:
         placement[field] = image.header[field]
-    source = Source(format="nifti", identity=Identity(name=path.name), nifti_header=placement.binaryblock.hex())
+    source = Source(
+        format="nifti", identity=Identity(name=one_line(path.name)), nifti_header=placement.binaryblock.hex()
+    )
     return Volume(planes, geometry, source)
 
 

@@ -92,10 +92,10 @@ def _rescale(stored: NDArray[Any], frame: Frame, header: Dataset) -> NDArray[Any
     hu = stored.astype(np.float32)
     if frame.slope != 1:
         hu *= frame.slope
-    hu += frame.intercept
+    hu += (intercept := frame.intercept or 0)
     if isinstance(padding := header.get("PixelPaddingValue"), int):
         low, high = sorted(np.array([padding, header.get("PixelPaddingRangeLimit") or padding]).astype(stored.dtype))
-        if not AIR_HU <= float(low) * frame.slope + frame.intercept <= 1000:  # else it is air already, or was not meant
+        if not AIR_HU <= float(low) * frame.slope + intercept <= 1000:  # else it is air already, or was not meant
             # Lossy coding moves padding by a few counts, and from the lowest value round to the highest.
             offset = (stored - low + LOSSY_COUNTS).view(f"u{stored.itemsize}")
             hu[offset <= int(high) - int(low) + 2 * LOSSY_COUNTS] = AIR_HU

@@ -63,6 +63,8 @@ class Stack:
     def require_sound(self) -> None:
         if len({frame.instance.patient for frame in self.frames}) > 1:
             raise UnsuitableScanError("One series holds images of two patients", "Export each patient's scan again.")
+        if len({frame.intercept is None for frame in self.frames}) > 1:
+            raise DamagedScanError("Some slices of the series lack RescaleIntercept", "Export the whole series again.")
         if len(self.frames) > 1 and (widest := self.steps_mm.max()) > self.usual_step_mm + HOLE_MM:
             after = self.frames[int(self.steps_mm.argmax())].instance.member.name
             raise DamagedScanError(

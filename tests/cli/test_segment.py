@@ -70,6 +70,16 @@ def test_a_batch_survives_a_bad_scan_and_skips_what_is_done(phantom, tmp_path):
     assert (out / "scan" / "report.json").stat().st_mtime_ns == written
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only Unicode names")
+def test_a_name_that_is_not_utf8_and_garbled_uids_are_no_obstacle(phantom, tmp_path):
+    scans = (
+        write_series(tmp_path / "M\udcfcller", *phantom, StudyInstanceUID=["1", "2"]),
+        write_nifti(tmp_path / "\udcfc.nii", *phantom),
+    )
+    cli("segment", *scans, "-o", tmp_path / "out")
+    assert [row["status"] for row in summary(tmp_path / "out")] == ["measured"] * 2
+
+
 def test_deidentify_leaves_identity_out_of_every_file(phantom, tmp_path):
     tags = dict.fromkeys(
         ("PatientName", "PatientID", "AccessionNumber", "StudyDescription", "SeriesDescription"), "SECRET"

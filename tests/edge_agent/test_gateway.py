@@ -2,7 +2,9 @@
 
 import shutil
 import sqlite3
-from time import time
+import sys
+from contextlib import suppress
+from time import sleep, time
 
 import pytest
 
@@ -16,8 +18,10 @@ from pandfog_edge import lan_client
 from pandfog_edge.delivery import Courier
 from pandfog_edge.gateway import Gateway
 from pandfog_edge.intake import take_in
+from pandfog_edge.job_files import JobFiles
 from pandfog_edge.journal import Journal
 from pandfog_edge.lan_server import LanServer
+from pandfog_edge.studies import Studies
 from support import has_masks_of
 
 
@@ -53,7 +57,6 @@ def test_whatever_goes_missing_is_made_again(gateway, job, phantom_result, victi
     gateway.take_over()
     (gateway.data.job(job.id) / victim).unlink()
     run_dry(gateway)
-    assert gateway.data.journal.get(job.id).attempts == 2
     assert has_masks_of(gateway.data.result(job.id), phantom_result)
 
 
@@ -69,6 +72,45 @@ def test_a_slab_that_fails_everywhere_fails_its_job_and_the_scan_is_kept(box, ph
     assert "ZeroDivisionError" in ended.error
     assert (data.job(job.id) / job.input).exists()
     assert {path.name for path in Courier(data).destination(job).iterdir()} == {"error.json", "summary.dcm"}
+
+
+def test_a_job_that_is_stuck_holds_up_no_other(gateway, phantom_nifti):
+    stuck, other = (take_in(gateway.data, phantom_nifti) for _ in range(2))
+    (gateway.data.job(stuck.id) / "labels").write_text("in the way")
+    run_dry(gateway)
+    assert [gateway.data.journal.get(job.id).state for job in (stuck, other)] == ["received", "done"]
+    assert gateway.data.journal.get(stuck.id).attempts == 0
+
+
+def test_a_scan_that_kills_the_process_fails_in_the_end(gateway, job, monkeypatch):
+    monkeypatch.setattr(JobFiles, "write_result", lambda *_: sys.exit())
+    for _ in range(gateway_module.MAX_ATTEMPTS):
+        with suppress(SystemExit):
+            run_dry(Gateway("box", gateway.data))
+    assert gateway.data.journal.get(job.id).state == "failed"
+
+
+def test_only_the_same_series_supersedes_a_scan_that_came_whole(gateway, phantom, phantom_series, tmp_path):
+    other = save(tmp_path / "other", datasets(phantom[0][:, :, 18:21], phantom[1]))
+    jobs = [
+        take_in(gateway.data, path)
+        for path in (phantom_series, other, shutil.copytree(phantom_series, tmp_path / "again"))
+    ]
+    while gateway.store_next():
+        pass
+    assert [gateway.data.journal.get(job.id).supersedes for job in jobs] == [None, None, jobs[0].id]
+
+
+def test_a_scout_waits_for_its_scan_and_starts_no_redo(box, phantom):
+    studies = Studies(data := box(quiet_s=0.2)[1])
+    scout, late_scout = datasets(phantom[0][:, :, :2], phantom[1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    states = []
+    for image in (scout, next(datasets(*phantom)), late_scout):
+        studies.receive(image, b"content")
+        sleep(0.3)
+        studies.close_quiet()
+        states.append([job.state for job in data.journal.recent(9)])
+    assert states == [["receiving"], ["received"], ["received"]]
 
 
 def test_a_bad_scan_is_refused_under_its_own_name(gateway, phantom, tmp_path):

@@ -105,6 +105,15 @@ def test_a_worker_that_leaves_is_cut_off_or_restarts_gives_its_slabs_back(news):
     assert broker.offer(job(1, 4)) == {"b": 4}
 
 
+def test_a_lost_assignment_is_not_renewed_by_work_on_later_jobs():
+    broker = Broker({"a": 1})
+    broker.offer(job(1, 2), job(2, 40))
+    for broker.now in (5, 10):
+        assert broker.offer(job(1, 2), job(2, range(broker.now, 40))) == {}
+    broker.now = 15
+    assert broker.offer(job(1, 2), job(2, range(15, 40))).total() == 2
+
+
 def test_a_job_avoids_whoever_failed_it():
     assert Broker({"a": 9, "b": 1}).offer(job(1, 4, failed_on=["a"])) == {"b": 4}
     assert Broker({"a": 9}).offer(job(1, 4, failed_on=["a", CLOUD])) == {}

@@ -70,6 +70,11 @@ class TestWithheld:
         assert severity.ct_grade is None
         assert f"off at the {edge}." in severity.withheld
 
+    def test_a_stretch_without_lung_in_the_middle(self, phantom):
+        voxels = phantom[0].copy()
+        voxels[:, :, 19:22] = voxels[:, :, :1]
+        assert "breaks off and resumes" in segment(voxels, phantom[1]).report.severity.withheld
+
     def test_a_child(self, phantom, tmp_path):
         assert "child" in pandfog.segment(write_series(tmp_path, *phantom, PatientAge="012Y")).report.severity.withheld
 

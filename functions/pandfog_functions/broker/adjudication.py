@@ -76,7 +76,6 @@ def _register(schedule: Schedule, heartbeat: Heartbeat, now: float) -> None:
             megapixels_per_s=heartbeat.megapixels_per_s,
             unreachable=heartbeat.unreachable,
             present_until=now + MISSED_HEARTBEATS * heartbeat.interval_s + LEASE_S,
-            progress_at=known.progress_at if known else now,
         )
 
 
@@ -87,7 +86,7 @@ class _Round:
         self.outcome, self.schedule, self.offer, self.now, self.site = outcome, outcome.schedule, offer, now, site
         known = self.schedule.gateways.get(offer.agent)
         if not known or known.boot != offer.boot:
-            known = self.schedule.gateways[offer.agent] = Gateway(boot=offer.boot, seen_at=now, cloud_progress_at=now)
+            known = self.schedule.gateways[offer.agent] = Gateway(boot=offer.boot, seen_at=now)
         self.gateway = known
         self.gateway.seen_at = now
 
@@ -102,7 +101,8 @@ class _Round:
             self._invoke(job, offered[name])
 
     def _new_job(self, offered: OfferedJob) -> Job:
-        rank = self.now - URGENT_HEAD_START_S * offered.urgent
+        """Jobs that come in one offer rank in its order, as they do for the workers."""
+        rank = self.now + 1e-4 * self.offer.jobs.index(offered) - URGENT_HEAD_START_S * offered.urgent
         return Job(
             rank=rank, offered_at=self.now, slab_megapixels=offered.slab_megapixels, slab_bytes=offered.slab_bytes
         )
@@ -111,22 +111,19 @@ class _Round:
         waiting, uploaded = (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
         for held in job.assignments:
             left = [slab for slab in held.slabs if slab in waiting]
-            if held.performer == CLOUD and (left != held.slabs or uploaded.intersection(left).difference(held.invoked)):
-                self.gateway.cloud_progress_at = self.now
-            elif left != held.slabs and held.performer in self.schedule.workers:
-                self.schedule.workers[held.performer].progress_at = self.now
+            uploading = held.performer == CLOUD and uploaded.intersection(left).difference(held.invoked)
+            if left != held.slabs or uploading:
+                self.schedule.renew(held.performer, job.rank, self.now)
             held.slabs = left
 
     def _still_holds(self, held: Assignment, job: Job, offered: OfferedJob) -> bool:
-        """Progress on any job renews a performer's leases, since it takes its jobs in turn."""
         if not held.slabs or not self._may_take(held.performer, offered):
             return False
         if held.performer == CLOUD:
-            progress_at, slab_s = self.gateway.cloud_progress_at, self._cloud_lane(job, backlog_s=0).first_s
+            slab_s = self._cloud_lane(job, backlog_s=0).first_s
         else:
-            worker = self.schedule.workers[held.performer]
-            progress_at, slab_s = worker.progress_at, job.slab_megapixels / worker.megapixels_per_s
-        if self.now - max(held.assigned_at, progress_at) <= LEASE_S + 3 * slab_s:
+            slab_s = job.slab_megapixels / self.schedule.workers[held.performer].megapixels_per_s
+        if self.now - held.renewed_at <= LEASE_S + 3 * slab_s:
             return True
         job.lapsed[held.performer] = self.now
         return False
@@ -156,7 +153,7 @@ class _Round:
         upload: list[int] = []
         for performer, count in sorted(shares.items()):
             slabs, free = free[:count], free[count:]
-            job.assignments.append(Assignment(performer=performer, slabs=slabs, assigned_at=self.now, reason=reason))
+            job.assignments.append(Assignment(performer=performer, slabs=slabs, renewed_at=self.now, reason=reason))
             if performer == CLOUD:
                 upload = slabs
             else:

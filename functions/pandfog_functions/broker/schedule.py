@@ -12,14 +12,13 @@ class Worker(BaseModel):
     megapixels_per_s: float
     unreachable: tuple[str, ...]
     present_until: float
-    progress_at: float
 
 
 class Assignment(BaseModel):
     performer: str
     """A worker's name, or `CLOUD`."""
     slabs: list[int]
-    assigned_at: float
+    renewed_at: float
     reason: str
     invoked: list[int] = []
 
@@ -37,7 +36,6 @@ class Job(BaseModel):
 class Gateway(BaseModel):
     boot: str
     seen_at: float
-    cloud_progress_at: float
     jobs: dict[str, Job] = {}
 
 
@@ -64,6 +62,13 @@ class Schedule(BaseModel):
             Member(agent=name, megapixels_per_s=self.workers[name].megapixels_per_s, backlog_s=round(backlog_s, 2))
             for name, backlog_s in sorted(self.backlogs_s().items())
         )
+
+    def renew(self, performer: str, from_rank: float, now: float) -> None:
+        """A performer takes its jobs by rank. So progress on one vouches for those behind it, not those ahead."""
+        for job in self.jobs():
+            for held in job.assignments:
+                if held.performer == performer and job.rank >= from_rank:
+                    held.renewed_at = now
 
     def release(self, worker: str) -> None:
         for job in self.jobs():

@@ -181,6 +181,8 @@ class TestRefusals:
             (lambda images: images.__delitem__(slice(10, 12)), "hole of 22 mm"),
             (lambda images: setattr(images[5], "PatientID", "P2"), "two patients"),
             (lambda images: setattr(images[5], "PatientBirthDate", "19990101"), "two patients"),
+            (lambda images: setattr(images[20], "PixelData", bytes(2 * 160 * 160)), "1 slices .* are blank"),
+            (lambda images: delattr(images[20], "RescaleIntercept"), "lack RescaleIntercept"),
             (lambda images: [setattr(i, "Modality", "MR") for i in images], "modality MR"),
             (lambda images: [setattr(i, "RescaleIntercept", 0) for i in images], "not in Hounsfield units"),
             (lambda images: [delattr(i, "PixelSpacing") for i in images], "millilitres"),

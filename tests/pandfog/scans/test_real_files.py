@@ -83,8 +83,12 @@ def test_a_tilted_stack_agrees_with_dcm2niix_and_with_its_own_positions(name, tm
     geometry, files = pandfog.read_scan(shared(name)).geometry, sorted(shared(name).glob("*.dcm"))
     for plane in (0, len(files) - 1):
         image = pydicom.dcmread(files[plane])
-        last_row = image.ImagePositionPatient + 511 * image.PixelSpacing[0] * np.array(image.ImageOrientationPatient[3:])
-        np.testing.assert_allclose((np.array(geometry.affine) @ (0, 511, plane, 1))[:3], last_row * (-1, -1, 1), atol=1e-3)
+        last_row = image.ImagePositionPatient + 511 * image.PixelSpacing[0] * np.array(
+            image.ImageOrientationPatient[3:]
+        )
+        np.testing.assert_allclose(
+            (np.array(geometry.affine) @ (0, 511, plane, 1))[:3], last_row * (-1, -1, 1), atol=1e-3
+        )
 
 
 def dcm2niix(path, out):
