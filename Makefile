@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --no-sync
-OUT ?= out
+OUT ?= $(if $(SCAN),out,out/phantoms)
 export OUT SCAN
 
 .PHONY: demo test lint install pins

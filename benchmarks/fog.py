@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter, sleep, time
 from urllib.request import ProxyHandler, build_opener
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import pandfog
@@ -33,7 +34,7 @@ from pandfog_functions.broker.table import ScheduleTable
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
 
 SET_UPS = {"lone gateway": None, "one worker": 1, "two workers": 2, "cloud": 0}
-TARGET_MS, TARGET_RATIO = 20, 1.2
+TARGET_MS, TARGET_RATIO, TARGET_MB = 20, 1.2, 150
 
 
 def free_port():
@@ -96,9 +97,16 @@ def measure(scan, workers, runs):
                     },
                 }
             )
+        idle_mb = [
+            psutil.Process(c.process.pid).memory_info().rss / 1e6 for n, c in stack.children.items() if "worker" in n
+        ]
         decisions = [record["adjudication_ms"] for record in events(stack.children["broker"], "decided")]
     figures = {key: median(r[key] for r in rounds[1:]) for key in rounds[0]}
-    return figures | {"jitter": stdev(r["latency"] for r in rounds[1:]), "adjudication": median(decisions or [0])}
+    return figures | {
+        "idle": max(idle_mb, default=0),
+        "jitter": stdev(r["latency"] for r in rounds[1:]),
+        "adjudication": median(decisions or [0]),
+    }
 
 
 def adjudication_ms(workers):
@@ -145,10 +153,10 @@ def main():
     print(
         "set-up        adjudication  latency  jitter  execution  LAN MB  S3 MB  SQS kB  / segment()  / segment().save()"
     )
-    ratios = {}
+    ratios, idle_mb = {}, 0
     for set_up, workers in SET_UPS.items():
         m = measure(arguments.scan, workers, arguments.runs)
-        ratios[set_up] = m["latency"] / m["segment"]
+        ratios[set_up], idle_mb = m["latency"] / m["segment"], max(idle_mb, m["idle"])
         print(
             f"{set_up:13} {m['adjudication']:9.1f} ms {m['latency']:6.2f} s {m['jitter']:5.2f} s"
             f" {m['execution']:8.2f} s {m['lan']:7.1f} {m['s3']:6.1f} {1000 * m['sqs']:7.1f}"
@@ -157,8 +165,9 @@ def main():
         )
     print(f"Adjudication with 50 workers: {(many_ms := adjudication_ms(50)):.1f} ms at the median (target {TARGET_MS})")
     print(f"Two workers: {ratios['two workers']:.2f} times a warm segment() (target {TARGET_RATIO})")
+    print(f"An idle worker, after its scans: {idle_mb:.0f} MB (target {TARGET_MB})")
     print("The wait for a series to complete, gateway.quiet_s, comes on top for the DICOM node and the watched folder.")
-    return many_ms > TARGET_MS or ratios["two workers"] > TARGET_RATIO
+    return many_ms > TARGET_MS or ratios["two workers"] > TARGET_RATIO or idle_mb > TARGET_MB
 
 
 if __name__ == "__main__":

@@ -171,6 +171,7 @@ class Adjudicated(Clinic):
                 job=scan.name,
                 token=scan.name,
                 model="0" * 64,
+                waited_s=self.world.now - scan.arrived_at,
                 slab_megapixels=SLAB_MEGAPIXELS,
                 slab_bytes=SLAB_BYTES,
                 waiting=sorted(scan.waiting),
@@ -211,7 +212,7 @@ def p95_s(policy, load, seeds=SEEDS):
 def main():
     ours, theirs = p95_s(Adjudicated, 0.7), p95_s(LeastLoaded, 0.7)
     print(f"At 70 % load, 95th percentile: {ours:.1f} s against {theirs:.1f} s; ratio {ours / theirs:.2f} (target 0.5)")
-    for load in (0.2, 0.5, 0.7, 0.9, 1.0, 1.1, 1.5, 2.0, 3.0):
+    for load in (0.2, 0.7, 0.9, 1.0, 1.1, 1.5, 3.0):
         clinic = Adjudicated(load, 0).run()
         share = clinic.slabs_by[CLOUD] / clinic.slabs_by.total()
         print(

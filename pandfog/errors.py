@@ -34,6 +34,10 @@ class UnsuitableScanError(ScanError):
     """The images are whole, but not a chest CT in Hounsfield units with known geometry."""
 
 
+class NoSuchSeriesError(ScanError):
+    """The series that was asked for is not in the export."""
+
+
 class ScanTooLargeError(ScanError):
     """The input is past a stated limit."""
 

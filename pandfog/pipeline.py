@@ -75,7 +75,7 @@ def finish(
     settings = bundle.manifest.preprocessing
     require_no_blanks(images)
     exposed_share = clean(labels, images, grid, settings)
-    require_chest(labels, grid)
+    require_chest(labels, grid, volume.source.choice)
     masks = Masks(labels, grid, volume)
     lungs = measure_lungs(masks)
     severity, warnings = assess(lungs, labels, grid, exposed_share, volume.source.age_years)
@@ -93,7 +93,10 @@ def finish(
 
 
 def segment(
-    scan: str | PathLike[str] | Volume, *, model: str | PathLike[str] | Bundle | None = None, series: str | None = None
+    scan: str | PathLike[str] | Volume,
+    *,
+    model: str | PathLike[str] | Bundle | None = None,
+    series: str | int | None = None,
 ) -> Result:
     """Outline and measure one scan in this process, on every core.
 

@@ -36,12 +36,12 @@ def require_no_blanks(images: Bytes) -> None:
         raise DamagedScanError(f"{blank} slices in the middle of the scan are blank", "Copy or export the scan again.")
 
 
-def require_chest(labels: Bytes, grid: Grid) -> None:
+def require_chest(labels: Bytes, grid: Grid, choice: str) -> None:
     """Refuse a head, a limb, or an abdomen that shows only the lung bases."""
     step_mm, row_mm, column_mm = grid.spacing_mm
     section_cm2 = _areas(labels).sum(axis=0) * row_mm * column_mm / 100
     widest_cm2, volume_ml = section_cm2.max(), section_cm2.sum() * step_mm / 10
-    fix = "Send the chest series. If this is one, its lungs may be airless: read the images directly."
+    fix = f"{choice} Send a series of the whole chest. If this is one, its lungs may be airless: read the images."
     if widest_cm2 < SMALLEST_SECTION_CM2:
         raise UnsuitableScanError("No lungs were found, so this does not look like a chest CT", fix)
     all_at_the_top = section_cm2[-1] > widest_cm2 / 2 and section_cm2.mean() < BASES_ONLY_SHARE * widest_cm2

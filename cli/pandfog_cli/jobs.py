@@ -54,7 +54,7 @@ def run_scans(
                     and told.get(job.job) != job.reason
                 ):
                     told[job.job] = job.reason
-                    print(f"{one_line(job.scan)}: {job.slabs} slabs; {job.reason}", flush=True)
+                    print(f"{one_line(job.scan)}: {job.reason}", flush=True)
                 if job.job in pending and job.state in ENDED:
                     index = pending.pop(job.job)
                     _collect(data, job, scans[index], index, destination)
@@ -84,29 +84,27 @@ def view(status: Status, *, delivery: bool = False) -> RenderableType:
         {"worker": worker.agent, "megapixels a second": worker.megapixels_per_s, "backlog, s": worker.backlog_s}
         for worker in (status.fleet.workers if status.fleet else ())
     ]
-    return Group(
-        Text(headline), *(table(rows) for rows in (workers, [_row(job, delivery) for job in status.jobs]) if rows)
-    )
+    jobs = status.jobs
+    if delivery or any(job.state not in ENDED for job in jobs):  # a screen may show only the first few
+        jobs = sorted(jobs[::-1], key=lambda job: (job.state != "computing", job.delivered and job.state != "failed"))
+    rows = [_row(job, delivery) for job in jobs]
+    reasons = [(job.scan, job.delivery_error or job.error or job.reason) for job in jobs]
+    lines = [Text(one_line(f"{scan}: {why}")) for scan, why in reasons if why]
+    return Group(Text(headline), *(table(part) for part in (workers, rows) if part), *lines)
 
 
 def _row(job: JobStatus, delivery: bool) -> dict[str, object]:
-    state = f"{sum(job.slabs_by.values())}/{job.slabs} slabs" if job.state == "computing" and job.slabs else job.state
-    return {
-        "job": job.job[:8],
-        "scan": job.scan,
-        "state": state,
-        "seconds": job.seconds,
-        "slabs ran on": ", ".join(f"{by.strip('()')} {count}" for by, count in sorted(job.slabs_by.items())),
-        "why": job.error or job.reason,
-        **({"delivered": "yes" if job.delivered else "no"} if delivery else {}),
-    }
+    state = f"{sum(job.slabs_by.values())} of {job.slabs}" if job.state == "computing" and job.slabs else job.state
+    where = ", ".join(f"{by.strip('()')} {count}" for by, count in sorted(job.slabs_by.items()))
+    row: dict[str, object] = {"scan": job.scan, "state": state, "seconds": job.seconds, "slabs ran on": where}
+    return {"job": job.job[:8], **row, "delivered": "yes" if job.delivered else "no"} if delivery else row
 
 
 def _collect(data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination) -> None:
     folder, result = destination.folders[index], data.result(job.job)
     if job.state == "done":
         copy_result(result, folder)
-        destination.record(index, Outcome(scan, folder, read_report(folder)))
+        destination.record(index, Outcome(scan, folder, read_report(folder)), shown_as=job.scan)
         return
     if any(result.glob("*.dcm")) and not (folder / REPORT).exists():
         copy_result(result, folder)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pandfog.errors import BundleError, InternalError, OutputError, PandfogError, ScanTooLargeError, one_line
+from pandfog.errors import BundleError, InternalError, OutputError, PandfogError, one_line
 from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 
 if TYPE_CHECKING:
@@ -67,12 +67,7 @@ def _file_refusal(scan: str, folder: Path, error: PandfogError, reason: str, dei
     from pandfog.scans.dicom import study_of
     from pandfog.source import Identity
 
-    if (
-        scan
-        and not isinstance(error, ScanTooLargeError)
-        and not (folder / REPORT).exists()
-        and (study := study_of(Path(scan).expanduser()))
-    ):
+    if scan and not (folder / REPORT).exists() and (study := study_of(Path(scan).expanduser(), error)):
         save_refusal(folder, reason, Identity() if deidentify else study)
 
 
@@ -103,6 +98,7 @@ def compare(
             raise OutputError(
                 f"Can't write {page} ({error.strerror})", "Choose a place that you may write to."
             ) from error
+        print(f"Wrote {page}", file=sys.stderr)
     if as_json:
         print(pair.comparison.model_dump_json(indent=2))
         return
@@ -119,7 +115,7 @@ def compare(
                 "earlier": percent(lung.earlier.involved_percent),
                 "later": percent(lung.later.involved_percent),
                 "change, points": None if lung.change_points is None else f"{lung.change_points:+.1f}",
-                "means nothing up to": lung.smallest_change_points,
+                "noise, points": lung.smallest_change_points,
                 "": lung.verdict,
             }
             for side, lung in pair.comparison.lungs.items()

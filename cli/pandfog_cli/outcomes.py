@@ -9,7 +9,7 @@ import typer
 
 from pandfog.errors import OutputError, PandfogError, one_line
 from pandfog.results import folder as files
-from pandfog.results.batch import SUMMARY, Outcome, claim_folders, write_summary
+from pandfog.results.batch import SUMMARY, Outcome, claim_folders, other_results, write_summary
 from pandfog.results.wording import percent
 from pandfog.scans import require_exists
 from pandfog.scans.members import export_root, fingerprint
@@ -20,6 +20,7 @@ class Destination:
 
     def __init__(self, scans: Sequence[str], out: Path, *, deidentify: bool = False) -> None:
         self._out, self.is_batch = out.expanduser(), len(scans) > 1
+        self._deidentify = deidentify
         self._outcomes: dict[int, Outcome] = {}
         files.require_writable(self._out)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
@@ -44,7 +45,13 @@ class Destination:
             for note in filter(None, (report.severity.withheld, report.source.choice, *report.warnings)):
                 print(f"  {note}")
         else:
-            print(f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}", file=sys.stderr)
+            stale = (
+                f" {outcome.folder} still holds an earlier result." if (outcome.folder / files.REPORT).exists() else ""
+            )
+            print(
+                one_line(f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}{stale}"),
+                file=sys.stderr,
+            )
 
     def __enter__(self) -> "Destination":
         return self
@@ -53,7 +60,13 @@ class Destination:
         outcomes = [self._outcomes[index] for index in sorted(self._outcomes)]
         refused = sum(outcome.report is None for outcome in outcomes)
         if self.is_batch and outcomes:
-            write_summary(self._out, outcomes)
+            others = [other for other in other_results(self._out, outcomes) if not (self._deidentify and other.scan)]
+            write_summary(self._out, [*outcomes, *others])
+            slices = [
+                o.report.source.identity.series_uid for o in outcomes if o.report and o.report.source.shape[2] == 1
+            ]
+            if len(uids := list(filter(None, slices))) > len(set(uids)):
+                print("Some of these files are slices of one series. To measure them together, give their folder.")
             print(f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}")
         if refused and not interrupted:
             raise typer.Exit(1)

@@ -49,10 +49,11 @@ def demo(
         from pandfog_infra.loopback.stack import LoopbackStack
 
     require_writable(out)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # so that the scans' copies are removed
+        signal.signal(number, signal.default_int_handler)
     policy = SitePolicy(target_s=target_s or (SitePolicy().target_s if len(scans or ()) == 1 else BURST_TARGET_S))
     print(
-        f"Starting on loopback: SQS, DynamoDB and S3 (moto), two functions, a gateway, and workers: {workers}.",
+        "Starting on loopback: SQS, DynamoDB and S3 (moto), two functions, a gateway and its workers.",
         flush=True,
     )
     with TemporaryDirectory(prefix="pandfog-demo-") as name, LoopbackStack(Path(name), policy) as stack:

@@ -64,13 +64,14 @@ class Board:
         """The fog has done something for this job."""
         progress.progress_at = self._fog_progress_at = now
 
-    def offered(self) -> tuple[OfferedJob, ...]:
+    def offered(self, wall_time: float) -> tuple[OfferedJob, ...]:
         return tuple(
             OfferedJob(
                 job=progress.job.id,
                 token=progress.job.token,
                 model=progress.job.model,
                 urgent=progress.job.urgent,
+                waited_s=max(0, wall_time - progress.job.received_at),
                 slab_megapixels=progress.slab_megapixels,
                 slab_bytes=progress.slab_bytes,
                 waiting=waiting,

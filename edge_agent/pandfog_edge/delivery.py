@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from time import time
 
+from pandfog.errors import InternalError, PandfogError
 from pandfog.files import write_whole
 from pandfog.results.folder import copy_result, folder_name
 from pandfog_edge.data_folder import DataFolder
@@ -31,6 +32,8 @@ class Courier:
                 except Exception as error:
                     log_error("delivery failed", error, job=job.id)
                     self._retries.postpone(job.id)
+                    cause = error if isinstance(error, PandfogError) else InternalError(error)
+                    self._data.journal.update(job.id, delivery_error=str(cause))
 
     def remove_old(self) -> None:
         """A failed job's scan is kept for good: it may be the only copy, and has had no answer."""
@@ -60,5 +63,5 @@ class Courier:
             from pandfog_edge.pacs import store
 
             store(pacs, files)
-        journal.update(job.id, delivered=True)
+        journal.update(job.id, delivered=True, delivery_error=None)
         log("delivered", job=job.id)

@@ -34,9 +34,12 @@ def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServ
 
     def admit(event: Event) -> None:
         caller = event.assoc.requestor
-        title, address = getattr(caller.primitive, "calling_ae_title", "").strip(), ip_address(caller.address)
-        if not any(sender.ae_title == title and address in sender.host for sender in settings.senders):
-            log("unlisted sender refused", address=str(address))
+        title, called = (getattr(caller.primitive, f"{end}_ae_title", "").strip() for end in ("calling", "called"))
+        address = ip_address(caller.address)
+        if called != settings.ae_title:  # pynetdicom rejects it
+            log("association for another AE title refused", address=str(address), calling=title, called=called)
+        elif not any(sender.ae_title == title and address in sender.host for sender in settings.senders):
+            log("unlisted sender refused", address=str(address), calling=title)
             event.assoc.acse.send_reject(REJECTED_FOR_GOOD, BY_THE_USER, CALLER_UNKNOWN)
             event.assoc.kill()  # waits until the rejection has been sent
 

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
@@ -55,7 +56,7 @@ def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
     yield "results folder", partial(require_writable, data.results)
     yield "jobs", partial(_jobs, data)
     if gateway.watch:
-        yield "watched folder", partial(_watched, data)
+        yield "watched folder", partial(_watched, gateway.watch, data.has_gateway())
     if gateway.pacs:
         yield "PACS", partial(pacs.echo, gateway.pacs)
     if data.has_gateway():
@@ -65,7 +66,10 @@ def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
     if gateway.dicom:
         yield "DICOM port", partial(_port_free, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port")
     if settings.cloud:
-        yield "LAN port", partial(_port_free, gateway.host or "", gateway.port, "gateway.port or gateway.host")
+        yield (
+            "LAN port",
+            partial(_port_free, gateway.lan_host or "", gateway.lan_port, "gateway.lan_port or gateway.lan_host"),
+        )
 
 
 def _site_queue(agent: str, cloud: CloudSettings) -> str:
@@ -86,18 +90,19 @@ def _broker_answers(data: DataFolder) -> None:
 
 def _jobs(data: DataFolder) -> None:
     if failed := [job for job in data.journal.recent(0) if job.state == "failed"]:
-        raise FogError(f"{len(failed)} jobs failed", f"`pandfog status` says why. Their scans are kept in {data.jobs}.")
+        raise FogError(
+            f"Jobs that failed: {len(failed)}", f"`pandfog status` says why. Their scans are kept in {data.jobs}."
+        )
     if waiting := data.journal.undelivered(*ENDED):
-        raise FogError(f"{len(waiting)} results wait for delivery", "Check the PACS and the results folder.")
+        raise FogError(
+            f"Results that wait for delivery: {len(waiting)}", waiting[0].delivery_error or "Start the agent."
+        )
 
 
-def _watched(data: DataFolder) -> None:
-    if (
-        (folder := data.settings.watch)
-        and folder.exists()
-        and not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK))
-    ):
-        raise FogError(f"{folder} is no folder that this user can read", "Change its permissions, or gateway.watch.")
+def _watched(folder: Path, running: bool) -> None:
+    will_be_made = not running and not folder.exists() and folder.parent.is_dir()
+    if not (will_be_made or (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK))):
+        raise FogError(f"{folder} is missing, or this user can't read it", "Check its mount, or gateway.watch.")
 
 
 def _port_free(host: str, port: int, key: str) -> None:

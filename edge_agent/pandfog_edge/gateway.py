@@ -134,8 +134,8 @@ class Gateway:
     def _store(self, job: Job) -> None:
         bundle, journal = self.models.get(job.model) if job.model else self.models.current, self.data.journal
         with self._attempt(job.id):
-            identity = JobFiles(self.data, job).write_store(bundle).identity
-        self._begin(journal.update(job.id, state="computing", model=bundle.sha256, **lineage(journal, job, identity)))
+            source = JobFiles(self.data, job).write_store(bundle)
+        self._begin(journal.update(job.id, state="computing", model=bundle.sha256, **lineage(journal, job, source)))
 
     def _begin(self, job: Job) -> None:
         files = JobFiles(self.data, job)
@@ -183,7 +183,7 @@ class Gateway:
         log_error("job not analysed", error, job=job.id)
         path = JobFiles(self.data, job).input
         cause = str(error if isinstance(error, PandfogError) else InternalError(error)).replace(str(path), job.name)
-        save_refusal(self.data.result(job.id), cause, study_of(path))
+        save_refusal(self.data.result(job.id), cause, study_of(path, error))
         self._end(job, "refused" if isinstance(error, ScanError) else "failed", cause)
 
     def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:

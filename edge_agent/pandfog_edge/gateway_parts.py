@@ -48,9 +48,9 @@ def _open_doors(data: DataFolder, doors: ExitStack) -> list[Loop]:
     loops = [Loop(studies.close_quiet, pause_s)]
     if settings.watch:
         try:
-            settings.watch.mkdir(parents=True, exist_ok=True)
+            settings.watch.mkdir(exist_ok=True)
         except OSError as error:
-            raise SettingsError(f"gateway.watch can't be made ({error.strerror})", "Name another folder.") from error
+            raise SettingsError(f"gateway.watch can't be used ({error.strerror})", "Check the path.") from error
         loops.append(Loop(Watcher(settings.watch, data, studies).look, pause_s))
     if settings.dicom:
         from pandfog_edge.dicom_node import start_node

@@ -49,12 +49,14 @@ class Job(BaseModel, frozen=True):
     """A hash of the study's UID, which joins a redo to its first job."""
     chosen_series: str | None = None
     """Likewise."""
+    slices: int = 0
     supersedes: str | None = None
     error: str | None = None
     reason: str = ""
     slabs_by: dict[str, int] = {}
     copied: bool = False
     delivered: bool = False
+    delivery_error: str | None = None
 
 
 class Journal:

@@ -36,11 +36,11 @@ class LanServer:
         certificate = x509.load_pem_x509_certificate(identity.read_bytes())
         self.fingerprint = hashlib.sha256(certificate.public_bytes(serialization.Encoding.DER)).hexdigest()
         try:
-            self._socket = socket.create_server((settings.host or "", settings.port))
+            self._socket = socket.create_server((settings.lan_host or "", settings.lan_port))
         except OSError as error:
             raise FogError(
-                f"The gateway can't listen on port {settings.port} ({error.strerror})",
-                "Change gateway.port or gateway.host.",
+                f"The gateway can't listen on port {settings.lan_port} ({error.strerror})",
+                "Change gateway.lan_port or gateway.lan_host.",
             ) from error
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port: int = self._socket.getsockname()[1]

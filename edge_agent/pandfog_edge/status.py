@@ -42,6 +42,7 @@ class JobStatus(BaseModel, frozen=True):
     reason: str
     error: str | None
     delivered: bool
+    delivery_error: str | None
     supersedes: str | None
 
 
@@ -76,5 +77,6 @@ def _job_status(job: Job, running: Running | None) -> JobStatus:
         reason=(running or job).reason,
         error=job.error,
         delivered=job.delivered,
+        delivery_error=job.delivery_error,
         supersedes=job.supersedes,
     )

@@ -10,7 +10,7 @@ from pydicom.dataset import Dataset
 from pandfog.errors import one_line
 from pandfog.files import write_whole
 from pandfog.scans.headers import not_a_ct_slice, text
-from pandfog.source import Identity
+from pandfog.source import Source
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.journal import Job, Journal
 from pandfog_edge.telemetry import log
@@ -20,20 +20,25 @@ SCOUT_PATIENCE = 20
 """A scanner sends its scout minutes before the scan. A study with no slices yet waits this many quiet times."""
 
 
-def lineage(journal: Journal, job: Job, identity: Identity) -> dict[str, str | None]:
-    """A scan that came whole supersedes the last result from the same series, or the same folder, of its study."""
-    if job.input == IMAGES or not identity.study_uid:
+def lineage(journal: Journal, job: Job, source: Source) -> dict[str, object]:
+    """A job supersedes the last from the same series or folder of its study, unless it has fewer slices."""
+    if not source.identity.study_uid:
         return {}
-    study, series = _digest(identity.study_uid), _digest(identity.series_uid)
+    study, series, slices = (
+        _digest(source.identity.study_uid),
+        _digest(source.identity.series_uid),
+        len(source.references),
+    )
     earlier = [
         other.id
         for other in journal.of_study(study)
         if other.received_at < job.received_at
         and other.state in ("computing", "done")
-        and other.series == job.series
-        and (other.chosen_series == series or other.name == job.name)
+        and (other.chosen_series == series or (other.name, other.series) == (job.name, job.series))
+        and other.slices <= slices
     ]
-    return {"study": study, "chosen_series": series, "supersedes": earlier[-1] if earlier else None}
+    supersedes = job.supersedes or next(reversed(earlier), None)
+    return {"study": study, "chosen_series": series, "slices": slices, "supersedes": supersedes}
 
 
 class Studies:

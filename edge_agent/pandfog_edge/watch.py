@@ -8,7 +8,7 @@ from time import monotonic, time
 from pandfog.errors import DamagedScanError, ScanError, one_line
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset, text
-from pandfog.scans.members import fingerprint, is_litter, list_members
+from pandfog.scans.members import fingerprint, is_litter, list_members, walk
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.intake import take_in
 from pandfog_edge.journal import Job
@@ -44,7 +44,7 @@ class Watcher:
             self._settled[entry] = modified, now
             return
         previous, since = self._unchanged_since.get(entry, ("", now))
-        if previous != current:
+        if previous != current or (path.is_dir() and not any(walk(path))):  # an empty folder is yet to be filled
             self._unchanged_since[entry] = current, now
         elif now - since >= self._data.settings.quiet_s:
             del self._unchanged_since[entry]

@@ -1,5 +1,6 @@
 """A worker labels the slabs that it is assigned. Pixels pass through its memory, and never reach its disk."""
 
+from collections import deque
 from functools import partial
 from secrets import token_hex
 from threading import Lock
@@ -28,7 +29,7 @@ SPEED_DRIFT = 1.3
 class Worker:
     def __init__(self, name: str, link: BrokerLink) -> None:
         self._name, self._link, self._boot = name, link, token_hex(16)
-        self._bundles: dict[str, Bundle] = {}
+        self._bundles: deque[Bundle] = deque(maxlen=2)
         self._speed = self._reported_speed = self._measure_speed()
         self._queue: dict[tuple[str, int], Assign] = {}
         self._unreachable_until: dict[str, float] = {}
@@ -68,10 +69,7 @@ class Worker:
 
     def _label(self, assign: Assign, slab: int) -> SlabResult:
         try:
-            bundle = self._bundles.get(assign.model) or proven_bundle(
-                assign.model, partial(lan_client.get_model, assign)
-            )
-            self._bundles = dict([*self._bundles.items(), (assign.model, bundle)][-2:])
+            bundle = self._bundle(assign)
             started = perf_counter()
             metadata, chunk = lan_client.get_slab(assign, slab)
             result, megapixels = label_slab(metadata, chunk, assign.job, slab, bundle, by=self._name)
@@ -86,6 +84,12 @@ class Worker:
         if not 1 / SPEED_DRIFT < self._speed / self._reported_speed < SPEED_DRIFT:
             self._heart.wake()
         return result
+
+    def _bundle(self, assign: Assign) -> Bundle:
+        """The last two are kept, since jobs from before and after a roll-out may alternate."""
+        if not (bundle := next((b for b in self._bundles if b.sha256 == assign.model), None)):
+            self._bundles.append(bundle := proven_bundle(assign.model, partial(lan_client.get_model, assign)))
+        return bundle
 
     def _measure_speed(self) -> float:
         bundle = proven_bundle(load_bundle().sha256, bytes)

@@ -54,6 +54,8 @@ class OfferedJob(BaseModel, frozen=True):
     token: RandomId
     model: Sha256
     urgent: bool = False
+    waited_s: float = Field(default=0, ge=0, le=1e12)
+    """Since the scan was complete; it may have queued at the gateway before its first offer."""
     slab_megapixels: Positive
     slab_bytes: Positive
     waiting: Slabs

@@ -29,8 +29,12 @@ class Section(BaseModel, frozen=True, extra="forbid", validate_default=True):
     @classmethod
     def _keys_are_known(cls, values: object) -> object:
         for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields and (near := get_close_matches(key, list(cls.model_fields), 1)):
-                raise ValueError(f"there is no key {key}; did you mean {near[0]}?")
+            if key in cls.model_fields:
+                continue
+            if homes := [f"[{name}]" for name, section in SECTIONS.items() if key in section.model_fields]:
+                raise ValueError(f"the key {key} belongs under {' or '.join(homes)}; is that line commented out?")
+            near = get_close_matches(key, list(cls.model_fields), 1)
+            raise ValueError(f"there is no key {key}" + (f"; did you mean {near[0]}?" if near else ""))
         return values
 
 
@@ -61,8 +65,8 @@ class GatewaySettings(Section, frozen=True):
     quiet_s: Seconds = 30.0
     keep_days: float = Field(default=30.0, ge=0)
     min_free_gb: float = Field(default=2.0, ge=0)
-    host: str | None = None
-    port: Port = 8443
+    lan_host: str | None = None
+    lan_port: Port = 8443
     uplink_mbit_s: float = Field(default=10.0, gt=0)
     stall_s: Seconds = 45.0
     last_resort: bool = True
@@ -104,7 +108,21 @@ class AgentSettings(Section, frozen=True):
             for key, path in (("data", self.data), ("gateway.results", self.gateway.results)):
                 if path and (path.is_relative_to(watch) or watch.is_relative_to(path)):
                     raise ValueError(f"gateway.watch and {key} must not lie inside one another")
+        ports = [self.metrics_port]
+        if self.gateway:
+            ports += [getattr(self.gateway.dicom, "port", None), self.gateway.lan_port if self.cloud else None]
+        if len(used := list(filter(None, ports))) > len(set(used)):
+            raise ValueError("metrics_port, gateway.lan_port and gateway.dicom.port must differ")
         return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "gateway": GatewaySettings,
+    "gateway.dicom": DicomNode,
+    "gateway.pacs": Pacs,
+    "worker": WorkerSettings,
+    "cloud": CloudSettings,
+}
 
 
 def load_settings(path: Path) -> AgentSettings:
@@ -116,8 +134,10 @@ def load_settings(path: Path) -> AgentSettings:
     except ValidationError as error:
         raise SettingsError(f"{path}: {first_problem(error)}", fix) from error
     except OSError as error:
-        raise SettingsError(f"The settings file {path} can't be read ({error.strerror})", fix) from error
+        where = "Name it with --settings, or make one with `pandfog agent --example`."
+        raise SettingsError(f"The settings file {path} can't be read ({error.strerror})", where) from error
     except ValueError as error:
         raise SettingsError(
-            f"{path} is not TOML in UTF-8 ({error})", f"Put Windows paths in single quotes. {fix}"
+            f"{path} is not TOML in UTF-8 ({error})",
+            "Text needs quotes, single ones round a Windows path; a key may stand once in its section.",
         ) from error

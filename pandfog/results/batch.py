@@ -69,6 +69,13 @@ def earlier_report(folder: Path) -> Report | None:
     return None
 
 
+def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those that earlier batches left in `out`."""
+    ours = {outcome.folder for outcome in outcomes}
+    found = ((folder, earlier_report(folder)) for folder in sorted(out.glob("*/")) if folder not in ours)
+    return [Outcome(report.source.identity.name, folder, report) for folder, report in found if report]
+
+
 def write_summary(out: Path, outcomes: Sequence[Outcome]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS)
@@ -93,7 +100,7 @@ def _is_free_for(folder: Path, fingerprint: str) -> bool:
 def _row(outcome: Outcome) -> dict[str, object]:
     row: dict[str, object] = {
         "scan": outcome.scan,
-        "folder": outcome.folder.name,
+        "folder": outcome.folder.name if outcome.folder.exists() else "",
         "status": "refused",
         "error": outcome.error,
     }

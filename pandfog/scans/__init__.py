@@ -16,7 +16,7 @@ def require_exists(path: str | PathLike[str]) -> Path:
     return Path(expanded)
 
 
-def read_scan(path: str | PathLike[str], *, series: str | None = None) -> Volume:
+def read_scan(path: str | PathLike[str], *, series: str | int | None = None) -> Volume:
     """Open a NIfTI file, or the best CT series in a DICOM folder, zip, DICOMDIR or file.
 
     Headers are read now, and pixels when they are needed. `series` picks a series by its number or UID.
@@ -30,7 +30,7 @@ def read_scan(path: str | PathLike[str], *, series: str | None = None) -> Volume
         else:
             from pandfog.scans.dicom import read_dicom
 
-            volume = read_dicom(path, series)
+            volume = read_dicom(path, None if series is None else str(series))
         volume.source = volume.source.model_copy(update={"fingerprint": fingerprint(path)})
         return volume
     except OSError as error:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from pandfog.arrays import Hounsfield
 from pandfog.cores import thread_pool
-from pandfog.errors import ScanError, ScanTooLargeError, UnsuitableScanError
+from pandfog.errors import NoSuchSeriesError, ScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.hounsfield import require_hounsfield
 from pandfog.scans.stacks import Stack
 from pandfog.volume import Volume
@@ -30,7 +30,8 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
         wanted = series.strip()
         stacks = [s for name, s in named.items() if wanted in (name, _number(s), s.frames[0].instance.series_uid)]
         if not stacks:
-            raise UnsuitableScanError(f"There is no CT series {wanted}", f"Pick one of {', '.join(named)}.")
+            options = ", ".join(f"{name} ({len(stack.frames)} slices)" for name, stack in list(named.items())[:30])
+            raise NoSuchSeriesError(f"There is no CT series {wanted}", f"Pick one of {options}.")
     _require_one_study(stacks)
     if len(stacks) == 1:
         return stacks[0], "" if series is None else asked_for(series)
@@ -76,7 +77,9 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
 def _require_one_study(stacks: Sequence[Stack]) -> None:
     instances = [stack.frames[0].instance for stack in stacks]
     if (patients := len({instance.patient[0] or instance.patient for instance in instances})) > 1:
-        raise UnsuitableScanError(f"The export holds scans of {patients} patients", "Give each study as its own scan.")
+        raise UnsuitableScanError(
+            f"The export holds scans of {patients} patients", "Give each study as its own scan, as in FOLDER/*."
+        )
     if (studies := len({instance.study_uid for instance in instances})) > 1:
         raise UnsuitableScanError(
             f"The export holds {studies} studies",

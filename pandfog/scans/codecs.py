@@ -32,7 +32,9 @@ def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
         decode = imagecodecs.jpegls_decode
     else:
         decode = partial(imagecodecs.jpeg2k_decode, numthreads=1)
-    pixels = np.asarray(decode(encoded))
+    # A stream may claim any size; with a buffer to fill, one larger than its header says is an error.
+    room: Any = bytearray(runner.rows * runner.columns * max(2, runner.bits_allocated // 8))
+    pixels = np.asarray(decode(encoded, out=room))
     runner.set_option("bits_allocated", 8 * pixels.itemsize)
     return pixels.tobytes()
 

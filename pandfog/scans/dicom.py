@@ -11,7 +11,14 @@ from pathlib import Path
 from pydicom.dataset import Dataset
 from pydicom.uid import generate_uid
 
-from pandfog.errors import NotAScanError, PandfogError, ScanTooLargeError, UnsuitableScanError, one_line
+from pandfog.errors import (
+    NoSuchSeriesError,
+    NotAScanError,
+    PandfogError,
+    ScanTooLargeError,
+    UnsuitableScanError,
+    one_line,
+)
 from pandfog.scans.choice import choose
 from pandfog.scans.headers import (
     Frame,
@@ -64,8 +71,10 @@ def read_dicom(path: Path, series: str | None) -> Volume:
     return Volume(stack.planes, stack.geometry, _source(path, stack, choice, notes))
 
 
-def study_of(path: Path) -> Identity | None:
+def study_of(path: Path, error: Exception) -> Identity | None:
     """Whose study a refused export is, so that the refusal can be filed in it; None unless its files agree."""
+    if isinstance(error, NoSuchSeriesError | ScanTooLargeError):  # no verdict on the study; no time to look
+        return None
     found = []
     with suppress(PandfogError, OSError):
         members = list_members(path)

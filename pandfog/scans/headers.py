@@ -2,6 +2,7 @@
 
 import errno
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,7 +96,7 @@ def damage_named(member: Member) -> Iterator[None]:
             raise UnreadableError(
                 f"{member.name} can't be read ({error.strerror})", "Check its permissions, and the disk."
             ) from error
-        detail = str(error).splitlines()[-1][:120] if str(error) else type(error).__name__
+        detail = re.split(r" - |\. ", str(error).splitlines()[-1])[0][:160] if str(error) else type(error).__name__
         raise DamagedScanError(
             f"{member.name} is cut short or damaged ({detail.strip()})", "Copy or export the scan again."
         ) from error

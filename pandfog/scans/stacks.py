@@ -89,7 +89,7 @@ class Stack:
                 "missing. The figures use the true positions, and the NIfTI masks the mean step."
             )
         if self.duplicates:
-            warnings.append(f"{self.duplicates} repeated images were left out.")
+            warnings.append(f"Repeated images that were left out: {self.duplicates}.")
         return warnings
 
 

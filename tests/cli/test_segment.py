@@ -66,7 +66,7 @@ def test_a_batch_survives_a_bad_scan_and_skips_what_is_done(phantom, tmp_path):
     written = (out / "scan" / "report.json").stat().st_mtime_ns
     write_nifti(second, phantom[0][::-1], phantom[1])
     assert cli("segment", second, first, "-o", out).stdout.count("Done before") == 1
-    assert [row["folder"] for row in summary(out)] == ["scan-3", "scan"]
+    assert [row["folder"] for row in summary(out)] == ["scan-3", "scan", "scan-2"]
     assert (out / "scan" / "report.json").stat().st_mtime_ns == written
 
 

@@ -90,15 +90,20 @@ def test_a_scan_that_kills_the_process_fails_in_the_end(gateway, job, monkeypatc
     assert gateway.data.journal.get(job.id).state == "failed"
 
 
-def test_only_the_same_series_supersedes_a_scan_that_came_whole(gateway, phantom, phantom_series, tmp_path):
+def test_neither_another_series_nor_a_fragment_supersedes(gateway, phantom, phantom_series, tmp_path):
     other = save(tmp_path / "other", datasets(phantom[0][:, :, 18:21], phantom[1]))
     jobs = [
         take_in(gateway.data, path)
-        for path in (phantom_series, other, shutil.copytree(phantom_series, tmp_path / "again"))
+        for path in (
+            phantom_series,
+            other,
+            shutil.copytree(phantom_series, tmp_path / "again"),
+            phantom_series / "0020.dcm",
+        )
     ]
     while gateway.store_next():
         pass
-    assert [gateway.data.journal.get(job.id).supersedes for job in jobs] == [None, None, jobs[0].id]
+    assert [gateway.data.journal.get(job.id).supersedes for job in jobs] == [None, None, jobs[0].id, None]
 
 
 def test_a_scout_waits_for_its_scan_and_starts_no_redo(box, phantom):
@@ -196,7 +201,7 @@ class TestLan:
         failure = SlabResult(job=assign.job, slab=0, model=assign.model, by="v", error="MemoryError")
         lan_client.put_result(assign, 0, failure.to_bytes())
         lan_client.put_result(assign, 0, good.to_bytes())
-        (offered,) = gateway.board.offered()
+        (offered,) = gateway.board.offered(time())
         assert (offered.waiting, offered.failed_on) == ((1, 2), ("v",))
         with pytest.raises(lan_client.RefusedError, match="410"):
             lan_client.get_slab(assign, 0)

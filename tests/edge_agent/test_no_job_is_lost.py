@@ -63,7 +63,9 @@ class Fog(RuleBasedStateMachine):
         self.network += [
             ("broker", Heartbeat(agent=n, boot=b, megapixels_per_s=1, interval_s=30)) for n, b in self.boots.items()
         ]
-        offer = Offer(agent="g", boot=self.boot, address=ADDRESS, uplink_bytes_per_s=1e6, jobs=self.board.offered())
+        offer = Offer(
+            agent="g", boot=self.boot, address=ADDRESS, uplink_bytes_per_s=1e6, jobs=self.board.offered(self.now)
+        )
         self.network.append(("broker", offer))
 
     @precondition(lambda self: self.network)

@@ -74,6 +74,10 @@ def test_the_cloud_takes_only_what_would_be_late_and_only_if_it_is_sooner(cloud,
     assert Broker({"a": 1}, cloud=cloud, target_s=10).offer(job(1, slabs), uplink=uplink) == expected
 
 
+def test_time_spent_queueing_at_the_gateway_counts_towards_the_target():
+    assert Broker({"a": 1}, target_s=60).offer(job(1, 30, waited_s=50)) == {"a": 10, CLOUD: 20}
+
+
 def test_the_function_is_invoked_once_for_each_reported_upload():
     broker = Broker({})
     assert broker.offer(job(1, 3)) == {CLOUD: 3}
@@ -107,11 +111,11 @@ def test_a_worker_that_leaves_is_cut_off_or_restarts_gives_its_slabs_back(news):
 
 def test_a_lost_assignment_is_not_renewed_by_work_on_later_jobs():
     broker = Broker({"a": 1})
-    broker.offer(job(1, 2), job(2, 40))
+    broker.offer(job(1, 2, urgent=True), job(2, 40))
     for broker.now in (5, 10):
-        assert broker.offer(job(1, 2), job(2, range(broker.now, 40))) == {}
+        assert broker.offer(job(1, 2, urgent=True), job(2, range(broker.now, 40))) == {}
     broker.now = 15
-    assert broker.offer(job(1, 2), job(2, range(15, 40))).total() == 2
+    assert broker.offer(job(1, 2, urgent=True), job(2, range(15, 40))).total() == 2
 
 
 def test_a_job_avoids_whoever_failed_it():

@@ -101,11 +101,9 @@ class _Round:
             self._invoke(job, offered[name])
 
     def _new_job(self, offered: OfferedJob) -> Job:
-        """Jobs that come in one offer rank in its order, as they do for the workers."""
-        rank = self.now + 1e-4 * self.offer.jobs.index(offered) - URGENT_HEAD_START_S * offered.urgent
-        return Job(
-            rank=rank, offered_at=self.now, slab_megapixels=offered.slab_megapixels, slab_bytes=offered.slab_bytes
-        )
+        began_at = self.now - offered.waited_s
+        rank = began_at - URGENT_HEAD_START_S * offered.urgent
+        return Job(rank=rank, began_at=began_at, slab_megapixels=offered.slab_megapixels, slab_bytes=offered.slab_bytes)
 
     def _note_progress(self, job: Job, offered: OfferedJob | None) -> None:
         waiting, uploaded = (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
@@ -149,7 +147,7 @@ class _Round:
                 each_s = job.slab_megapixels / self.schedule.workers[name].megapixels_per_s
                 workers.append(Lane(name, backlog_s + each_s, each_s))
         cloud = self._cloud_lane(job, self._uplink_backlog_s(job.rank)) if CLOUD in able else None
-        shares, reason = place(len(free), workers, cloud, self.site.policy, self.now - job.offered_at)
+        shares, reason = place(len(free), workers, cloud, self.site.policy, self.now - job.began_at)
         upload: list[int] = []
         for performer, count in sorted(shares.items()):
             slabs, free = free[:count], free[count:]
@@ -167,7 +165,8 @@ class _Round:
                     address=self.offer.address,
                 )
                 self.outcome.to_agents.append((performer, assign))
-        if shares or job.offered_at == self.now:
+        if shares or reason != job.reason:
+            job.reason = reason
             plan = Plan(job=offered.job, reason=reason, upload=tuple(upload), rank=job.rank)
             self.outcome.to_agents.append((self.offer.agent, plan))
 

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 
 from pandfog.fog.names import CLOUD
 from pandfog.fog.policy import SitePolicy
@@ -36,8 +36,8 @@ def place(
     shares, fog_s = _fill(slabs, workers, None, inf)
     left_s = policy.target_s - waited_s
     if fog_s <= left_s:
-        return shares, f"the fog finishes in {fog_s:.1f} s, within the target of {policy.target_s:g} s"
-    late = f"the fog alone needs {waited_s + fog_s:.1f} s, past the target of {policy.target_s:g} s"
+        return shares, f"the fog finishes in {waited_s + fog_s:.1f} s, within the target of {policy.target_s:g} s"
+    late = f"the fog alone needs {ceil(10 * (waited_s + fog_s)) / 10} s, past the target of {policy.target_s:g} s"
     if cloud is None:
         return shares, f"{late}, but the cloud may not be used"
     mixed, mixed_s = _fill(slabs, workers, cloud, left_s)

@@ -25,7 +25,9 @@ class Assignment(BaseModel):
 
 class Job(BaseModel):
     rank: float
-    offered_at: float
+    began_at: float
+    reason: str = ""
+    """The last that the gateway was told."""
     slab_megapixels: float
     slab_bytes: float
     assignments: list[Assignment] = []

@@ -73,7 +73,13 @@ class LoopbackStack:
         self.start_agent(name, {"worker": {"cores": cores}, **more})
 
     def start_gateway(self, name: str, *, agent: dict[str, Any] | None = None, **settings: Any) -> DataFolder:
-        gateway = {"host": "127.0.0.1", "port": 0, "uplink_mbit_s": 400, "min_free_gb": 0.1, "stall_s": 20} | settings
+        gateway = {
+            "lan_host": "127.0.0.1",
+            "lan_port": 0,
+            "uplink_mbit_s": 400,
+            "min_free_gb": 0.1,
+            "stall_s": 20,
+        } | settings
         return DataFolder(load_settings(self.start_agent(name, {"gateway": gateway, **(agent or {})})))
 
     def start_agent(self, name: str, settings: dict[str, Any], *, alone: bool = False) -> Path:

@@ -28,12 +28,13 @@ def test_the_example_works_as_it_is_and_shows_every_key(tmp_path):
     ("text", "named"),
     [
         ("[gateway]\nquiet = 3", "gateway: .*quiet; did you mean quiet_s"),
-        ("[gateway]\nport = 99999", "gateway.port"),
+        ("[gateway]\nlan_port = 99999", "gateway.lan_port"),
+        ("[gateway]\nport = 11112", r"belongs under \[gateway.dicom\]"),
         ("name = 'My Box'\n[gateway]", "name"),
         ("[gateway.dicom]\nsenders = []", "gateway.dicom.senders"),
         ("[worker]", r"\[gateway\] section"),
         ("[gateway]\nwatch = 'a'\nresults = 'a/out'", "gateway.watch and gateway.results"),
-        ('data = "C:\\Users"', "single quotes"),
+        ('data = "C:\\Users"', "Windows path"),
     ],
 )
 def test_a_mistake_names_its_key(tmp_path, text, named):

@@ -63,7 +63,7 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
 
 
 def test_a_refused_study_gets_a_valid_picture(phantom_series, tmp_path):
-    save_refusal(tmp_path, "Slices are missing.", study_of(phantom_series))
+    save_refusal(tmp_path, "Slices are missing.", study_of(phantom_series, ValueError()))
     picture = pydicom.dcmread(tmp_path / "summary.dcm")
     assert (picture.StudyInstanceUID, picture.SeriesDescription) == ("2.25.1", "PANDFOG: not analysed")
     assert picture.pixel_array.any()

@@ -14,7 +14,7 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.fileset import FileSet
 
 import pandfog
-from exports import SYNTAXES, datasets, enhanced, save, voxels_of, write_series
+from exports import ENCODERS, SYNTAXES, datasets, enhanced, save, voxels_of, write_series
 from pandfog.errors import DamagedScanError, NotAScanError, ScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.scans import members
 from support import canonical
@@ -106,7 +106,7 @@ def test_duplicates_and_a_reference_image_are_left_out(phantom, tmp_path):
     reference = copy.deepcopy(images[20])
     reference.SOPInstanceUID, reference.ImageOrientationPatient = uid.generate_uid(), [1, 0, 0, 0, 0, -1]
     assert_reads_as(save(tmp_path, [reference, *images, *again]), phantom)
-    assert pandfog.read_scan(tmp_path).source.warnings == ("3 repeated images were left out.",)
+    assert pandfog.read_scan(tmp_path).source.warnings == ("Repeated images that were left out: 3.",)
 
 
 @pytest.mark.parametrize(("padding", "signed"), [(-2000, True), (-32768, True), (32767, True), (63536, False)])
@@ -144,9 +144,9 @@ class TestChoice:
         write_series(tmp_path / "mip", voxels, affine, SeriesNumber=5, ImageType=["DERIVED", "SECONDARY", "MIP"])
         source = pandfog.read_scan(tmp_path).source
         assert source.choice == "Of series 1, 2, 3, 4, series 3 covers the most lung, and has the softer kernel."
-        assert pandfog.read_scan(tmp_path, series="1").geometry.shape[0] == 18
+        assert pandfog.read_scan(tmp_path, series=1).geometry.shape[0] == 18
         assert pandfog.read_scan(tmp_path, series=source.identity.series_uid).source.identity.series_number == "3"
-        with pytest.raises(UnsuitableScanError, match="Pick one of 1, 2, 3, 4"):
+        with pytest.raises(ScanError, match=r"Pick one of 1 \(18 slices\), 2"):
             pandfog.read_scan(tmp_path, series="9")
 
     @pytest.mark.parametrize("shift_mm", [0, 3])
@@ -212,6 +212,12 @@ class TestRefusals:
         images[7].PixelData = encapsulate([frame[: len(frame) // 2] + end])
         with pytest.raises(DamagedScanError, match=r"0007\.dcm"):
             pandfog.segment(save(tmp_path, images))
+
+    @pytest.mark.parametrize("syntax", ENCODERS)
+    def test_a_stream_larger_than_its_header_says_is_damage(self, phantom, tmp_path, syntax):
+        write_series(tmp_path, phantom[0][:, :, 20:21], phantom[1], syntax=syntax, Rows=16)
+        with pytest.raises(DamagedScanError):
+            pandfog.segment(tmp_path)
 
     def test_what_is_no_scan(self, tmp_path):
         with pytest.raises(NotAScanError, match="does not exist"):
