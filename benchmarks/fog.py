@@ -29,6 +29,7 @@ from pandfog.fog.policy import CloudSpeed, SitePolicy
 from pandfog.fog.settings import load_settings
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.intake import take_in
+from pandfog_edge.worker import IDLE_AFTER_S
 from pandfog_functions.broker.adjudication import Site, adjudicate
 from pandfog_functions.broker.table import ScheduleTable
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
@@ -97,6 +98,7 @@ def measure(scan, workers, runs):
                     },
                 }
             )
+        sleep(IDLE_AFTER_S + 1 if workers else 0)
         idle_mb = [
             psutil.Process(c.process.pid).memory_info().rss / 1e6 for n, c in stack.children.items() if "worker" in n
         ]

@@ -1,5 +1,7 @@
 """Threads. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
 
+import atexit
+import gc
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,13 @@ def limit_cores(cores: int | None) -> None:
     """Lend only this many, from now on and in the whole process."""
     global _limit
     _limit = cores
+
+
+def tune_interpreter() -> None:
+    """For a process that is PANDFOG's own, which makes many objects and little garbage."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin while numpy loads
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def available_cores() -> int:

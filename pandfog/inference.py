@@ -1,6 +1,8 @@
 """Running a bundle's network on ONNX Runtime."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -73,11 +75,19 @@ def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
     return bundle
 
 
+def release_networks() -> None:
+    """Give the runtime's memory back. The next slab loads its network again, in a twentieth of a second."""
+    _session.cache_clear()
+    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory until asked
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @lru_cache(maxsize=2)
 def _session(bundle: Bundle) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it would keep a plan and a buffer for every size of slice
     graph = bundle.member(GRAPH)
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -14,7 +14,6 @@ from zarr.codecs import BloscCodec
 from pandfog import slab_store
 from pandfog.arrays import Bytes, Hounsfield
 from pandfog.errors import StoreError
-from pandfog.files import flush
 from pandfog.grid import Grid
 from pandfog.pipeline import prepare
 from pandfog.preprocess import Preprocessing
@@ -43,7 +42,8 @@ class ScanStore:
 
     @classmethod
     def write(cls, folder: Path, volume: Volume, settings: Preprocessing) -> Self:
-        """Store a volume and its slabs, decoding each plane once. All is on the disk when this returns."""
+        """Store a volume and its slabs, decoding each plane once. Nothing is flushed: what a power cut ruins is found
+        out when read, and the gateway keeps the scan as it came."""
         store = cls(folder)
         prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), settings)
         slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
@@ -56,8 +56,6 @@ class ScanStore:
             slab_bytes=max((folder / key).stat().st_size for key in keys),
         )
         zarr.open_group(folder, mode="a").update_attributes(contents.model_dump(mode="json"))
-        for path in (*folder.rglob("*"), folder, folder.parent):
-            flush(path)
         return store
 
     @cached_property

@@ -86,7 +86,9 @@ def view(status: Status, *, delivery: bool = False) -> RenderableType:
     ]
     jobs = status.jobs
     if delivery or any(job.state not in ENDED for job in jobs):  # a screen may show only the first few
-        jobs = sorted(jobs[::-1], key=lambda job: (job.state != "computing", job.delivered and job.state != "failed"))
+        jobs = sorted(
+            jobs, key=lambda job: (job.state == "computing", not job.delivered, job.received_at), reverse=True
+        )
     rows = [_row(job, delivery) for job in jobs]
     reasons = [(job.scan, job.delivery_error or job.error or job.reason) for job in jobs]
     lines = [Text(one_line(f"{scan}: {why}")) for scan, why in reasons if why]

@@ -1,13 +1,11 @@
 """The list of commands, and how a refusal is shown."""
 
-import atexit
-import gc
-import os
 import sys
 from typing import Annotated
 
 import typer
 
+from pandfog.cores import tune_interpreter
 from pandfog.errors import PandfogError
 from pandfog_cli import fleet, measuring, models, trial
 
@@ -37,10 +35,7 @@ def pandfog(
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin while numpy loads
-    # Start-up makes many objects and no garbage, and collecting at exit frees what the system is about to.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    tune_interpreter()
     try:
         app(prog_name="pandfog")
     except PandfogError as error:

@@ -27,7 +27,6 @@ def segment(
     from pandfog_cli.outcomes import Destination
     from pandfog_cli.progress import progress
 
-    sys.setswitchinterval(0.0005)  # the network's threads need the interpreter lock briefly, and must not wait for it
     bundle = load_bundle(model)
     with Destination(scans, out, deidentify=deidentify) as destination, progress("scan", len(scans)) as show:
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):

@@ -11,7 +11,7 @@ import numpy as np
 from pandfog.bundle import Bundle, load_bundle
 from pandfog.cores import available_cores
 from pandfog.fog.messages import Assign, Heartbeat, ToAgent
-from pandfog.inference import infer_slab, proven_bundle
+from pandfog.inference import infer_slab, proven_bundle, release_networks
 from pandfog.slab import Slab
 from pandfog.slab_store import SlabResult, label_slab
 from pandfog_edge import lan_client
@@ -21,6 +21,7 @@ from pandfog_edge.loops import Loop
 from pandfog_edge.telemetry import log, log_error
 
 UNREACHABLE_S = 30.0
+IDLE_AFTER_S = 10.0
 SPEED_WEIGHT = 0.25
 SPEED_DRIFT = 1.3
 """The broker hears at once of a speed that has changed by this factor."""
@@ -33,8 +34,11 @@ class Worker:
         self._speed = self._reported_speed = self._measure_speed()
         self._queue: dict[tuple[str, int], Assign] = {}
         self._unreachable_until: dict[str, float] = {}
-        self._lock = Lock()
-        self._heart, self._hands = Loop(self._beat, link.settings.heartbeat_s, drains=False), Loop(self.work, 60)
+        self._lock, self._worked_at = Lock(), -IDLE_AFTER_S
+        self._heart, self._hands = (
+            Loop(self._beat, link.settings.heartbeat_s, drains=False),
+            Loop(self.work, IDLE_AFTER_S),
+        )
         self.loops = [self._heart, self._hands]
         link.listeners.append(self.hear)
 
@@ -48,6 +52,8 @@ class Worker:
         """One slab, so that an urgent job waits for no more than that."""
         with self._lock:
             if not self._queue:
+                if monotonic() - self._worked_at >= IDLE_AFTER_S:
+                    release_networks()
                 return False
             key = min(self._queue, key=lambda key: (self._queue[key].rank, key))
             assign, slab = self._queue.pop(key), key[1]
@@ -61,6 +67,7 @@ class Worker:
                 self._queue = {k: a for k, a in self._queue.items() if a.gateway_boot != assign.gateway_boot}
                 self._unreachable_until[assign.gateway_boot] = monotonic() + UNREACHABLE_S
             self._heart.wake()
+        self._worked_at = monotonic()
         return True
 
     def leave(self) -> None:

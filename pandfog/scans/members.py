@@ -1,6 +1,7 @@
 """The files of an export, be it a folder, a zip, a DICOMDIR's file set or one file. Nothing is unpacked to disk."""
 
 import hashlib
+import io
 import os
 import threading
 import zipfile
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from pandfog.errors import DamagedScanError, NotAScanError, ScanTooLargeError
 
@@ -98,7 +99,8 @@ class _Archives(threading.local):
         self.archive = zipfile.ZipFile(path)
 
     def open(self, info: zipfile.ZipInfo) -> IO[bytes]:
-        return self.archive.open(info)
+        member: Any = self.archive.open(info)
+        return io.BufferedReader(member)  # headers are read a few bytes at a time, which is slow in a zip
 
 
 def _zip_members(path: Path) -> list[Member]:

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from pandfog.cores import tune_interpreter
 from pandfog.fog.settings import load_settings
 from pandfog_edge.agent import serve
 
 
 def run(settings: str) -> None:
+    tune_interpreter()
     serve(load_settings(Path(settings)))
