@@ -17,6 +17,8 @@ from pandfog.results.report import GRADE_CUTS_PERCENT, Lungs, Severity
 ADULT_YEARS = 18
 PLAUSIBLE_ML = (1200, 10_000)
 SMALLEST_RATIO = 0.5
+USUAL_LEFT_TO_RIGHT = (0.72, 1.05)
+"""Grade 0 is the costliest to get wrong, so it needs lungs whose sizes leave no room for a missed lobe."""
 CUT_END_SHARE = 0.25
 """A lung is cut off where an end slice holds this share of its widest cross-section."""
 EXPOSED_SHARE = 0.05
@@ -71,7 +73,13 @@ def assess(
     if reasons:
         return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
     worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
-    return Severity(ct_grade=bisect_right(GRADE_CUTS_PERCENT, worst_percent), withheld=None), warnings
+    grade, left_to_right = bisect_right(GRADE_CUTS_PERCENT, worst_percent), lungs.left.volume_ml / lungs.right.volume_ml
+    if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:
+        reason = (
+            f"The left lung measures {left_to_right:.0%} of the right: an airless lobe may lie outside the outline."
+        )
+        return Severity(ct_grade=None, withheld=reason), warnings
+    return Severity(ct_grade=grade, withheld=None), warnings
 
 
 def _implausible(lungs: Lungs) -> list[str]:

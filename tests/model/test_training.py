@@ -52,7 +52,7 @@ def test_an_exported_run_matches_flax_at_any_size_and_has_learnt(run_folder, man
 def test_the_shipped_graph_matches_the_flax_weights_beside_it_and_every_site_starts_from_them():
     bundle = load_bundle()
     recipe = Recipe(**bundle.manifest.provenance["recipe"])
-    assert recipe == load_recipe("compact")
+    assert recipe == load_recipe("compact-finish")
     learner = Run(recipe=recipe, patients_by_site={"new/site": 1}, data_sha256="", started_from=None).new_learner()
     start_from(bundle, learner, recipe)
     assert_graph_matches(network := learner.network(), bundle, [(96, 160)])

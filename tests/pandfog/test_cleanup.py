@@ -58,3 +58,13 @@ def test_the_grade_goes_by_the_worse_lung(worse, grade):
     severity, _ = assess(Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)), labels, GRID, 0, None)
     assert severity.ct_grade == grade
     assert "normal" not in severity.headline
+
+
+@pytest.mark.parametrize(("left_ml", "grade"), [(1300, None), (1750, 0), (2300, None)])
+def test_grade_0_needs_lungs_of_the_usual_proportions(left_ml, grade):
+    right, left = (
+        LungFigures(volume_ml=ml, ground_glass_ml=0, consolidation_ml=0, involved_percent=0) for ml in (2000, left_ml)
+    )
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[5] = Tissue.CLEAR
+    assert assess(Lungs(right=right, left=left, total=right), labels, GRID, 0, None)[0].ct_grade == grade
