@@ -29,7 +29,7 @@ UPLINK_BYTES_PER_S, HOP_S, HOUR_S, HEARTBEAT_S = 10e6 / 8, 0.05, 3600, 30
 SITE = Site("clinic", SitePolicy(), CloudSpeed())
 ADDRESS = Address(host="gateway", port=1, fingerprint="0" * 64)
 SEEDS = range(5)
-# USD, us-east-1 list prices as of January 2025: a FIFO and a standard SQS request, a Lambda request, an arm64
+# USD, us-east-1 list prices as known in 2025: a FIFO and a standard SQS request, a Lambda request, an arm64
 # GB-second, and an on-demand DynamoDB read and write unit.
 FIFO, SQS, INVOCATION, GB_S, READ, WRITE = 0.5e-6, 0.4e-6, 0.2e-6, 13.3334e-6, 0.125e-6, 0.625e-6
 
