@@ -111,7 +111,7 @@ def test_a_sites_step_moves_its_own_parts_and_no_other_sites(manifest, recipe, r
 def test_a_missing_label_gives_no_gradient(loss):
     rng = np.random.default_rng(0)
     logits, known = rng.normal(size=(2, 32, 32, 3)).astype("f4"), (rng.random((2, 32, 32, 3)) > 0.5).astype(float)
-    targets = (rng.random(logits.shape) > 0.5).astype(float)
+    targets = (rng.random(logits.shape) > 0.5).astype("f4")
     gradient = np.asarray(jax.grad(loss)(logits, targets, known))
     assert not gradient[known == 0].any()
     assert gradient[known == 1].all()
