@@ -81,6 +81,11 @@ class TrainingError(PandfogError):
     """Training can't start or go on."""
 
 
+def explained(error: Exception) -> PandfogError:
+    """Any error as one with a cause and a fix."""
+    return error if isinstance(error, PandfogError) else InternalError(error)
+
+
 def one_line(text: str) -> str:
     """Replace line breaks and control codes, which file names and DICOM tags may hold."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())

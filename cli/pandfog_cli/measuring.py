@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pandfog.errors import BundleError, InternalError, OutputError, PandfogError, one_line
+from pandfog.errors import BundleError, OutputError, PandfogError, explained, one_line
 from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def segment(
             except (OutputError, BundleError):  # the next scan would fare no better
                 raise
             except Exception as caught:
-                error = caught if isinstance(caught, PandfogError) else InternalError(caught)
+                error = explained(caught)
                 reason = f"Refused: {type(error).__doc__}" if deidentify else str(error)  # causes quote file names
                 destination.record(index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error))
                 _file_refusal(scan, folder, error, reason, deidentify)

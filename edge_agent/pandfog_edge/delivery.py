@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from time import time
 
-from pandfog.errors import InternalError, PandfogError
+from pandfog.errors import explained
 from pandfog.files import write_whole
 from pandfog.results.folder import copy_result, folder_name
 from pandfog_edge.data_folder import DataFolder
@@ -32,8 +32,7 @@ class Courier:
                 except Exception as error:
                     log_error("delivery failed", error, job=job.id)
                     self._retries.postpone(job.id)
-                    cause = error if isinstance(error, PandfogError) else InternalError(error)
-                    self._data.journal.update(job.id, delivery_error=str(cause))
+                    self._data.journal.update(job.id, delivery_error=str(explained(error)))
 
     def remove_old(self) -> None:
         """A failed job's scan is kept for good: it may be the only copy, and has had no answer."""

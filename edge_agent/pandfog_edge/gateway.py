@@ -7,7 +7,7 @@ from functools import partial
 from threading import RLock
 from time import monotonic, time
 
-from pandfog.errors import FogError, InternalError, OutputError, PandfogError, ScanError, StoreError, UnreadableError
+from pandfog.errors import FogError, OutputError, ScanError, StoreError, UnreadableError, explained
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
 from pandfog.slab import SLAB_SLICES
@@ -182,7 +182,7 @@ class Gateway:
     def _refuse(self, job: Job, error: Exception) -> None:
         log_error("job not analysed", error, job=job.id)
         path = JobFiles(self.data, job).input
-        cause = str(error if isinstance(error, PandfogError) else InternalError(error)).replace(str(path), job.name)
+        cause = str(explained(error)).replace(str(path), job.name)
         save_refusal(self.data.result(job.id), cause, study_of(path, error))
         self._end(job, "refused" if isinstance(error, ScanError) else "failed", cause)
 

@@ -1,21 +1,19 @@
 """A segmentation's per-frame sequences, encoded directly.
 
-There are thousands of small nested items, most of them repeats. As pydicom data sets they take several times as long
-to build and write as the network takes to run on their slices.
+There are thousands of small nested items, most of them repeats. Built and written as pydicom data sets, they take
+longer than all the rest of the object.
 """
 
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from pydicom import config
-from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import DataElement, RawDataElement
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_data_element
 from pydicom.tag import ItemTag, Tag
 
-from pandfog.results.dicom_study import decimals
+from pandfog.results.dicom_study import decimals, unchecked
 from pandfog.source import PlaneReference
 
 
@@ -69,7 +67,7 @@ def _sequence(keyword: str, item: bytes) -> bytes:
 
 
 def _element(keyword: str, value: object) -> bytes:
-    return _encoded(DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE))
+    return _encoded(unchecked(keyword, value))
 
 
 def _encoded(element: DataElement | RawDataElement) -> bytes:

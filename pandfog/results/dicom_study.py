@@ -88,8 +88,12 @@ class Study:
 
 
 def put(dataset: Dataset, keyword: str, value: str) -> None:
-    """Set a value that comes from the source, unchecked."""
-    dataset.add(DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE))
+    dataset.add(unchecked(keyword, value))
+
+
+def unchecked(keyword: str, value: object) -> DataElement:
+    """For a value that comes from the source, which may bend the standard."""
+    return DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE)
 
 
 def decimals(*values: float) -> list[str]:
