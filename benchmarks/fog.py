@@ -9,7 +9,6 @@ standard deviation of that. Execution: from the first offer to the result. Bytes
 import argparse
 import json
 import os
-import socket
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -23,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pandfog
 from exports import COVID_CHEST
+from pandfog.children import free_port
 from pandfog.cores import available_cores
 from pandfog.fog.messages import Address, Heartbeat, Offer, OfferedJob
 from pandfog.fog.policy import CloudSpeed, SitePolicy
@@ -36,11 +36,6 @@ from pandfog_infra.loopback.stack import TABLE, LoopbackStack
 
 SET_UPS = {"lone gateway": None, "one worker": 1, "two workers": 2, "cloud": 0}
 TARGET_MS, TARGET_RATIO, TARGET_MB = 20, 1.2, 150
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def moved_bytes(port):

@@ -6,15 +6,22 @@ from typing import TYPE_CHECKING
 from pandfog.errors import PandfogError
 
 if TYPE_CHECKING:
+    from pandfog.classifier import classify
     from pandfog.pipeline import segment
     from pandfog.results.result import Result
     from pandfog.scans import read_scan
     from pandfog.volume import Volume
 
-__all__ = ["PandfogError", "Result", "Volume", "read_scan", "segment"]
+__all__ = ["PandfogError", "Result", "Volume", "classify", "read_scan", "segment"]
 
 # Loaded on first use, so that the broker and `pandfog --help` import no imaging code.
-_HOMES = {"segment": "pipeline", "Result": "results.result", "read_scan": "scans", "Volume": "volume"}
+_HOMES = {
+    "classify": "classifier",
+    "segment": "pipeline",
+    "Result": "results.result",
+    "read_scan": "scans",
+    "Volume": "volume",
+}
 
 
 def __getattr__(name: str) -> object:

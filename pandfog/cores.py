@@ -1,11 +1,15 @@
-"""Threads. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
+"""Threads and memory. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
 
 import atexit
+import ctypes
 import gc
 import os
+import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 _limit: int | None = None
 
@@ -21,6 +25,18 @@ def tune_interpreter() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin while numpy loads
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+
+
+def keep_freed_memory() -> None:
+    """glibc unmaps each large array that is freed, and faults the next one in: a sixth of a training step's time."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(*option)
+
+
+def give_memory_back() -> None:
+    if platform.libc_ver()[0] == "glibc":  # which keeps what small arrays had until asked
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_cores() -> int:

@@ -1,10 +1,9 @@
 """Running a bundle's network on ONNX Runtime."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
 
@@ -12,8 +11,8 @@ import numpy as np
 import onnxruntime
 
 from pandfog.arrays import Bytes, Floats
-from pandfog.bundle import GRAPH, INPUT, Bundle, load_bundle
-from pandfog.cores import thread_pool
+from pandfog.bundle import GRAPH, INPUT, Archive, Bundle, load_bundle
+from pandfog.cores import give_memory_back, thread_pool
 from pandfog.errors import BundleError
 from pandfog.labels import Output, Tissue
 from pandfog.preprocess import network_input
@@ -52,8 +51,8 @@ def _hear_neighbours(logits: list[Floats]) -> None:
         plane[Output.LESION] = middle + NEIGHBOUR_WEIGHT * (below + above)
 
 
-def run_network(image: Floats, bundle: Bundle) -> Floats:
-    """Logits for one image, both with channels first."""
+def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
+    """Logits for one image. A CT model takes and gives channels first."""
     logits: Floats = _session(bundle).run(None, {INPUT: image[None]})[0][0]
     return logits
 
@@ -93,12 +92,11 @@ def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
 def release_networks() -> None:
     """Give the runtime's memory back. The next slab loads its network again, in a twentieth of a second."""
     _session.cache_clear()
-    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory until asked
-        ctypes.CDLL(None).malloc_trim(0)
+    give_memory_back()
 
 
 @lru_cache(maxsize=2)
-def _session(bundle: Bundle) -> onnxruntime.InferenceSession:
+def _session(bundle: Archive[Any]) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 import pandfog
 from exports import write_nifti, write_series
 from pandfog.phantom import chest_phantom
-from pandfog_infra.loopback.processes import offline_environment
+from pandfog_infra.loopback.environment import offline_environment
 from support import shared
 
 pytest_plugins = ["labelled"]
@@ -18,6 +19,14 @@ for _name in [name for name in os.environ if name.startswith("AWS_") and name no
     del os.environ[_name]
 del os.environ["NO_PROXY"]
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+def pytest_configure(config):
+    """All processes of a run share what JAX has compiled."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -2,11 +2,21 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from exports import write_nifti
+from pandfog.classifier import CLASSES
 from pandfog.phantom import chest_phantom
 from pandfog_model.recipe import Recipe, load_recipe
 
+XRAY_CHANGES = (
+    "network.side=16",
+    "training.steps=60",
+    "training.batch=8",
+    "training.optimizer=adam",
+    "training.weight_decay=0",
+    "training.learning_rate=5e-4",
+)
 HEADER = "site,patient,split,image,lesion,lung"
 ROWS = (
     "north,p0,train,0.nii,0-lesion.nii,0-lung.nii",
@@ -38,3 +48,23 @@ def recipe():
     values["network"]["widths"] = (8, 8)
     values["training"] |= {"steps": 120, "batch": 4, "crop": 48, "learning_rate": 0.02, "site_share": (0.4, 0)}
     return Recipe(**values)
+
+
+@pytest.fixture(scope="session")
+def xray_manifest(tmp_path_factory):
+    """Ninety noisy pictures whose class is the direction of their stripes, or having none."""
+    folder, rng = tmp_path_factory.mktemp("radiographs"), np.random.default_rng(0)
+    stripes = np.indices((32, 32)) // 4 % 2
+    lines = ["image,label,source,patient,split"]
+    for index in range(90):
+        pattern = (0 * stripes[0], *stripes)[index % 3]
+        Image.fromarray((rng.integers(60, size=(32, 32)) + 150 * pattern).astype("u1")).save(folder / f"{index}.png")
+        source = "cohen" if index % 3 == 2 else "nih"
+        lines.append(f"{index}.png,{CLASSES[index % 3]},{source},Miller-{index},{'train' if index < 75 else 'test'}")
+    (folder / "manifest.csv").write_text("\n".join(lines))
+    return folder / "manifest.csv"
+
+
+@pytest.fixture(scope="session")
+def xray_recipe():
+    return load_recipe("squeezenet", XRAY_CHANGES)

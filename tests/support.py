@@ -3,7 +3,6 @@
 import gzip
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from time import monotonic, sleep
@@ -48,11 +47,6 @@ def eventually(found, timeout_s=90):
         assert monotonic() < deadline, "timed out"
         sleep(0.05)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def saved_masks(folder):

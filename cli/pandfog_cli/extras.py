@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from pandfog.cores import keep_freed_memory
 from pandfog.errors import SettingsError
 
 
 @contextmanager
 def extra(name: str, *in_children: str) -> Iterator[None]:
     """`in_children` are modules that only the command's other processes import."""
+    if name in ("train", "federated"):
+        keep_freed_memory()  # before JAX starts its threads
     try:
         for module in in_children:
             if not find_spec(module):

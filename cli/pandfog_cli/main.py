@@ -7,17 +7,18 @@ import typer
 
 from pandfog.cores import tune_interpreter
 from pandfog.errors import PandfogError
-from pandfog_cli import cloud, fleet, measuring, models, scoring, trial
+from pandfog_cli import classifying, cloud, federating, fleet, measuring, models, scoring, trial
 
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 for command in (
     *(measuring.segment, measuring.compare, trial.demo, trial.up),
     *(fleet.agent, fleet.submit, fleet.status, fleet.doctor, fleet.access),
-    *(models.manifest, models.train, scoring.evaluate, models.export),
+    *(models.manifest, models.train, models.tune, scoring.evaluate, models.export, classifying.classify),
     *(cloud.enroll, cloud.revoke, cloud.publish),
 ):
     app.command()(command)
+app.add_typer(federating.federate, name="federate")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,18 +1,46 @@
 """Commands that make and bundle a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pandfog.errors import SettingsError
 from pandfog.fog import DEFAULT_FLEET
 from pandfog_cli.extras import extra
-from pandfog_cli.options import Fleet, Manifest, Region
+from pandfog_cli.options import (
+    NO_LICENCE,
+    Changes,
+    Fleet,
+    Licence,
+    Manifest,
+    RecipeName,
+    Region,
+    RunFolder,
+    Start,
+    Steps,
+)
 from pandfog_cli.progress import progress
 
-Licence = Annotated[str, typer.Option(help="The weights' licence, which follows from their data's.")]
-NO_LICENCE = "unspecified"
+if TYPE_CHECKING:
+    from pandfog.bundle import Bundle
+    from pandfog.classifier import Classifier
+    from pandfog_model.recipe import AnyRecipe
+
+
+def chosen_recipe(
+    name: str | None, steps: int | None, changes: list[str] | None, start: str | None, manifest: Path | None
+) -> "tuple[AnyRecipe, Bundle | Classifier | None]":
+    """The recipe that the options describe, and the starting model."""
+    from pandfog.classifier import Classifier, load_either
+    from pandfog_model.recipe import load_recipe
+    from pandfog_model.xray.manifest import lists_radiographs
+
+    first = load_either(start) if start else None
+    if isinstance(first, Classifier) or (manifest and lists_radiographs(manifest)):
+        name = name or "squeezenet"
+    changes = [*(changes or ()), *([f"training.steps={steps}"] if steps else ())]
+    return load_recipe(name or ("fine-tune" if first else "compact"), changes, first), first
 
 
 def manifest(
@@ -29,7 +57,7 @@ def manifest(
 
     from pandfog_cli.tables import print_table
     from pandfog_model.datasets.gather import MANIFEST, find_cases, gather
-    from pandfog_model.manifest import SPLITS
+    from pandfog_model.records import SPLITS
 
     cases = find_cases(folders)
     with progress("scan", len(cases)) as show:
@@ -43,15 +71,11 @@ def manifest(
 
 def train(
     manifest: Manifest,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The run's folder. A run found there is resumed.")],
-    recipe: Annotated[
-        str | None, typer.Option(help="A built-in recipe's name, or a TOML file: compact, or with --from, fine-tune.")
-    ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="In place of the recipe's number of steps.")] = None,
-    changes: Annotated[
-        list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the recipe's value.")
-    ] = None,
-    start: Annotated[str | None, typer.Option("--from", help="Start from this bundle, or from 'shipped'.")] = None,
+    out: RunFolder,
+    recipe: RecipeName = None,
+    steps: Steps = None,
+    changes: Changes = None,
+    start: Start = None,
     teacher: Annotated[str | None, typer.Option(help="Distil this bundle, or 'shipped'. By default, --from.")] = None,
     coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
     processes: Annotated[int, typer.Option(min=1, help="How many train together.")] = 1,
@@ -67,18 +91,20 @@ def train(
     from statistics import fmean
 
     from pandfog.bundle import load_bundle
+    from pandfog.classifier import Classifier
     from pandfog.results.folder import require_writable
-    from pandfog_model.recipe import load_recipe
+    from pandfog_model.recipe import Recipe
 
     if process >= processes or (processes > 1) != bool(coordinator) or (cloud and coordinator):
         raise SettingsError(
             "These options don't describe a set of processes",
             "Give each the same --coordinator and --processes, and its own --process, from 0. --cloud takes none.",
         )
-    first, teaching = (load_bundle(name) if name else None for name in (start, teacher))
-    changes = [*(changes or ()), *([f"training.steps={steps}"] if steps else ())]
-    chosen = load_recipe(recipe or ("fine-tune" if first else "compact"), changes, first)
-    if cloud:
+    chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
+    teaching = load_bundle(teacher) if teacher else None
+    if not isinstance(chosen, Recipe) and (cloud or teacher):
+        raise SettingsError("--cloud and --teacher are for CT", "Leave them out for X-rays.")
+    if cloud and isinstance(chosen, Recipe) and not isinstance(first, Classifier):
         import boto3
 
         from pandfog_infra.account import aws_errors
@@ -106,6 +132,28 @@ def train(
 
         run = train(manifest, chosen, out, start=first, teacher=teaching, on_step=on_step)
     print(f"Trained for {run.step} steps. Next: pandfog export {out} -o model.zip")
+
+
+def tune(
+    manifest: Manifest,
+    recipe: RecipeName = None,
+    steps: Steps = None,
+    changes: Changes = None,
+    start: Start = None,
+    trials: Annotated[int, typer.Option(min=2, help="How many runs to spend.")] = 24,
+    at_random: Annotated[bool, typer.Option("--random", help="Search at random, not by glowworm swarm.")] = False,
+) -> None:
+    """Search for hyperparameters, scored on the val split, or else on a fifth of the train patients."""
+    chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
+    with extra("train"):
+        from pandfog_model.tuning import Trial, tune
+
+    def described(trial: Trial) -> str:
+        return f"loss {trial.loss:.3f}: " + " ".join(f"--set training.{k}={v}" for k, v in trial.settings.items())
+
+    options: dict[str, Any] = {"trials": trials, "start": first, "at_random": at_random}
+    done = tune(manifest, chosen, on_trial=lambda trial: print(described(trial), flush=True), **options)
+    print(f"The best has {described(min(done, key=lambda trial: trial.loss))}")
 
 
 def export(

@@ -9,7 +9,21 @@ Out = Annotated[Path, typer.Option("--out", "-o", help="The folder for results."
 Model = Annotated[Path | None, typer.Option(help="A model bundle, in place of the shipped one.", readable=False)]
 Series = Annotated[str | None, typer.Option(help="The DICOM series to use, by its number or UID.")]
 Settings = Annotated[Path, typer.Option("--settings", "-s", envvar="PANDFOG_SETTINGS", help="The box's settings file.")]
-Manifest = Annotated[Path, typer.Argument(help="CSV with the columns site, patient, split, image, lesion, lung.")]
+Manifest = Annotated[Path, typer.Argument(help="A CSV of labelled CT scans or X-rays; see docs/training.md.")]
+RunFolder = Annotated[Path, typer.Option("--out", "-o", help="The run's folder. A run found there is resumed.")]
+RecipeName = Annotated[
+    str | None,
+    typer.Option(
+        help="A built-in recipe, or a TOML file. By default compact; fine-tune with --from; squeezenet for X-rays."
+    ),
+]
+Steps = Annotated[int | None, typer.Option(min=1, help="In place of the recipe's number of steps.")]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the recipe's value.")
+]
+Start = Annotated[str | None, typer.Option("--from", help="Start from this bundle, or from 'shipped'.")]
+Licence = Annotated[str, typer.Option(help="The weights' licence, which follows from their data's.")]
+NO_LICENCE = "unspecified"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fleet = Annotated[str, typer.Option(help="The fleet, as in cdk.json.")]
 Region = Annotated[str | None, typer.Option(envvar="AWS_REGION", help="The AWS region; else your profile's.")]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pandfog.errors import OutputError
+from pandfog.errors import OutputError, SettingsError
 from pandfog_cli.options import Json, Manifest, Model
 from pandfog_cli.progress import progress
 
@@ -31,7 +31,7 @@ def evaluate(
     page: Annotated[Path | None, typer.Option(help="Write an HTML page of the worst cases here.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a bundle per scan and per site, with 95 % intervals."""
+    """Score a bundle: on CT per scan and per site, with 95 % intervals; on X-rays per class."""
     import json
     from dataclasses import asdict
 
@@ -41,8 +41,16 @@ def evaluate(
     from pandfog_model.evaluation.page import worst_cases
     from pandfog_model.evaluation.scores import Score, score
     from pandfog_model.evaluation.summary import compare, summarise
-    from pandfog_model.manifest import read_manifest, rows_of
+    from pandfog_model.manifest import read_manifest
+    from pandfog_model.records import rows_of
+    from pandfog_model.xray.manifest import lists_radiographs
 
+    if lists_radiographs(manifest):
+        if against or page or not model:
+            raise SettingsError(
+                "X-rays need --model, and take neither --against nor --page", "No X-ray model is shipped."
+            )
+        return _evaluate_classifier(manifest, model, split.lower(), as_json)
     bundles = [load_bundle(model), *([load_bundle(against)] if against else ())]
     rows = rows_of(split.lower(), read_manifest(manifest), manifest)
     if page:
@@ -83,3 +91,28 @@ def evaluate(
             page.write_text(worst_cases(scores, summaries, bundles[0]), "utf-8")
         except OSError as error:
             raise OutputError(f"{page} can't be written ({error.strerror})", "Name another file.") from error
+    return None
+
+
+def _evaluate_classifier(manifest: Path, model: Path, split: str, as_json: bool) -> None:
+    import json
+    from dataclasses import asdict
+
+    from pandfog.classifier import CLASSES, Classifier
+    from pandfog_cli.tables import print_table
+    from pandfog_model.records import rows_of
+    from pandfog_model.xray.manifest import read_radiographs
+    from pandfog_model.xray.scores import score_classifier
+
+    classifier, rows = Classifier.load(model), read_radiographs(manifest)
+    scores = score_classifier(rows_of(split, rows, manifest), classifier, [row for row in rows if row.split == "train"])
+    if as_json:
+        print(json.dumps({"model": classifier.sha256, "split": split} | asdict(scores), indent=2))
+        return
+    print_table([{"class": label} | measures for label, measures in scores.per_class.items()])
+    answered = [{f"called {name}": count for name, count in zip(CLASSES, row, strict=True)} for row in scores.confusion]
+    print_table([{"labelled": label} | counts for label, counts in zip(CLASSES, answered, strict=True)])
+    print(
+        f"Accuracy {scores.accuracy:.1f} % on {scores.images} images. "
+        f"The source alone scores {scores.source_alone:.1f} %."
+    )

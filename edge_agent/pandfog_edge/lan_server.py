@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from secrets import compare_digest
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives import serialization
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -16,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from pandfog.certificates import self_signed
 from pandfog.errors import StoreError
 from pandfog.files import write_whole
 from pandfog_edge.board import Progress
@@ -80,13 +79,6 @@ class LanServer(HttpServer):
 def _identity(folder: Path) -> Path:
     """A key and a self-signed certificate, made once. Workers pin its hash, so its name and dates mean nothing."""
     if not (path := folder / "gateway.pem").exists():
-        key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=pandfog-gateway")
-        now = datetime.now(UTC)
-        builder = x509.CertificateBuilder(
-            name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(days=7300)
-        )
-        pem = serialization.Encoding.PEM
-        secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         folder.mkdir(mode=0o700, exist_ok=True)
-        write_whole(path, builder.sign(key, hashes.SHA256()).public_bytes(pem) + secret)
+        write_whole(path, b"".join(self_signed("pandfog-gateway")))
     return path

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pandfog.arrays import Floats
 from pandfog.cores import thread_pool
@@ -29,13 +30,17 @@ class Batch(NamedTuple):
     known: Floats
 
 
+def scan_weights(scans: Sequence[TrainingScan]) -> NDArray[np.float64]:
+    return np.array([len(scan.masks) ** SLICE_COUNT_POWER * (1 if scan.has_lesion else 0.5) for scan in scans])
+
+
 class Sampler:
     """An example depends on the seed, the step and its place alone: not on a resume, nor on who draws it."""
 
     def __init__(self, scans: Sequence[TrainingScan], recipe: Recipe) -> None:
         self.sites = sorted({scan.site for scan in scans})
         self._scans, self._recipe = scans, recipe
-        self._weights = np.array([len(s.masks) ** SLICE_COUNT_POWER * (1 if s.has_lesion else 0.5) for s in scans])
+        self._weights = scan_weights(scans)
 
     def draw(self, step: int, places: range | None = None) -> dict[str | None, Batch]:
         """A step's batches by site, or one of all sites pooled, under None. `places` picks a part of each."""

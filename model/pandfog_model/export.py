@@ -5,18 +5,25 @@ from typing import Any
 
 import jax
 import numpy as np
+import onnx
 from flax import nnx
 
-from pandfog.bundle import GRAPH, KNOWN_ANSWER, WEIGHTS, Bundle, Manifest
+from pandfog import classifier
+from pandfog.bundle import GRAPH, KNOWN_ANSWER, WEIGHTS, Archive, Bundle, Manifest
+from pandfog.classifier import Classifier, ClassifierManifest
 from pandfog.inference import check_known_answer, decide
 from pandfog.phantom import chest_phantom
 from pandfog.pipeline import prepare
 from pandfog.preprocess import Preprocessing, network_input
+from pandfog.radiograph import network_image
 from pandfog.slab import Slab
 from pandfog.volume import Volume
 from pandfog_model.checkpoint import Run, pack
-from pandfog_model.graph import to_graph
+from pandfog_model.devices import replicated
+from pandfog_model.graph import classifier_graph, to_graph
 from pandfog_model.networks.multi_decoder import MultiDecoder
+from pandfog_model.networks.squeezenet import SqueezeNet
+from pandfog_model.recipe import ClassifierRecipe
 from pandfog_model.step import SHARED, Learner
 from pandfog_model.weights import pack_weights
 
@@ -24,23 +31,37 @@ OPACITY_SLICE = 7
 """Of the phantom's middle slab."""
 
 
-def export(run: Run, learner: Learner, *, licence: str) -> Bundle:
+def export(run: Run, learner: Learner, *, licence: str, remarks: dict[str, Any] | None = None) -> Archive[Any]:
     """Bundle the pooled path, and prove on the known answer that ONNX Runtime agrees with Flax."""
     # Round as `pack_weights` does, so that the graph and the Flax weights are one network.
     shared = learner.state[SHARED]
-    shared["parameters"] = jax.tree.map(lambda p: p.astype(np.float16).astype(np.float32), shared["parameters"])
-    network, settings = learner.network(), run.recipe.preprocessing
-    provenance = run.model_dump(mode="json", exclude={"format_version"}) | {"pandfog": version("pandfog")}
-    bundle = Bundle.pack(
-        Manifest(name=run.recipe.name, preprocessing=settings, licence=licence, provenance=provenance),
-        {
-            GRAPH: to_graph(network, settings).SerializeToString(),
-            KNOWN_ANSWER: pack(_known_answer(network, settings), compressed=True),
-            WEIGHTS: pack_weights(learner),
-        },
+    shared["parameters"] = replicated(
+        jax.tree.map(lambda p: np.asarray(p).astype(np.float16).astype(np.float32), shared["parameters"])
     )
-    check_known_answer(bundle)
+    network, recipe = learner.network(), run.recipe
+    provenance = run.model_dump(mode="json", exclude={"format_version"}) | {"pandfog": version("pandfog")}
+    about: dict[str, Any] = {"name": recipe.name, "licence": licence, "provenance": provenance | (remarks or {})}
+
+    def members(graph: onnx.ModelProto, known_answer: dict[str, Any]) -> dict[str, bytes]:
+        answer = pack(known_answer, compressed=True)
+        return {GRAPH: graph.SerializeToString(), KNOWN_ANSWER: answer, WEIGHTS: pack_weights(learner)}
+
+    if isinstance(recipe, ClassifierRecipe):
+        side = recipe.network.side
+        parts = members(classifier_graph(network, side), _known_probabilities(network, side))
+        classifier.check_known_answer(packed := Classifier.pack(ClassifierManifest(side=side, **about), parts))
+        return packed
+    settings = recipe.preprocessing
+    parts = members(to_graph(network, settings), _known_answer(network, settings))
+    check_known_answer(bundle := Bundle.pack(Manifest(preprocessing=settings, **about), parts))
     return bundle
+
+
+def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
+    grey = np.random.default_rng(0).integers(256, size=(side, side), dtype=np.uint8)
+    with jax.default_matmul_precision("highest"):
+        logits = nnx.jit(SqueezeNet.__call__)(network, jax.numpy.asarray(network_image(grey)[None]))
+    return {"grey": grey, "probabilities": np.asarray(jax.nn.softmax(logits[0]))}
 
 
 def _known_answer(network: MultiDecoder, settings: Preprocessing) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pandfog.bundle import INPUT, OUTPUT
 from pandfog.preprocess import Preprocessing
 from pandfog_model.networks import efficientnet, layers
 from pandfog_model.networks.multi_decoder import MultiDecoder
+from pandfog_model.networks.squeezenet import SqueezeNet
 
 OPSET = 21
 ENLARGERS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
@@ -51,6 +52,13 @@ def to_graph(network: MultiDecoder, settings: Preprocessing) -> onnx.ModelProto:
         _, _, rows, columns = end.type.tensor_type.shape.dim
         rows.dim_param, columns.dim_param = "rows", "columns"
     onnx.checker.check_model(model)
+    return model
+
+
+def classifier_graph(network: SqueezeNet, side: int) -> onnx.ModelProto:
+    """One image in, (1, side, side, 1), and its logits out."""
+    shapes = [(1, side, side, 1)]
+    model: onnx.ModelProto = to_onnx(network.__call__, shapes, opset=OPSET, input_names=[INPUT], output_names=[OUTPUT])
     return model
 
 

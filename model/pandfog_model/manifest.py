@@ -1,24 +1,22 @@
 """A manifest lists labelled scans: `site, patient, split, image, lesion, lung`."""
 
-import csv
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from isal import igzip
 
 from pandfog.arrays import Bytes
-from pandfog.errors import ScanError, SettingsError
+from pandfog.errors import SettingsError
 from pandfog.scans import read_scan
 from pandfog.scans.nifti import read_nifti
 from pandfog.volume import Volume
+from pandfog_model.records import Entry, Record, read_records, require_one_split_each, write_records
 
 FILE_COLUMNS = ("image", "lesion", "lung")
 COLUMNS = ("site", "patient", "split", *FILE_COLUMNS)
-SPLITS = ("train", "val", "test")
 UNKNOWN_KIND = 3
 UNLABELLED = 255
 LESION_VALUES = (0, 1, 2, UNKNOWN_KIND)
@@ -48,33 +46,15 @@ class LabelledScan:
 
 
 @dataclass(frozen=True)
-class Row:
-    where: str
-    site: str
-    patient: str
-    split: str
-    image: Path
+class Row(Entry):
     lesion: Path | None
     lung: Path | None
-
-    @property
-    def person(self) -> tuple[str, str]:
-        return self.site.casefold(), self.patient.casefold()
 
     def load(self) -> LabelledScan:
         with self.named_in_errors():
             volume = read_scan(self.image)
             lesion, lung = self._mask(self.lesion, volume, LESION_VALUES), self._mask(self.lung, volume, LUNG_VALUES)
             return LabelledScan(volume, lesion, lung)
-
-    @contextmanager
-    def named_in_errors(self, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-        try:
-            yield
-        except but:
-            raise
-        except ScanError as error:
-            raise SettingsError(f"{self.where}: {error.cause}", error.fix) from error
 
     def _mask(self, path: Path | None, image: Volume, allowed: tuple[int, ...]) -> Bytes | None:
         if path is None:
@@ -89,64 +69,19 @@ class Row:
 
 
 def read_manifest(path: Path) -> list[Row]:
-    rows = [_row(path, line, cells) for line, cells in _records(path)]
-    first: dict[tuple[str, str], Row] = {}
-    for row in rows:
-        if (other := first.setdefault(row.person, row)).split != row.split:
-            raise SettingsError(
-                f"{row.where}: patient {row.patient} is in both {other.split} and {row.split}",
-                "Keep all scans of a patient in one split.",
-            )
+    rows = [_row(record) for record in read_records(path, COLUMNS)]
+    require_one_split_each(rows)
     return rows
 
 
-def rows_of(split: str, rows: list[Row], path: Path) -> list[Row]:
-    if chosen := [row for row in rows if row.split == split]:
-        return chosen
-    raise SettingsError(f"{path} has no rows in the split '{split}'", "Add some, or name another split.")
-
-
 def write_manifest(path: Path, records: Iterable[Mapping[str, str]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, COLUMNS)
-        writer.writeheader()
-        writer.writerows(records)
+    write_records(path, records, COLUMNS)
 
 
-def _records(path: Path) -> list[tuple[int, dict[str, str]]]:
-    if path.is_dir():
+def _row(record: Record) -> Row:
+    image, lesion, lung = map(record.file, FILE_COLUMNS)
+    if not (record["site"] and record["patient"] and image and (lesion or lung)):
         raise SettingsError(
-            f"{path} is a folder, not a manifest", "`pandfog manifest` makes one from a public collection."
+            f"{record.where}: a cell is empty", "Give a site, a patient, an image and at least one mask."
         )
-    fix = f"Save it as UTF-8 CSV with the columns {', '.join(COLUMNS)}."
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        # Spreadsheets separate by semicolon or tab in some locales, and may put a title above the header.
-        for delimiter in ",;\t":
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            table = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-            for index, (_, cells) in enumerate(table):
-                if set(COLUMNS) <= set(names := [cell.lower() for cell in cells]):
-                    return [(n, dict(zip(names, row, strict=False))) for n, row in table[index + 1 :] if any(row)]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise SettingsError(f"The manifest {path} can't be read ({error})", fix) from error
-    raise SettingsError(f"{path} has no header row with all of the manifest's columns", fix)
-
-
-def _row(manifest: Path, line: int, cells: dict[str, str]) -> Row:
-    where = f"{manifest}, line {line}"
-
-    def file(column: str) -> Path | None:
-        if not cells.get(column):
-            return None
-        if not (path := manifest.parent / PureWindowsPath(cells[column]).as_posix()).exists():
-            raise SettingsError(f"{where}: {path} does not exist", "Give paths relative to the manifest's folder.")
-        return path
-
-    site, patient, split = (cells.get(column, "") for column in COLUMNS[:3])
-    image, lesion, lung = map(file, FILE_COLUMNS)
-    if not (site and patient and image and (lesion or lung)):
-        raise SettingsError(f"{where}: a cell is empty", "Give a site, a patient, an image and at least one mask.")
-    if split.lower() not in SPLITS:
-        raise SettingsError(f"{where}: the split is '{split}'", f"Use one of {', '.join(SPLITS)}.")
-    return Row(where, site, patient, split.lower(), image, lesion, lung)
+    return Row(record.where, record["site"], record["patient"], record.split, image, lesion, lung)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from pandfog.bundle import Bundle
+from pandfog.bundle import Archive
 from pandfog.errors import SettingsError, first_problem
 from pandfog.preprocess import Preprocessing
 
@@ -32,17 +32,20 @@ class NetworkConfig(BaseModel, frozen=True, extra="forbid"):
         return 1 << (len(self.widths) if self.encoder == "compact" else 5)
 
 
-class TrainingConfig(BaseModel, frozen=True, extra="forbid"):
+class DescentConfig(BaseModel, frozen=True, extra="forbid"):
     """docs/training.md says what each does."""
 
     steps: PositiveInt
     batch: PositiveInt
-    crop: PositiveInt
     seed: NonNegativeInt = 0
-    optimizer: Literal["muon", "adam"] = "muon"
+    optimizer: Literal["muon", "adam", "sgd"] = "muon"
     learning_rate: PositiveFloat
     decay_share: Share = 0.7
     weight_decay: Share = 0.05
+
+
+class TrainingConfig(DescentConfig, frozen=True):
+    crop: PositiveInt
     loss: Literal["dice+entropy", "dice", "categorical"] = "dice+entropy"
     site_share: tuple[Share, Share] = (0, 0)
     sites_per_step: Literal["one", "all"] = "one"
@@ -54,8 +57,37 @@ class TrainingConfig(BaseModel, frozen=True, extra="forbid"):
     teacher_weight: Share = 0
 
 
-class Recipe(BaseModel, frozen=True, extra="forbid"):
+class ClassifierConfig(BaseModel, frozen=True, extra="forbid"):
+    encoder: Literal["squeezenet"]
+    side: int = Field(224, ge=16, le=1024, multiple_of=16)
+
+
+class ClassifierTraining(DescentConfig, frozen=True):
+    dropout: float = Field(0.2, ge=0, lt=1)
+    jitter: float = Field(1, ge=0, le=3)
+
+
+class _Recipe(BaseModel, frozen=True, extra="forbid"):
     name: str
+    training: DescentConfig
+
+    def trained(self, **changes: object) -> Self:
+        return self.model_copy(update={"training": self.training.model_copy(update=changes)})
+
+    def pooled(self) -> Self:
+        """With no site steps."""
+        return self
+
+
+class ClassifierRecipe(_Recipe, frozen=True):
+    network: ClassifierConfig
+    training: ClassifierTraining
+
+    def unaugmented(self) -> Self:
+        return self.trained(dropout=0, jitter=0, seed=0)
+
+
+class Recipe(_Recipe, frozen=True):
     preprocessing: Preprocessing
     network: NetworkConfig = NetworkConfig()
     training: TrainingConfig
@@ -73,11 +105,17 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("the compact encoder has no ImageNet weights")
         return self
 
-    def trained(self, **changes: object) -> Self:
-        return self.model_copy(update={"training": self.training.model_copy(update=changes)})
+    def unaugmented(self) -> Self:
+        return self.pooled().trained(augmentation="geometric", seed=0)
+
+    def pooled(self) -> Self:
+        return self.trained(site_share=(0, 0))
 
 
-def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Bundle | None = None) -> Recipe:
+AnyRecipe = Recipe | ClassifierRecipe
+
+
+def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[Any] | None = None) -> AnyRecipe:
     """Read a built-in recipe by its name, or a TOML file by its path.
 
     Each change is `table.key=value`. What the recipe leaves out of name, network and preprocessing is `start`'s.
@@ -89,23 +127,40 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Bundle | 
     except (OSError, ValueError) as error:
         raise SettingsError(f"Recipe {name_or_path} can't be read ({error})", fix) from error
     if start:
-        tables = recipe_of(start).model_dump(exclude={"training"}) | tables
+        theirs = recipe_of(start).model_dump(exclude={"training"})
+        if _is_classifier(tables) != _is_classifier(theirs):
+            raise SettingsError(
+                f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, one for X-rays",
+                "Leave --recipe out.",
+            )
+        tables = tables | theirs if _is_classifier(theirs) else theirs | tables  # squeezenet's side is only a default
     for change in changes:
         _apply(change, tables)
     try:
-        return Recipe.model_validate(tables)
+        return _validate(tables)
     except ValidationError as error:
-        fix = "docs/training.md lists the settings." if "preprocessing" in tables else "This recipe needs --from."
+        fix = "docs/training.md lists the settings." if "name" in tables else "This recipe needs --from."
         raise SettingsError(f"Recipe {name_or_path}: {first_problem(error)}", fix) from error
 
 
-def recipe_of(bundle: Bundle) -> Recipe:
+def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
     try:
-        return Recipe.model_validate(bundle.manifest.provenance.get("recipe"))
+        return _validate(bundle.manifest.provenance.get("recipe"))
     except ValidationError as error:
         raise SettingsError(
             f"The starting model's recipe can't be read ({first_problem(error)})", "Give one made by `pandfog export`."
         ) from error
+
+
+def _validate(tables: Any) -> AnyRecipe:
+    return (ClassifierRecipe if _is_classifier(tables) else Recipe).model_validate(tables)
+
+
+def _is_classifier(tables: object) -> bool:
+    match tables:
+        case {"network": {"encoder": "squeezenet"}}:
+            return True
+    return False
 
 
 def _apply(change: str, tables: dict[str, Any]) -> None:

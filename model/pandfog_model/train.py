@@ -1,28 +1,26 @@
 """The training loop."""
 
-import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import jax
 import numpy as np
 
-from pandfog.bundle import Bundle
+from pandfog.bundle import Archive, Bundle
 from pandfog.errors import TrainingError
 from pandfog.results.folder import require_writable
 from pandfog_model.checkpoint import CHECKPOINT, Run, load_checkpoint, save_checkpoint
 from pandfog_model.curves import Curves
-from pandfog_model.data import Sampler
-from pandfog_model.devices import own_examples, require_agreement, whole_batch
-from pandfog_model.manifest import read_manifest, rows_of
-from pandfog_model.recipe import Recipe
+from pandfog_model.devices import require_agreement, whole_batch
+from pandfog_model.examples import fingerprint, load_examples, patients_by_site, read_rows, training_batches
+from pandfog_model.manifest import Row
+from pandfog_model.recipe import AnyRecipe
+from pandfog_model.records import rows_of
 from pandfog_model.step import Learner
-from pandfog_model.training_scan import TrainingScan
 from pandfog_model.weights import start_from
 
 CHECKPOINT_EVERY_S = 60.0
@@ -30,10 +28,10 @@ CHECKPOINT_EVERY_S = 60.0
 
 def train(
     manifest: Path,
-    recipe: Recipe,
+    recipe: AnyRecipe,
     folder: Path,
     *,
-    start: Bundle | None = None,
+    start: Archive[Any] | None = None,
     teacher: Bundle | None = None,
     checkpoint_every_s: float = CHECKPOINT_EVERY_S,
     on_step: Callable[[int, float], None] = lambda step, loss: None,
@@ -45,30 +43,27 @@ def train(
     Several processes share one folder, and the first writes it.
     """
     require_writable(folder)
-    teacher, recipe = teacher or start, recipe.trained(batch=whole_batch(recipe.training.batch))
-    rows = read_manifest(manifest)
-    used = rows_of("train", rows, manifest)
+    teacher = teacher or (start if isinstance(start, Bundle) else None)
+    recipe = recipe.trained(batch=whole_batch(recipe.training.batch))
+    rows = read_rows(manifest, recipe)
+    used, held_out = rows_of("train", rows, manifest), [row for row in rows if row.split == "val"]
     for row in rows:
-        if row.split == "test":
+        if row.split == "test" and isinstance(row, Row):
             row.load()  # a bad row is better found before the training than after it
-    scans = [TrainingScan.load(row, recipe, teacher) for row in used]
-    held_out = [TrainingScan.load(row, recipe) for row in rows if row.split == "val"]
+    examples, validation = load_examples(used, recipe, teacher), load_examples(held_out, recipe) if held_out else None
     wanted = Run(
         recipe=recipe,
-        patients_by_site=Counter(site for site, _ in sorted({(row.site, row.patient) for row in used})),
-        data_sha256=_fingerprint(scans),
+        patients_by_site=patients_by_site(used),
+        data_sha256=fingerprint(examples),
         started_from=start.sha256 if start else None,
         teacher=teacher.sha256 if teacher else None,
     )
     run, learner = _begin(wanted, folder, start)
     require_agreement(run.model_dump_json())
-    sampler, places, saved_at = Sampler(scans, recipe), own_examples(recipe.training.batch), monotonic()
-    leads = jax.process_index() == 0
-    with ThreadPoolExecutor(1) as background, closing(Curves(folder, run.step, held_out, enabled=leads)) as curves:
-        upcoming = background.submit(sampler.draw, run.step, places)
-        for step in range(run.step + 1, recipe.training.steps + 1):
-            batches, upcoming = upcoming.result(), background.submit(sampler.draw, step, places)
-            loss = learner.step(step - 1, batches)
+    leads, saved_at = jax.process_index() == 0, monotonic()
+    with closing(Curves(folder, run.step, validation, enabled=leads)) as curves:
+        for done, batches in training_batches(examples, recipe, range(run.step, recipe.training.steps)):
+            step, loss = done + 1, learner.step(done, batches)
             due = leads and (step == recipe.training.steps or monotonic() - saved_at >= checkpoint_every_s)
             if not math.isfinite(loss) or (due and not _finite(learner)):
                 raise TrainingError(
@@ -86,7 +81,7 @@ def train(
     return run.model_copy(update={"step": recipe.training.steps})
 
 
-def _begin(wanted: Run, folder: Path, start: Bundle | None) -> tuple[Run, Learner]:
+def _begin(wanted: Run, folder: Path, start: Archive[Any] | None) -> tuple[Run, Learner]:
     if not (folder / CHECKPOINT).exists():
         learner = wanted.new_learner(pretrained=not start)
         if start:
@@ -106,11 +101,3 @@ def _begin(wanted: Run, folder: Path, start: Bundle | None) -> tuple[Run, Learne
 
 def _finite(learner: Learner) -> bool:
     return all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(learner.state))
-
-
-def _fingerprint(scans: Sequence[TrainingScan]) -> str:
-    digest = hashlib.sha256()
-    for scan in scans:
-        for part in (scan.site.encode(), scan.labels_sha256, *(slab.slices.tobytes() for slab in scan.slabs)):
-            digest.update(part)
-    return digest.hexdigest()

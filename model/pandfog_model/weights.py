@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pandfog.bundle import WEIGHTS, Bundle
+from pandfog.bundle import WEIGHTS, Archive
 from pandfog.errors import TrainingError
 from pandfog_model.checkpoint import flatten, name_of, pack
 from pandfog_model.devices import replicated
-from pandfog_model.recipe import Recipe, recipe_of
+from pandfog_model.recipe import AnyRecipe, recipe_of
 from pandfog_model.step import POOLED, SHARED, Learner
 
-NOT_EXPORTED = {"gate", "pretrained"}
+NOT_EXPORTED: Any = {"name": True, "training": True, "network": {"gate", "pretrained"}}
 
 
 def pack_weights(learner: Learner) -> bytes:
@@ -22,10 +22,9 @@ def pack_weights(learner: Learner) -> bytes:
     return pack(kernels | flatten(learner.state[POOLED]["parameters"]) | flatten(learner.state[POOLED]["statistics"]))
 
 
-def start_from(bundle: Bundle, learner: Learner, recipe: Recipe) -> None:
+def start_from(bundle: Archive[Any], learner: Learner, recipe: AnyRecipe) -> None:
     """Load a bundle's weights. Each site starts from the pooled normalisation and a copy of the global decoder."""
-    theirs, ours = ((r.network.model_dump(exclude=NOT_EXPORTED), r.preprocessing) for r in (recipe_of(bundle), recipe))
-    if theirs != ours:
+    if recipe_of(bundle).model_dump(exclude=NOT_EXPORTED) != recipe.model_dump(exclude=NOT_EXPORTED):
         raise TrainingError(
             "The starting model has another network or preprocessing than the recipe",
             "Leave [network] and [preprocessing] out of the recipe, or use the model as --teacher instead.",

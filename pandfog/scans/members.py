@@ -42,7 +42,7 @@ def list_members(path: Path) -> list[Member]:
         )
     with path.open("rb") as file:
         zipped = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
-    return _zip_members(path) if zipped else [_file_member(path, path.name)]
+    return _zip_members(path) if zipped else [file_member(path, path.name)]
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -84,10 +84,10 @@ def _folder_members(folder: Path) -> list[Member]:
     files = list(islice(walk(folder), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise ScanTooLargeError(f"{folder} holds more than {MAX_FILES:,} files", FIX)
-    return [_file_member(file, str(file.relative_to(folder))) for file in sorted(files)]
+    return [file_member(file, str(file.relative_to(folder))) for file in sorted(files)]
 
 
-def _file_member(path: Path, name: str) -> Member:
+def file_member(path: Path, name: str) -> Member:
     absolute = path.absolute()
     return Member(name, path.stat().st_size, lambda: absolute.open("rb"))
 

@@ -15,6 +15,7 @@ from pydicom.pixels.utils import iter_pixels, pixel_array
 from pandfog.errors import ScanTooLargeError, UnsuitableScanError
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
 from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
+from pandfog.scans.members import Member
 from pandfog.scans.nifti import SPOOL_BYTES
 from pandfog.volume import AIR_HU
 
@@ -35,7 +36,7 @@ class DicomPlanes:
         instance = frame.instance
         with damage_named(instance.member):
             if instance.frames == 1:
-                header, stored = _decode_single(instance)
+                header, stored = decode_single(instance.member)
             else:
                 with self._lock:
                     if instance not in self._unpacked:
@@ -44,16 +45,16 @@ class DicomPlanes:
             return _rescale(stored.reshape(instance.size), frame, header)
 
 
-def _decode_single(instance: Instance) -> tuple[Dataset, NDArray[Any]]:
-    if instance.member.size > MAX_SLICE_FILE_BYTES:
+def decode_single(member: Member) -> tuple[Dataset, NDArray[Any]]:
+    if member.size > MAX_SLICE_FILE_BYTES:
         raise ScanTooLargeError(
-            f"{instance.member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB", "Export the scan again."
+            f"{member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB", "Export the scan again."
         )
-    with instance.member.open() as file:
-        dataset = read_dataset(io.BytesIO(file.read()), instance.member, pixels=True)
+    with member.open() as file:
+        dataset = read_dataset(io.BytesIO(file.read()), member, pixels=True)
     if "PixelData" not in dataset:
         raise EOFError("its pixels are missing")
-    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset, instance))
+    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset, member))
 
 
 class _Unpacked:
@@ -67,7 +68,7 @@ class _Unpacked:
             file.seek(0)
             deflated = self._header.file_meta.TransferSyntaxUID.is_deflated
             source: Any = read_dataset(file, instance.member, pixels=True) if deflated else file
-            for frame in iter_pixels(source, decoding_plugin=_plugin(self._header, instance)):
+            for frame in iter_pixels(source, decoding_plugin=_plugin(self._header, instance.member)):
                 self._dtype, self._frame_bytes = frame.dtype, frame.nbytes
                 self._spool.write(frame.tobytes())
         if self._spool.tell() < instance.frames * self._frame_bytes:
@@ -78,11 +79,11 @@ class _Unpacked:
         return self._header, np.frombuffer(self._spool.read(self._frame_bytes), self._dtype)
 
 
-def _plugin(dataset: Dataset, instance: Instance) -> str:
+def _plugin(dataset: Dataset, member: Member) -> str:
     syntax = dataset.file_meta.TransferSyntaxUID
     if syntax not in READABLE_SYNTAXES:
         raise UnsuitableScanError(
-            f"{instance.member.name} is in a retired or unsupported transfer syntax, {syntax.name}",
+            f"{member.name} is in a retired or unsupported transfer syntax, {syntax.name}",
             "Export the scan uncompressed, or as JPEG Lossless, JPEG-LS or JPEG 2000.",
         )
     return plugin_for(syntax)

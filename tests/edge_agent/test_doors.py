@@ -11,10 +11,11 @@ import pydicom
 import urllib3
 
 from exports import datasets, save
+from pandfog.children import free_port
 from pandfog.results.report import read_report
 from pandfog_edge.agent import running
 from pandfog_edge.doctor import examine
-from support import dicom_errors, eventually, four_masks, free_port, has_masks_of, program, run, segments_by_itk
+from support import dicom_errors, eventually, four_masks, has_masks_of, program, run, segments_by_itk
 
 
 def ended(data, count, *, delivered=True):

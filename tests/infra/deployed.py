@@ -17,7 +17,7 @@ from pandfog.fog.policy import SitePolicy
 from pandfog.fog.settings import load_settings
 from pandfog_edge.data_folder import DataFolder
 from pandfog_infra.functions import FUNCTIONS
-from pandfog_infra.loopback.processes import REGION, offline_environment
+from pandfog_infra.loopback.environment import REGION, offline_environment
 from pandfog_infra.loopback.stack import AGENT, LoopbackStack
 from support import cli
 

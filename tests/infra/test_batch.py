@@ -24,7 +24,7 @@ from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import SitePolicy
 from pandfog_infra.batch import submit
 from pandfog_infra.batch.own_wheel import own_wheel
-from pandfog_infra.loopback.processes import offline_environment
+from pandfog_infra.loopback.environment import offline_environment
 from pandfog_infra.loopback.stack import LoopbackStack
 from support import run
 

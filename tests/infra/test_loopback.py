@@ -11,14 +11,15 @@ import urllib3
 
 from exports import datasets, save
 from pandfog.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.children import free_port
 from pandfog.fog import names
 from pandfog.fog.policy import SitePolicy
 from pandfog.results.report import read_report
 from pandfog_edge.intake import take_in
 from pandfog_edge.status import read_status
-from pandfog_infra.loopback.processes import offline_environment
+from pandfog_infra.loopback.environment import offline_environment
 from pandfog_infra.loopback.stack import BUCKET, LoopbackStack
-from support import all_bytes, cli, free_port, has_masks_of, run
+from support import all_bytes, cli, has_masks_of, run
 from uplink import Uplink
 
 MARK = "MARKED4711"

@@ -16,6 +16,7 @@ from tensorboardX.proto.event_pb2 import Event
 import pandfog
 from pandfog import inference
 from pandfog.bundle import load_bundle
+from pandfog.children import free_port
 from pandfog.errors import SettingsError, TrainingError
 from pandfog_model.checkpoint import flatten, load_checkpoint
 from pandfog_model.data import Sampler
@@ -27,14 +28,9 @@ from pandfog_model.recipe import load_recipe, recipe_of
 from pandfog_model.step import Learner
 from pandfog_model.train import train
 from pandfog_model.training_scan import TrainingScan
-from support import cli, free_port
+from support import cli
 
 pytestmark = pytest.mark.xdist_group("training")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _compile_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,9 @@ from pandfog.inference import check_known_answer
 from pandfog_infra.account import BUCKET_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT, QUEUE_OUTPUT, stack_outputs
 from pandfog_infra.batch import run_folder
 from pandfog_infra.batch.own_wheel import own_wheel
-from pandfog_model.manifest import read_manifest, rows_of
+from pandfog_model.manifest import read_manifest
 from pandfog_model.recipe import Recipe
+from pandfog_model.records import rows_of
 
 POLL_S = 5.0
 OWNER = "cloud-run.txt"

@@ -11,6 +11,7 @@ import botocore.session
 import tomli_w
 from botocore.config import Config
 
+from pandfog.children import Child
 from pandfog.errors import FogError
 from pandfog.fog import DEFAULT_FLEET, names
 from pandfog.fog.bucket import Bucket
@@ -24,7 +25,7 @@ from pandfog_functions.broker.table import ScheduleTable
 from pandfog_functions.environment import SITES, SITES_FILE, BrokerEnvironment, InferenceEnvironment
 from pandfog_infra.enrolment import create_agent_queue
 from pandfog_infra.functions import BROKER, DEAD_LETTER_RETENTION_S, INFERENCE, TABLE_KEY, Function
-from pandfog_infra.loopback.processes import DUMMY_KEY, REGION, Child, offline_environment
+from pandfog_infra.loopback.environment import DUMMY_KEY, REGION, offline_environment
 from pandfog_infra.publish import publish
 
 FLEET, SITE, TABLE, BUCKET = DEFAULT_FLEET, "demo", "pandfog-schedules", "pandfog-loopback"

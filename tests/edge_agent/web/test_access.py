@@ -7,9 +7,10 @@ import pytest
 from pydantic import ValidationError
 from uv import find_uv_bin
 
+from pandfog.children import free_port
 from pandfog.fog.settings import GatewaySettings
 from pandfog_edge.web.accounts import FIRST_PASSWORD
-from support import cli, free_port
+from support import cli
 from web_client import OWN_PAGE, PASSWORD, WebGateway
 
 pytestmark = pytest.mark.xdist_group("web")

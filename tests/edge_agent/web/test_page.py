@@ -10,9 +10,10 @@ from axe_playwright_python.sync_playwright import Axe
 from PIL import Image
 from playwright.sync_api import expect
 
+from pandfog.children import free_port
 from pandfog.results.pictures import SIDE_COLOURS
 from pandfog.scans import read_scan
-from support import free_port, program
+from support import program
 from web_client import PASSWORD, chromium
 
 pytestmark = pytest.mark.xdist_group("web")

@@ -1,0 +1,215 @@
+"""The rounds of a federation: pick sites, average their updates, check the outcome, keep it or roll it back."""
+
+import math
+import random
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+from pydantic import ValidationError
+
+from pandfog.arrays import Floats
+from pandfog.bundle import Archive
+from pandfog.classifier import load_either
+from pandfog.errors import TrainingError
+from pandfog.files import write_whole
+from pandfog_model.checkpoint import Run, load_checkpoint, new_learner
+from pandfog_model.federation.ledger import Attempt, Ledger
+from pandfog_model.federation.plan import CHECK, FEWEST_SITES, FINISH, Answer, Order, Plan, packed, unpacked
+from pandfog_model.federation.secure_sum import CLIPPING_RANGE, secure_mean
+from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
+from pandfog_model.federation.site import MODEL
+from pandfog_model.recipe import Recipe
+from pandfog_model.train import train
+from pandfog_model.weights import start_from
+
+TRIES = 4
+WORSE_FACTOR, WORSE_MARGIN = 1.5, 0.05
+"""A round is much worse if at least half of the sites find its loss above this factor of the last, plus the margin."""
+LATECOMERS_S = 60.0
+"""How long the start waits for every site, once enough are there."""
+
+
+class Coordinator:
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        start: Archive[Any] | None,
+        *,
+        timeout_s: float,
+        say: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        """Goes on from the last kept round in `folder`, if there is one."""
+        self._plan, self._folder, self._start, self._timeout_s, self._say = plan, folder, start, timeout_s, say
+        self._learner = new_learner(plan.recipe, pretrained=not start and not Ledger.is_in(folder))
+        if start:
+            start_from(start, self._learner, plan.recipe)
+        self.ledger = Ledger.open(folder, plan, shared_vector(self._learner))
+        self._history = self.ledger.history
+        self._answers: dict[str, Answer] = {}
+        """From the sites that are ready to train, about the last kept round."""
+
+    def run(self, grid: Grid, sites: Collection[str], on_round: Callable[[], None] = lambda: None) -> None:
+        self._grid, history, failures = grid, self._history, 0
+        if history.kept:
+            self._say(f"Going on after round {len(history.kept)}")
+        self._gather(set(sites) - set(history.finished), FEWEST_SITES if len(history.kept) < self._plan.rounds else 0)
+        while len(history.kept) < self._plan.rounds:
+            attempt = self._attempt()
+            self._say(attempt.line(self._plan.rounds))
+            if (failures := 0 if attempt.kept else failures + 1) == TRIES:
+                raise TrainingError(
+                    f"Round {attempt.round} failed {TRIES} times; the last was {attempt.outcome}",
+                    "Read the sites' logs. The same command goes on from the last good round; "
+                    "a lower learning_rate needs a new folder.",
+                )
+            on_round()
+        self._finish(sites)
+
+    def _attempt(self) -> Attempt:
+        ledger, history, ready = self.ledger, self._history, self._ready()
+        number, started = ledger.begin(), monotonic()
+        count = max(FEWEST_SITES, math.ceil(self._plan.fraction * len(ready) - 1e-9))
+        picked = random.Random(f"{self._plan.recipe.training.seed} {number}").sample(sorted(ready), count)
+        mean, nodes = secure_mean(
+            self._grid,
+            {ready[site]: packed(self._order(site), ledger.vector) for site in picked},
+            attempt=number,
+            largest_weight=max(self._answers[site].weight for site in picked),
+            timeout_s=self._timeout_s,
+        )
+        outcome, loss, state = "failed: too few sites were left, so nothing was unmasked", None, None
+        if mean is not None and not (mean.shape == ledger.vector.shape and abs(mean).max() <= CLIPPING_RANGE):
+            outcome = "rolled back: the sum is broken"
+        elif mean is not None:
+            state = self._advanced(mean.astype(np.float32))
+            answers = self._check(ready, state[0])
+            outcome, loss = self._verdict(answers), _mean_loss(answers.values())
+            self._answers = answers if outcome == "kept" else {site: self._answers[site] for site in answers}
+        sites = sorted(site for site in picked if ready[site] in nodes)
+        attempt = Attempt(
+            number=number,
+            round=len(history.kept) + 1,
+            sites=sites,
+            outcome=outcome,
+            loss=loss,
+            seconds=monotonic() - started,
+        )
+        ledger.record(attempt, state if attempt.kept else None)
+        return attempt
+
+    def _advanced(self, mean: Floats) -> tuple[Floats, Floats]:
+        """Nesterov momentum over rounds gives back the length that averaging takes from the sites' steps."""
+        parameters, momentum = shared_sizes(self._learner)[0], np.float32(self._plan.momentum)
+        velocity = momentum * self.ledger.velocity + mean
+        velocity[parameters:] = 0
+        return self.ledger.vector + mean + momentum * velocity, velocity
+
+    def _verdict(self, answers: dict[str, Answer]) -> str:
+        if not answers:
+            return "failed: no site checked it"
+        limits = {site: WORSE_FACTOR * self._answers[site].loss + WORSE_MARGIN for site in answers}
+        worse = 2 * sum(answer.loss > limits[site] for site, answer in answers.items()) >= len(answers)
+        return "rolled back: it is much worse" if worse else "kept"
+
+    def _ready(self) -> dict[str, int]:
+        """The nodes that can train now. Those that are new or were away first check the present model."""
+        deadline = monotonic() + self._timeout_s
+        while True:
+            online = self._gather((), FEWEST_SITES)
+            newcomers = {site: node for site, node in online.items() if site not in self._answers}
+            self._answers |= self._check(newcomers, self.ledger.vector, self._start.content if self._start else b"")
+            if len(ready := {site: node for site, node in online.items() if site in self._answers}) >= FEWEST_SITES:
+                return ready
+            if monotonic() > deadline:
+                raise _too_few(ready)
+            sleep(1)
+
+    def _gather(self, wanted: Iterable[str], fewest: int) -> dict[str, int]:
+        """The sites that are online, once there are `fewest`, and the wanted ones have had their time to come."""
+        started, enough_at, told = monotonic(), math.inf, None
+        while True:
+            online = {node.name: node.node_id for node in self._grid.get_nodes()}
+            if len(online) >= fewest:
+                enough_at = min(enough_at, monotonic())
+                if online.keys() >= set(wanted) or monotonic() - enough_at > min(LATECOMERS_S, self._timeout_s):
+                    return online
+            elif monotonic() - started > self._timeout_s:
+                raise _too_few(online)
+            if told != (told := sorted(online)):
+                self._say(f"Waiting for sites. Online: {', '.join(told) or 'none'}")
+            sleep(0.5)
+
+    def _check(self, nodes: dict[str, int], vector: Floats, start: bytes = b"") -> dict[str, Answer]:
+        answers = {}
+        for site, reply in self._ask(CHECK, nodes, vector, start).items():
+            try:
+                answers[site] = Answer.model_validate_json(unpacked(reply.content)[0])
+                self._history.patients[site] = answers[site].patients
+            except (ValidationError, KeyError):
+                self._say(f"{site} gave an answer that can't be read")
+        return answers
+
+    def _ask(self, kind: str, nodes: dict[str, int], vector: Floats, start: bytes) -> dict[str, Message]:
+        messages = [Message(packed(self._order(site), vector, start), node, kind) for site, node in nodes.items()]
+        replies = self._grid.send_and_receive(messages, timeout=self._timeout_s) if messages else ()
+        by_node = {reply.metadata.src_node_id: reply for reply in replies if not reply.has_error()}
+        return {site: by_node[node] for site, node in nodes.items() if node in by_node}
+
+    def _order(self, site: str) -> Order:
+        return Order(
+            run=self._history.run, plan=self._plan, site=site, attempt=self._history.latest, kept=self._history.kept
+        )
+
+    def _finish(self, sites: Collection[str]) -> None:
+        ledger, history = self.ledger, self._history
+        if isinstance(self._plan.recipe, Recipe):
+            self._export()
+        waiting = {site: node for site, node in self._gather((), 0).items() if site not in history.finished}
+        ledger.finish(self._ask(FINISH, waiting, ledger.vector, self._start.content if self._start else b""))
+        if absent := sorted(set(sites) - set(history.finished)):
+            self._say(f"Still without their own bundles: {', '.join(absent)}. Run this again when they can join.")
+
+    def _export(self) -> None:
+        """A classifier has no such bundle: its last layers are at the sites."""
+        from pandfog_model.export import export
+
+        plan, history = self._plan, self._history
+        trained = {site for attempt in history.attempts if attempt.kept for site in attempt.sites}
+        run = Run(
+            recipe=plan.recipe,
+            patients_by_site={site: history.patients[site] for site in sorted(trained)},
+            data_sha256="",
+            started_from=plan.started_from,
+            teacher=plan.started_from,
+            step=plan.recipe.training.steps,
+        )
+        load_shared(self._learner, self.ledger.vector)
+        remarks = {"federation": {"run": history.run, "rounds": plan.rounds, "own_layers": None}}
+        write_whole(self._folder / MODEL, export(run, self._learner, licence=plan.licence, remarks=remarks).content)
+
+
+def public_start(manifest: Path, plan: Plan, folder: Path, start: Archive[Any] | None) -> Archive[Any]:
+    """Train on the coordinator's own data, by the plan's recipe. Done once for a folder."""
+    from pandfog_model.export import export
+
+    train(manifest, plan.recipe, home := folder / "public", start=start)
+    if not (home / MODEL).exists():
+        write_whole(home / MODEL, export(*load_checkpoint(home), licence=plan.licence).content)
+    return load_either(home / MODEL)
+
+
+def _mean_loss(answers: Collection[Answer]) -> float | None:
+    return float(np.average([a.loss for a in answers], weights=[a.weight for a in answers])) if answers else None
+
+
+def _too_few(sites: Iterable[str]) -> TrainingError:
+    return TrainingError(
+        f"A round needs {FEWEST_SITES} sites, and those ready are: {', '.join(sorted(sites)) or 'none'}",
+        "Have more join, and run the same command again: it goes on from the last good round.",
+    )

@@ -1,0 +1,102 @@
+"""A coordinator's checkpoint: the shared layers after the last kept round, and what became of every attempt."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+from uuid import uuid4
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from pandfog.arrays import Floats
+from pandfog.errors import TrainingError
+from pandfog.files import write_whole
+from pandfog_model.checkpoint import pack, stored_arrays
+from pandfog_model.federation.plan import Plan
+from pandfog_model.records import write_records
+
+LEDGER, ROUNDS = "federation.npz", "rounds.csv"
+
+
+class Attempt(BaseModel, frozen=True):
+    number: int
+    round: int
+    outcome: str
+    loss: float | None
+    seconds: float
+    sites: list[str]
+
+    @property
+    def kept(self) -> bool:
+        return self.outcome == "kept"
+
+    def line(self, rounds: int) -> str:
+        loss = "" if self.loss is None else f" Loss {self.loss:.3f}."
+        sites = f" Sites: {', '.join(self.sites)}." if self.sites else ""
+        return f"Round {self.round} of {rounds} {self.outcome}.{loss}{sites} {self.seconds:.0f} s"
+
+
+class History(BaseModel):
+    format_version: Literal[1] = 1
+    run: str = Field(default_factory=lambda: uuid4().hex)
+    plan: Plan
+    latest: int = 0
+    """The last attempt begun."""
+    attempts: list[Attempt] = []
+    patients: dict[str, int] = {}
+    finished: list[str] = []
+    """The sites that have written their own bundles."""
+
+    @property
+    def kept(self) -> list[int]:
+        return [attempt.number for attempt in self.attempts if attempt.kept]
+
+
+@dataclass
+class Ledger:
+    folder: Path
+    history: History
+    vector: Floats
+    velocity: Floats
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return (folder / LEDGER).exists()
+
+    @classmethod
+    def open(cls, folder: Path, plan: Plan, first: Floats) -> Self:
+        if not cls.is_in(folder):
+            return cls(folder, History(plan=plan), first, np.zeros_like(first))._save()
+        with stored_arrays(folder / LEDGER) as arrays:
+            ledger = cls(
+                folder, History.model_validate_json(str(arrays["history"])), arrays["vector"], arrays["velocity"]
+            )
+        if ledger.history.plan != plan:
+            raise TrainingError(
+                f"{folder} holds a federation with another recipe, starting model or other options",
+                "Repeat its command to resume it, or use a new folder.",
+            )
+        return ledger
+
+    def begin(self) -> int:
+        """The next attempt's number. It is stored first, so that none is used twice."""
+        self.history.latest += 1
+        return self._save().history.latest
+
+    def record(self, attempt: Attempt, state: tuple[Floats, Floats] | None) -> None:
+        """Without a new vector and velocity, the old vector stays and momentum starts again."""
+        self.history.attempts.append(attempt)
+        self.vector, self.velocity = state or (self.vector, np.zeros_like(self.vector))
+        self._save()
+        rows = (a.model_dump() | {"sites": " ".join(a.sites)} for a in self.history.attempts)
+        write_records(self.folder / ROUNDS, rows, Attempt.model_fields)
+
+    def finish(self, sites: Iterable[str]) -> None:
+        self.history.finished += sites
+        self._save()
+
+    def _save(self) -> Self:
+        history = np.array(self.history.model_dump_json())
+        write_whole(self.folder / LEDGER, pack({"history": history, "vector": self.vector, "velocity": self.velocity}))
+        return self

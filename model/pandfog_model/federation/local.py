@@ -1,0 +1,91 @@
+"""A whole federation on loopback, from one manifest: real processes, keys and TLS, and each site has its own rows."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from pandfog.children import LOOPBACK, Child, free_port
+from pandfog.cores import keep_freed_memory
+from pandfog.errors import PandfogError, SettingsError
+from pandfog.results.folder import folder_name
+from pandfog_model.federation.coordinator import Coordinator
+from pandfog_model.federation.keys import make_key, read_public_keys
+from pandfog_model.federation.link import CERTIFICATE, certify, superlink
+from pandfog_model.federation.node import join
+from pandfog_model.federation.plan import FEWEST_SITES
+from pandfog_model.federation.site import Site
+from pandfog_model.records import Entry, write_records
+
+SITES, MANIFEST = "sites", "manifest.csv"
+DEALT_SITES = 4
+
+
+def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[str, list[Entry]]:
+    """By the `site` column. With a `count`, or with no such column, patients are dealt to that many sites.
+
+    Each label's patients are then dealt in shares drawn from a flat Dirichlet distribution, so classes are unequal.
+    """
+    rows = [row for row in rows if row.split != "test"]
+    sites: dict[str, list[Entry]] = defaultdict(list)
+    if count is None and all(row.site for row in rows):
+        for row in rows:
+            sites[folder_name(row.site).casefold()].append(row)
+    else:
+        rng, count = np.random.default_rng(seed), count or DEALT_SITES
+        shares: dict[str, np.ndarray] = defaultdict(lambda: rng.dirichlet(np.ones(count)))
+        homes: dict[tuple[str, str], int] = {}
+        for row in rows:
+            if row.person not in homes:
+                homes[row.person] = int(rng.choice(count, p=shares[getattr(row, "label", "")]))
+            sites[f"site-{homes[row.person] + 1}"].append(row)
+    training = {name: own for name, own in sorted(sites.items()) if any(row.split == "train" for row in own)}
+    if len(training) < FEWEST_SITES:
+        raise SettingsError(
+            f"A federation needs {FEWEST_SITES} sites with train rows, and the manifest gives {len(training)}",
+            "Add sites, or deal the patients to several with --sites.",
+        )
+    return training
+
+
+def write_site_manifests(folder: Path, sites: dict[str, list[Entry]]) -> dict[str, Path]:
+    """Returns each site's folder."""
+    homes = {name: folder / SITES / name for name in sites}
+    for name, home in homes.items():
+        home.mkdir(parents=True, exist_ok=True)
+        write_records(home / MANIFEST, (row.cells() for row in sites[name]), sites[name][0].cells())
+    return homes
+
+
+def run_locally(coordinator: Coordinator, folder: Path, homes: dict[str, Path], say: Callable[[str], None]) -> None:
+    keys = read_public_keys([make_key(home / name)[1] for name, home in homes.items()])
+    address, children = f"{LOOPBACK}:{free_port()}", list[Child]()
+    certify(folder, LOOPBACK)
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")} | dict(os.environ)
+
+    def watch() -> None:
+        """A site that stops on an error of its data would otherwise only be left out."""
+        for child in children:
+            if child.process.poll() == 1:
+                child.require_alive()
+
+    with ExitStack() as stack:
+        grid = stack.enter_context(superlink(folder, address, keys, say, watch))
+        for name, home in homes.items():
+            if name not in coordinator.ledger.history.finished:
+                arguments = str(home), name, address, str(folder / CERTIFICATE)
+                children.append(Child(home, name, environment, f"{__name__}:_site", *arguments))
+                stack.callback(children[-1].kill)
+        coordinator.run(grid, homes)
+
+
+def _site(home: str, name: str, address: str, certificate: str) -> None:
+    keep_freed_memory()
+    try:
+        join(Site(Path(home, MANIFEST), Path(home), print), address, Path(home, f"{name}.key"), Path(certificate))
+    except PandfogError as error:
+        sys.exit(str(error))

@@ -1,0 +1,74 @@
+"""What the coordinator and the sites say to each other."""
+
+from typing import Literal, Self
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import BaseModel, Field, PositiveInt, model_validator
+
+from pandfog.arrays import Floats
+from pandfog_model.recipe import AnyRecipe
+
+FEWEST_SITES = 3
+"""With two, each could take its own update from the sum and have the other's."""
+CHECK, FINISH = "evaluate.default", "query.default"
+RECORD = "pandfog"
+
+
+class Plan(BaseModel, frozen=True, extra="forbid"):
+    recipe: AnyRecipe
+    """Its `steps` are those of one site that trains in every round."""
+    rounds: PositiveInt
+    fraction: float = Field(1, gt=0, le=1)
+    momentum: float = Field(0.5, ge=0, lt=1)
+    started_from: str | None = None
+    licence: str = "unspecified"
+
+    @model_validator(mode="after")
+    def _rounds_have_steps(self) -> Self:
+        if self.rounds > self.recipe.training.steps:
+            raise ValueError("there are more rounds than steps")
+        return self
+
+    def steps_of(self, round_number: int) -> range:
+        """Rounds count from 1, and steps from 0."""
+        steps = self.recipe.training.steps
+        return range((round_number - 1) * steps // self.rounds, round_number * steps // self.rounds)
+
+    def holds_statistics(self, round_number: int) -> bool:
+        """A network that normalises by each batch leans on its own site's mean and variance, which no average of them
+        gives back. So the second half of the rounds holds the average fixed (FixBN: Zhong et al. 2023)."""
+        return bool(self.started_from) or round_number > (self.rounds + 1) // 2
+
+
+class Order(BaseModel, frozen=True):
+    """Comes with every message, so that a site that was away needs nothing else."""
+
+    format_version: Literal[1] = 1
+    run: str
+    plan: Plan
+    site: str
+    attempt: int
+    """Counts every try at a round, and never repeats."""
+    kept: list[int]
+    """The attempts that became rounds."""
+
+
+class Answer(BaseModel, frozen=True, extra="forbid"):
+    """All that a site tells the coordinator in the clear."""
+
+    loss: float
+    weight: PositiveInt
+    patients: PositiveInt
+
+
+def packed(text: BaseModel, vector: Floats | None = None, start: bytes = b"") -> RecordDict:
+    values = b"" if vector is None else vector.astype("<f4").tobytes()
+    return RecordDict({RECORD: ConfigRecord({"json": text.model_dump_json(), "vector": values, "start": start})})
+
+
+def unpacked(content: RecordDict) -> tuple[str, Floats, bytes]:
+    text, values, start = (content.config_records[RECORD][key] for key in ("json", "vector", "start"))
+    assert isinstance(values, bytes)
+    assert isinstance(start, bytes)
+    return str(text), np.frombuffer(values, "<f4"), start

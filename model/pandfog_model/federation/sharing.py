@@ -1,0 +1,56 @@
+"""The part of a network that leaves a site, as one vector: its parameters, then its statistics.
+
+Of the CT network that is the shared kernels and the pooled normalisation. A site's own normalisation, ancillary decoder
+and gates are not in it, nor is a classifier's last layer, nor the optimiser's state.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from pandfog.arrays import Floats
+from pandfog_model.devices import Tree, replicated
+from pandfog_model.step import POOLED, SHARED, Learner
+
+MEAN_UNIT = 16.0
+"""Means go in this unit, and variances as logarithms, so that their changes fit the secure sum's range."""
+
+
+def shared_vector(learner: Learner) -> Floats:
+    with np.errstate(all="ignore"):  # the caller checks the values
+        leaves = [_encoded(path, np.asarray(leaf)) for path, leaf in jax.tree.leaves_with_path(_shared(learner))]
+    return np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float32)
+
+
+def shared_sizes(learner: Learner) -> tuple[int, int]:
+    """How many of the vector's values are parameters, and how many there are in all."""
+    sizes = [sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in _shared(learner)]
+    return sum(sizes[:2]), sum(sizes)
+
+
+def load_shared(learner: Learner, vector: Floats) -> None:
+    leaves, structure = jax.tree.flatten_with_path(_shared(learner))
+    pieces = np.split(vector, np.cumsum([leaf.size for _, leaf in leaves])[:-1])
+    values = [_decoded(path, piece.reshape(leaf.shape)) for (path, leaf), piece in zip(leaves, pieces, strict=True)]
+    kernels, *normalisation = replicated(jax.tree.unflatten(structure, values))
+    learner.state[SHARED]["parameters"] = kernels
+    if normalisation:
+        learner.state[POOLED]["parameters"], learner.state[POOLED]["statistics"] = normalisation
+
+
+def _shared(learner: Learner) -> list[Tree]:
+    kernels, pooled = learner.state[SHARED]["parameters"], learner.state[POOLED]
+    return [kernels] if "classifier" in pooled["parameters"] else [kernels, pooled["parameters"], pooled["statistics"]]
+
+
+def _encoded(path: tuple[Any, ...], leaf: Floats) -> Floats:
+    return np.log(np.maximum(leaf, 1e-12)) if path[-1].key == "var" else leaf / _unit(path)
+
+
+def _decoded(path: tuple[Any, ...], leaf: Floats) -> Floats:
+    return np.exp(leaf) if path[-1].key == "var" else leaf * _unit(path)
+
+
+def _unit(path: tuple[Any, ...]) -> np.float32:
+    return np.float32(MEAN_UNIT if path[-1].key == "mean" else 1)

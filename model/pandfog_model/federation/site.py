@@ -1,0 +1,191 @@
+"""What a site does with the coordinator's messages. Its images, and its own layers, stay in this process and folder."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+from pydantic import BaseModel, ValidationError
+
+from pandfog.arrays import Floats
+from pandfog.bundle import Bundle
+from pandfog.classifier import either
+from pandfog.errors import PandfogError, TrainingError, explained
+from pandfog.files import write_whole
+from pandfog_model.checkpoint import Run, flatten, new_learner, pack, stored_arrays, unflatten
+from pandfog_model.devices import Tree, replicated, whole_batch
+from pandfog_model.examples import (
+    check_batches,
+    fingerprint,
+    load_examples,
+    patients_by_site,
+    read_rows,
+    training_batches,
+)
+from pandfog_model.federation.plan import CHECK, FINISH, Answer, Order, packed, unpacked
+from pandfog_model.federation.secure_sum import RefusalError, masking, update_record
+from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
+from pandfog_model.records import rows_of
+from pandfog_model.step import Learner
+from pandfog_model.weights import start_from
+
+STATE, MODEL = "site.npz", "model.zip"
+OWN_STEPS = 100
+"""At most this many steps fit the site's own layers to the final shared ones."""
+
+
+class Site:
+    def __init__(self, manifest: Path, folder: Path, say: Callable[[str], None] = lambda line: None) -> None:
+        self._manifest, self.folder, self._say = manifest, folder, say
+        self._context = Context(0, 0, {}, RecordDict(), {})
+        self._trainer: _Trainer | None = None
+        self.finished = False
+        self.error: PandfogError | None = None
+        """What keeps this site from going on. The coordinator learns only that there is something."""
+
+    @property
+    def learner(self) -> Learner | None:
+        return self._trainer.learner if self._trainer else None
+
+    def answer(self, message: Message) -> Message:
+        try:
+            if message.metadata.message_type == MessageType.TRAIN:
+                return masking(message, self._context, lambda asked, _: self._obey(asked, _Trainer.train))
+            if message.metadata.message_type not in (CHECK, FINISH):
+                raise RefusalError("it knows no such message")
+            finishing = message.metadata.message_type == FINISH
+            reply = self._obey(message, _Trainer.finish if finishing else _Trainer.check)
+            self.finished = finishing
+            return reply
+        except RefusalError as error:
+            reason = str(error)
+        except (ValueError, KeyError, TypeError) as error:  # Flower's own checks of the secure sum
+            reason = f"the message does not fit the protocol ({type(error).__name__})"
+        except PandfogError as error:
+            self.error, reason = error, "it stopped on an error, which its own log names"
+        self._say(f"Left out of this round: {reason}")
+        return Message(Error(0, reason), reply_to=message)
+
+    def _obey(self, message: Message, act: Callable[["_Trainer", Order, Floats], RecordDict]) -> Message:
+        text, vector, start = unpacked(message.content)
+        try:
+            order = Order.model_validate_json(text)
+            if not self._trainer or self._trainer.state.run != order.run:
+                self._trainer = _Trainer(self._manifest, self.folder, order, start, self._say)
+            return Message(act(self._trainer, order, vector), reply_to=message)
+        except RefusalError:
+            raise
+        except ValidationError as error:
+            raise TrainingError("The coordinator runs another release", "Install the same one.") from error
+        except Exception as error:
+            raise explained(error) from error
+
+
+class _State(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    run: str
+    pending: int = 0
+    """The last attempt that this site trained in, until it is known to be kept or not."""
+    latest: int = 0
+
+
+class _Trainer:
+    def __init__(self, manifest: Path, folder: Path, order: Order, start: bytes, say: Callable[[str], None]) -> None:
+        self._folder, self._plan, self._say = folder, order.plan, say
+        self._recipe = recipe = order.plan.recipe.trained(batch=whole_batch(order.plan.recipe.training.batch))
+        rows = read_rows(manifest, recipe)
+        used, held_out = rows_of("train", rows, manifest), [row for row in rows if row.split == "val"]
+        self._patients = patients_by_site(used)
+        self.learner = new_learner(recipe, sorted(self._patients))
+        if (folder / STATE).exists():
+            start = self._resume(order)
+        elif order.plan.started_from and not start:
+            raise RefusalError("it lacks the starting model")
+        self._start, first = start, either(start) if start else None
+        self._teacher = first if isinstance(first, Bundle) else None
+        self._examples = load_examples(used, recipe, self._teacher)
+        self._checks = check_batches(load_examples(held_out, recipe) if held_out else self._examples, recipe)
+        if not (folder / STATE).exists():
+            if first:
+                start_from(first, self.learner, recipe)
+            self.state, self._before = _State(run=order.run), _copy(self.learner.state)
+            self._save()
+        say(f"Joined as {order.site}, with {sum(self._patients.values())} patients, to train {recipe.name}")
+
+    def check(self, order: Order, vector: Floats) -> RecordDict:
+        """The loss of these shared layers with this site's own, on its `val` rows, or else its `train` rows."""
+        self._take(order, vector, settle=order.attempt != self.state.pending)
+        loss = self.learner.loss(self._checks)
+        told = loss if math.isfinite(loss) else 1e30
+        return packed(Answer(loss=told, weight=self._examples.weight, patients=sum(self._patients.values())))
+
+    def train(self, order: Order, vector: Floats) -> RecordDict:
+        if order.attempt <= self.state.latest:  # two sums that differ only by one site would give its update away
+            raise RefusalError("it has made this attempt before")
+        self._take(order, vector, settle=True)
+        self._before, number = _copy(self.learner.state), len(order.kept) + 1
+        self._say(f"Round {number} of {self._plan.rounds}: training")
+        losses = self._steps(order, self._plan.steps_of(number), hold_statistics=self._plan.holds_statistics(number))
+        self.state = _State(run=order.run, pending=order.attempt, latest=order.attempt)
+        self._save()
+        self._say(f"Its loss here was {np.mean(losses):.3f}")
+        return update_record(shared_vector(self.learner) - vector, len(vector), self._examples.weight)
+
+    def finish(self, order: Order, vector: Floats) -> RecordDict:
+        """Write this site's own bundle: the shared layers, with its last layer or a normalisation fitted to it."""
+        from pandfog_model.export import export
+
+        self._take(order, vector, settle=True)
+        steps, self._recipe = self._recipe.training.steps, self._recipe.pooled()
+        self._steps(order, range(steps - min(OWN_STEPS, steps), steps), hold_shared=True)
+        run = Run(
+            recipe=self._plan.recipe,
+            patients_by_site=self._patients,
+            data_sha256=fingerprint(self._examples),
+            started_from=self._plan.started_from,
+            teacher=self._teacher.sha256 if self._teacher else None,
+            step=steps,
+        )
+        remarks = {"federation": {"run": order.run, "rounds": self._plan.rounds, "own_layers": order.site}}
+        bundle = export(run, self.learner, licence=self._plan.licence, remarks=remarks)
+        write_whole(self._folder / MODEL, bundle.content)
+        return RecordDict()
+
+    def _steps(self, order: Order, steps: range, **holding: bool) -> list[float]:
+        name = f"{self._recipe.training.seed} {order.site} {order.attempt}"
+        recipe = self._recipe.trained(seed=int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
+        drawn = training_batches(self._examples, recipe, steps)
+        return [self.learner.step(step, batches, **holding) for step, batches in drawn]
+
+    def _take(self, order: Order, vector: Floats, *, settle: bool) -> None:
+        """Load the shared layers, after undoing what this site learnt in an attempt that was not kept."""
+        if len(vector) != shared_sizes(self.learner)[1]:
+            raise RefusalError("the shared layers have the wrong shape")
+        if settle and self.state.pending:
+            if self.state.pending not in order.kept:
+                self.learner.state = replicated(_copy(self._before))
+            self.state = self.state.model_copy(update={"pending": 0})
+        load_shared(self.learner, vector)
+
+    def _save(self) -> None:
+        arrays = flatten({"now": self.learner.state, "before": self._before})
+        extra = {"state": np.array(self.state.model_dump_json()), "start": np.frombuffer(self._start, np.uint8)}
+        write_whole(self._folder / STATE, pack(arrays | extra))
+
+    def _resume(self, order: Order) -> bytes:
+        with stored_arrays(self._folder / STATE) as arrays:
+            self.state = _State.model_validate_json(str(arrays["state"]))
+            if self.state.run != order.run:
+                raise TrainingError(f"{self._folder} holds another federation's run", "Join into a new folder.")
+            both = unflatten(arrays, dict.fromkeys(("now", "before"), self.learner.state))
+            self.learner.state, self._before = both["now"], both["before"]
+            return bytes(arrays["start"])
+
+
+def _copy(tree: Tree) -> Tree:
+    """A step writes over its own arrays."""
+    return jax.tree.map(np.array, tree)

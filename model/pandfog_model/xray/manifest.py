@@ -1,0 +1,44 @@
+"""A manifest of radiographs: `image, label, source, patient, split`, and `site` if they belong to several."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pandfog.arrays import Bytes
+from pandfog.classifier import CLASSES
+from pandfog.errors import SettingsError
+from pandfog.radiograph import read_radiograph
+from pandfog_model.records import Entry, read_records, require_one_split_each
+
+COLUMNS = ("image", "label", "source", "patient", "split")
+SPELLINGS = {"covid-19": "covid", "covid19": "covid", "covid 19": "covid"}
+
+
+@dataclass(frozen=True)
+class RadiographRow(Entry):
+    label: str
+    source: str
+    """The collection or the hospital that made the image."""
+
+    def load(self, side: int) -> Bytes:
+        with self.named_in_errors():
+            return read_radiograph(self.image, side).grey
+
+
+def lists_radiographs(path: Path) -> bool:
+    with suppress(SettingsError):
+        return bool(read_records(path, ("image", "label")))
+    return False
+
+
+def read_radiographs(path: Path) -> list[RadiographRow]:
+    rows = []
+    for record in read_records(path, COLUMNS):
+        label, source, image = record["label"].lower(), record["source"], record.file("image")
+        if not (label and source and record["patient"] and image):
+            raise SettingsError(f"{record.where}: a cell is empty", f"Give each of {', '.join(COLUMNS)}.")
+        if (label := SPELLINGS.get(label, label)) not in CLASSES:
+            raise SettingsError(f"{record.where}: the label is '{label}'", f"Use one of {', '.join(CLASSES)}.")
+        rows.append(RadiographRow(record.where, record["site"], record["patient"], record.split, image, label, source))
+    require_one_split_each(rows)
+    return rows

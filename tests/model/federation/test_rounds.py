@@ -1,0 +1,175 @@
+"""The coordinator and real sites, in one process."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import pandfog
+from in_process import DirectGrid, sites_in, stage_of
+from pandfog.bundle import WEIGHTS, load_bundle
+from pandfog.classifier import Classifier
+from pandfog.errors import SettingsError, TrainingError
+from pandfog.inference import check_known_answer
+from pandfog_model.checkpoint import flatten
+from pandfog_model.examples import read_rows
+from pandfog_model.federation import coordinator as coordinating
+from pandfog_model.federation.coordinator import Coordinator, public_start
+from pandfog_model.federation.local import split_by_site, write_site_manifests
+from pandfog_model.federation.plan import FINISH, Plan, unpacked
+from pandfog_model.federation.sharing import shared_vector
+from pandfog_model.step import POOLED, SHARED
+from pandfog_model.xray.scores import score_classifier
+
+pytestmark = pytest.mark.xdist_group("training")
+
+
+class StopError(Exception):
+    pass
+
+
+@pytest.fixture
+def homes(xray_manifest, xray_recipe, tmp_path):
+    return write_site_manifests(tmp_path, split_by_site(read_rows(xray_manifest, xray_recipe), 4, seed=5))
+
+
+def run_rounds(plan, folder, grid, attempts):
+    """Stops after so many attempts, as a killed coordinator does."""
+    coordinator = Coordinator(plan, folder, None, timeout_s=1)
+    end = len(coordinator.ledger.history.attempts) + attempts
+
+    def on_round():
+        if len(coordinator.ledger.history.attempts) == end:
+            raise StopError
+
+    with pytest.raises(StopError):
+        coordinator.run(grid, [name for name, _ in grid.nodes.values()], on_round)
+    return coordinator.ledger
+
+
+def test_sites_learn_together_and_the_coordinator_receives_nothing_private(homes, xray_manifest, xray_recipe, tmp_path):
+    sites, received, updates = sites_in(homes), [], []
+
+    def deliver(name, message, reply):
+        received.append((name, stage_of(message), reply))
+        if stage_of(message) == "collect_masked_vectors":
+            learner = sites[name].learner
+            updates.append((shared_vector(learner) - unpacked(message.content)[1], flatten(learner.state[POOLED])))
+        return reply
+
+    coordinator = Coordinator(Plan(recipe=xray_recipe, rounds=5, fraction=0.75), tmp_path, None, timeout_s=1)
+    coordinator.run(DirectGrid(sites, deliver), homes)
+
+    trunk = sum(array.size for array in flatten(sites["site-1"].learner.state[SHARED]["parameters"]).values())
+    pictures = [row.load(16).tobytes()[:64] for row in read_rows(xray_manifest, xray_recipe)]
+    masked = iter(updates)
+    for _, stage, reply in received:
+        content, extra = pickle.dumps(reply.content), 0
+        if stage == "collect_masked_vectors":
+            update, own_layer = next(masked)
+            _, vector = (np.load(io.BytesIO(part)) for part in reply.content["secaggplus_configs"]["masked_params"])
+            extra = vector.nbytes
+            assert vector.shape == update.shape == (trunk,)
+            assert abs(np.corrcoef(vector, update)[0, 1]) < 0.01
+            assert np.ptp(np.histogram(vector, 16, (0, 2**32))[0]) < 0.05 * trunk / 16
+            assert own_layer["parameters/classifier/kernel"].tobytes()[:32] not in content
+        assert len(content) - extra < 6000  # room for keys and their shares, and not for the last layer
+        assert not any(secret in content for secret in (b"Miller", b".png", *pictures[:8]))
+    assert len(updates) == 5 * 3
+    assert len({tuple(attempt.sites) for attempt in coordinator.ledger.history.attempts}) > 1
+
+    rows = read_rows(xray_manifest, xray_recipe)
+    bundles = [Classifier.load(home / "model.zip") for home in homes.values()]
+    assert all(score_classifier(rows[75:], bundle, rows[:75]).accuracy > 90 for bundle in bundles)
+    first, second = (np.load(io.BytesIO(bundle.member(WEIGHTS))) for bundle in bundles[:2])
+    differing = {name for name in first if not np.array_equal(first[name], second[name])}
+    assert differing == {"classifier/kernel", "classifier/bias"}
+    assert not (tmp_path / "model.zip").exists()
+
+
+@pytest.mark.parametrize(("damage", "outcome"), [(1e6, "the sum is broken"), (0.2, "it is much worse")])
+def test_a_bad_round_is_rolled_back_at_the_sites_too(homes, xray_recipe, tmp_path, monkeypatch, damage, outcome):
+    plan, sites, secure_mean = Plan(recipe=xray_recipe, rounds=20), sites_in(homes), coordinating.secure_mean
+    grid = DirectGrid(sites)
+    good = run_rounds(plan, tmp_path, grid, 1)
+
+    def damaged(*arguments, **options):
+        mean, nodes = secure_mean(*arguments, **options)
+        return mean + damage * np.random.default_rng(0).standard_normal(len(mean)), nodes
+
+    with monkeypatch.context() as patch:
+        patch.setattr(coordinating, "secure_mean", damaged)
+        after = run_rounds(plan, tmp_path, grid, 1)
+    assert after.history.attempts[-1].outcome == f"rolled back: {outcome}"
+    np.testing.assert_array_equal(after.vector, good.vector)
+
+    restarted, seen = sites_in(homes), []
+
+    def deliver(name, message, reply):
+        if name == "site-1" and stage_of(message) == "unmask":
+            seen.append(flatten(restarted[name].learner.state[POOLED])["moments/global/0/count"].item())
+        return reply
+
+    assert run_rounds(plan, tmp_path, DirectGrid(restarted, deliver), 1).history.kept == [1, 3]
+    assert seen == [2 * 3]  # three steps a round, and those of attempt 2 are undone
+    assert "rolled back" in (tmp_path / "rounds.csv").read_text()
+
+
+def test_a_round_with_two_sites_left_fails_and_changes_nothing(homes, xray_recipe, tmp_path):
+    def deliver(name, message, reply):
+        if name in ("site-1", "site-2") and stage_of(message) == "collect_masked_vectors":
+            grid.offline.add(name)
+            return None
+        assert stage_of(message) != "unmask"
+        return reply
+
+    plan, grid = Plan(recipe=xray_recipe, rounds=20), DirectGrid(sites_in(homes), deliver)
+    coordinator = Coordinator(plan, tmp_path, None, timeout_s=0.1)
+    first = coordinator.ledger.vector.copy()
+    with pytest.raises(TrainingError, match="needs 3 sites, and those ready are: site-3, site-4"):
+        coordinator.run(grid, homes)
+    np.testing.assert_array_equal(coordinator.ledger.vector, first)
+    assert "nothing was unmasked" in coordinator.ledger.history.attempts[0].outcome
+    with pytest.raises(TrainingError, match="another recipe"):
+        Coordinator(Plan(recipe=xray_recipe, rounds=10), tmp_path, None, timeout_s=1)
+
+
+def test_a_sites_error_stays_at_the_site(homes, xray_recipe, tmp_path):
+    with (homes["site-2"] / "manifest.csv").open("a") as manifest:
+        manifest.write(",Miller-99,train,Miller.png,normal,nih\n")
+    told = []
+    grid = DirectGrid(sites_in(homes), lambda name, message, reply: told.append(reply) or reply)
+    with pytest.raises(SettingsError, match=r"Miller\.png does not exist"):
+        Coordinator(Plan(recipe=xray_recipe, rounds=1), tmp_path, None, timeout_s=1).run(grid, homes)
+    assert told[-1].error.reason == "it stopped on an error, which its own log names"
+
+
+def test_ct_sites_keep_their_own_layers_and_the_outcome_is_an_ordinary_bundle(
+    manifest, recipe, phantom_nifti, tmp_path
+):
+    rows, plan = read_rows(manifest, recipe), Plan(recipe=recipe, rounds=2)
+    start = public_start(manifest, plan, tmp_path, None)
+    plan = Plan(
+        recipe=recipe.trained(steps=8, learning_rate=1e-3, site_share=(1, 0)), rounds=2, started_from=start.sha256
+    )
+    homes = write_site_manifests(tmp_path, {"a": rows[:1], "b": rows[1:2], "c": rows[:1]})
+    sites = sites_in(homes)
+    # Only one site writes its own bundle, to save time.
+    grid = DirectGrid(sites, change=lambda m: m.metadata.message_type == FINISH and grid.offline.update("bc"))
+    (coordinator := Coordinator(plan, tmp_path, start, timeout_s=1)).run(grid, homes)
+
+    state = flatten(sites["b"].learner.state)
+    sent = [name for name in state if name.startswith((SHARED, POOLED)) and "/moments/" not in name]
+    assert len(coordinator.ledger.vector) == sum(state[name].size for name in sent)
+    assert not any("ancillary" in name for name in sent)
+    assert any(name.startswith("site:") and "ancillary" in name for name in state)
+
+    check_known_answer(shared := load_bundle(tmp_path / "model.zip"))
+    assert shared.manifest.provenance["patients_by_site"] == {"a": 1, "b": 1, "c": 1}
+    assert pandfog.segment(phantom_nifti, model=shared).report.lungs.total.volume_ml > 2000
+    before, ours, own = (
+        np.load(io.BytesIO(b.member(WEIGHTS))) for b in (start, shared, load_bundle(homes["a"] / "model.zip"))
+    )
+    assert not np.array_equal(before["decoder/head/kernel"], ours["decoder/head/kernel"])
+    assert {name for name in ours if not np.array_equal(ours[name], own[name])} == {n for n in ours if "/norm/" in n}
