@@ -5,11 +5,14 @@ from pathlib import Path
 import imagecodecs
 import nibabel as nib
 import numpy as np
+import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
+from pydicom.pixels import pixel_array
 
 import pandfog
+from pandfog.scans.codecs import plugin_for
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 COVID_CHEST = SHARED_DATA / "dicom" / "covid-chest"
@@ -126,3 +129,34 @@ def _set_pixels(image, planes, syntax):
     else:
         pixels = np.stack(planes)
         image.add_new("PixelData", "OW", (pixels if syntax.is_little_endian else pixels.byteswap()).tobytes())
+
+
+def restack(folder, places, step_mm, syntax=uid.JPEGLosslessSV1, source=COVID_CHEST):
+    """A series with a real one's whole headers, whose slices lie at `places` in it, counted in its slices.
+
+    A slice between two is their blend. Where `places` asks for the same one again, its coded pixels are used again.
+    """
+    images = sorted(map(pydicom.dcmread, source.iterdir()), key=lambda image: image.ImagePositionPatient[2])
+    planes = [pixel_array(image, decoding_plugin=plugin_for(image.file_meta.TransferSyntaxUID)) for image in images]
+    image, (x, y, z), coded = images[0], images[0].ImagePositionPatient, {}
+    image.StudyInstanceUID, image.SeriesInstanceUID = uid.generate_uid(), uid.generate_uid()
+
+    def slices():
+        for number, place in enumerate(places):
+            if place not in coded:
+                below, above = planes[int(place)], planes[int(np.ceil(place))]
+                blend = np.rint(below + (place % 1) * (above.astype("f4") - below)).astype(below.dtype)
+                _set_pixels(image, [blend], syntax)
+                coded[place] = image["PixelData"]
+            image["PixelData"], image.file_meta = coded[place], FileMetaDataset()
+            image.file_meta.TransferSyntaxUID = syntax
+            image.SOPInstanceUID, image.InstanceNumber = uid.generate_uid(), number + 1
+            image.ImagePositionPatient = [x, y, round(z + number * step_mm, 3)]
+            yield image
+
+    return save(folder, slices())
+
+
+def thin_chest(folder):
+    """covid-chest, which has every second slice of its series, with the others put back as blends: 247 at 1.25 mm."""
+    return restack(folder, np.arange(247) / 2, 1.25)

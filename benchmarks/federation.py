@@ -58,9 +58,9 @@ def xray(folder, seed):
     held_out = load_examples(test, recipe)
 
     def on_round(sites):
-        curve.append(fmean(accuracy(site.learner.network(), held_out) for site in sites.values()))
+        curve.append(accuracy(sites["site-1"].learner.network(), held_out))  # all have one last layer until the end
 
-    homes = federate(folder / "federated", rows, Plan(recipe=at_site, rounds=20, fraction=0.75), 4, on_round)
+    homes = federate(folder / "federated", rows, Plan(recipe=at_site, rounds=40, fraction=0.75), 4, on_round)
     scores = [score_classifier(test, Classifier.load(home / MODEL), known) for home in homes.values()]
     alone = [trained(home / MANIFEST, at_site, folder / name)[1] for name, home in homes.items()]
     labels = [[row.label for row in read_rows(home / MANIFEST, recipe)] for home in homes.values()]

@@ -1,4 +1,4 @@
-"""Names for the kinds of array."""
+"""Names for the kinds of array, and the edges of a mask."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,3 +8,20 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
+
+
+def beside(padded: Mask) -> Mask:
+    """Of a plane with a rim of one pixel, the pixels inside it that have a marked neighbour."""
+    return padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+
+
+def inner(region: Mask) -> Mask:
+    """A region less its outline."""
+    return region & ~beside(~rimmed(region))
+
+
+def rimmed(plane: Mask, value: bool = False) -> Mask:
+    """As `np.pad` by one, which takes five times as long on so small an array."""
+    padded = np.full((plane.shape[0] + 2, plane.shape[1] + 2), value)
+    padded[1:-1, 1:-1] = plane
+    return padded

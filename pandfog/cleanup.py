@@ -3,7 +3,7 @@
 import cc3d
 import numpy as np
 
-from pandfog.arrays import Bytes, Indices, Mask
+from pandfog.arrays import Bytes, Indices, Mask, beside, inner, rimmed
 from pandfog.grid import Grid
 from pandfog.labels import LEFT_BIT, Tissue
 from pandfog.preprocess import Preprocessing
@@ -53,9 +53,9 @@ def _full_size(cells: Mask) -> Mask:
 def _drop_gas(marked: Mask, gas: Mask) -> None:
     """Here, slice by slice, because the stomach touches the lung in 3D across a thin diaphragm."""
     islands = cc3d.connected_components(marked, connectivity=4)
-    inner = marked & ~_beside(~np.pad(marked, 1))
-    sizes = np.bincount(islands[inner], minlength=islands.max() + 1)
-    marked &= (np.bincount(islands[inner & gas], minlength=len(sizes)) <= GAS_SHARE * sizes).take(islands)
+    core = inner(marked)
+    sizes = np.bincount(islands[core], minlength=islands.max() + 1)
+    marked &= (np.bincount(islands[core & gas], minlength=len(sizes)) <= GAS_SHARE * sizes).take(islands)
 
 
 def _without_organs(marked: Mask, solid: Mask, grid: Grid) -> Mask:
@@ -82,13 +82,12 @@ def _fill_gaps(marked: Mask, labels: Bytes, images: Bytes, lung_grey: tuple[int,
     first, last = marked.argmax(axis=0), (len(marked) - 1 - marked[::-1].argmax(axis=0)) * marked.any(axis=0)
     for index, (plane, grey) in enumerate(zip(marked, images[:, ::2, ::2], strict=True)):
         gaps = ~plane & (first < index) & (index < last) & (lung_grey[0] <= grey) & (grey < lung_grey[1])
-        inner = gaps & ~_beside(~np.pad(gaps, 1))
-        if np.count_nonzero(inner) > smallest / 2:
+        if np.count_nonzero(core := inner(gaps)) > smallest / 2:
             islands = cc3d.connected_components(gaps, connectivity=4)
-            found = (np.bincount(islands[inner], minlength=islands.max() + 1) > smallest / 2).take(islands)
+            found = (np.bincount(islands[core], minlength=islands.max() + 1) > smallest / 2).take(islands)
             # One cell more takes in the vessels and the half-marked cells, but not the chest wall.
-            near = _beside(np.pad(found, 1))
-            found |= near & (plane | ~_beside(~np.pad(plane | near, 1)))
+            near = beside(rimmed(found))
+            found |= near & (plane | inner(plane | near))
             plane |= found
             np.maximum(labels[index], _full_size(found) * np.uint8(Tissue.CLEAR), out=labels[index])
 
@@ -97,18 +96,14 @@ def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:
     pieces, count = cc3d.connected_components(marked, connectivity=6, return_N=True, binary_image=True)
     size, outline, exposed = totals = np.zeros((3, count + 1), np.intp)
     for index in np.flatnonzero(marked.any(axis=(1, 2))):
-        inside = np.pad(marked[index], 1)
-        spaces = cc3d.connected_components(np.pad(air[index], 1, constant_values=True) & ~inside, connectivity=4)
-        parts = marked[index], _beside(~inside), _beside(spaces == spaces[0, 0])
+        inside = rimmed(marked[index])
+        spaces = cc3d.connected_components(rimmed(air[index], True) & ~inside, connectivity=4)
+        parts = marked[index], beside(~inside), beside(spaces == spaces[0, 0])
         for total, part in zip(totals, parts, strict=True):
             total += np.bincount(pieces[index][marked[index] & part], minlength=count + 1)
     keep = (size > SMALLEST_SHARE * size.max()) & (exposed <= OUTSIDE_SHARE * outline)
     keep |= size > CERTAIN_SHARE * size.max()
     return np.stack([keep.take(plane) for plane in pieces]), float(exposed[keep].sum() / max(1, outline[keep].sum()))
-
-
-def _beside(padded: Mask) -> Mask:
-    return padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
 
 
 def _dividing_line(lung: Mask, grid: Grid) -> Indices:

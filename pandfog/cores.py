@@ -23,6 +23,7 @@ def limit_cores(cores: int | None) -> None:
 def tune_interpreter() -> None:
     """For a process that is PANDFOG's own, which makes many objects and little garbage."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin while numpy loads
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would look through every installed package
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 

@@ -20,6 +20,8 @@ BODY_MARGIN_MM = 10.0
 SMALLEST_CHEST_MM = 150
 SOLID_SHARE, WALL_SHARE = 0.78, 0.4
 MAX_GRID_SIDE = 1024
+THICKEST_GROUP_MM = 2.6
+"""Of thin slices the network sees one in this distance, so at least two cut an opacity of 6 mm, wherever it lies."""
 
 
 class Grid(BaseModel, frozen=True):
@@ -29,7 +31,7 @@ class Grid(BaseModel, frozen=True):
     box: tuple[int, int, int, int]
     """Left, top, right, bottom, in axial pixels."""
     group: int
-    """Slices thinner than the network's pixels are averaged, this many to one."""
+    """How many axial slices one grid slice stands for."""
     context: int
     """How many grid slices away the context lies; 0 where the scan has none near enough."""
     spacing_mm: tuple[float, float, float]
@@ -37,7 +39,7 @@ class Grid(BaseModel, frozen=True):
     """The grid column of the body's centre."""
 
     @classmethod
-    def fit(cls, volume: Volume, sample: Sequence[Hounsfield], settings: Preprocessing) -> Self:
+    def fit(cls, volume: Volume, sample: Sequence[Hounsfield], settings: Preprocessing, *, every_slice: bool) -> Self:
         slices, rows, columns = volume.geometry.axial_shape
         step_mm, row_mm, column_mm = volume.geometry.axial_spacing_mm
         body = _body_blocks(sample, row_mm, column_mm)
@@ -46,7 +48,7 @@ class Grid(BaseModel, frozen=True):
         height, width = (_side(mm, settings) for mm in ((bottom - top) * row_mm, (right - left) * column_mm))
         if settings.side:
             left, top, right, bottom, height, width = 0, 0, columns, rows, settings.side, settings.side
-        group = max(1, round(settings.pixel_mm / step_mm))
+        group = max(averaged_slices(volume, settings), 0 if every_slice else int(THICKEST_GROUP_MM / step_mm))
         near_enough = step_mm * group < 3 * settings.context_mm
         centre = np.average(np.arange(body.shape[1]) + 0.5, weights=body.sum(axis=0)) * columns / body.shape[1]
         return cls(
@@ -63,13 +65,13 @@ class Grid(BaseModel, frozen=True):
         return len(slab_ranges(self.shape[0]))
 
     def resample(self, planes: Sequence[Bytes]) -> Bytes:
-        """One grid slice from its group of axial slices."""
+        """One grid slice from the axial slices that are averaged."""
         size = self.shape[2], self.shape[1]
         resized = [np.asarray(Image.fromarray(p).resize(size, Image.Resampling.BILINEAR, self.box)) for p in planes]
         return resized[0] if len(resized) == 1 else np.rint(np.mean(resized, axis=0, dtype=np.float32)).astype(np.uint8)
 
     def members(self, index: int, volume: Volume) -> range:
-        """The axial slices that make up one grid slice."""
+        """The axial slices that one grid slice stands for."""
         return range(index * self.group, min((index + 1) * self.group, volume.geometry.axial_shape[0]))
 
     def cells(self, volume: Volume) -> tuple[Indices, ...]:
@@ -85,6 +87,11 @@ class Grid(BaseModel, frozen=True):
     def with_context(self, start: int, stop: int) -> Indices:
         """The grid slices that the network needs to label `start:stop`. Past the ends, the last slice repeats."""
         return np.clip(np.arange(start - self.context, stop + self.context), 0, self.shape[0] - 1)
+
+
+def averaged_slices(volume: Volume, settings: Preprocessing) -> int:
+    """Slices thinner than the network's pixels are averaged, this many to one."""
+    return max(1, round(settings.pixel_mm / volume.geometry.axial_spacing_mm[0]))
 
 
 def sample_indices(volume: Volume) -> list[int]:

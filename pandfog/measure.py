@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pandfog.labels import CLEANED_LABELS, LEFT_BIT, Tissue
+from pandfog.labels import LEFT_BIT, Tissue
 from pandfog.masks import Masks
 from pandfog.results.report import LungFigures, Lungs
 
 
 def measure_lungs(masks: Masks) -> Lungs:
     geometry = masks.volume.geometry
-    voxels = np.stack(list(masks.voxels_per_label(CLEANED_LABELS)))
+    voxels = masks.voxels_per_label
     volumes_ml = (voxels * np.array(geometry.thickness_mm)[:, None]).sum(axis=0) * geometry.pixel_area_mm2 / 1000
     right, left = volumes_ml[:LEFT_BIT], volumes_ml[LEFT_BIT:]
     return Lungs(right=_figures(right), left=_figures(left), total=_figures(right + left))

@@ -10,7 +10,7 @@ from pandfog.arrays import Bytes, Hounsfield
 from pandfog.bundle import Bundle, load_bundle
 from pandfog.cleanup import clean
 from pandfog.cores import thread_pool
-from pandfog.grid import Grid, sample_indices
+from pandfog.grid import Grid, averaged_slices, sample_indices
 from pandfog.hounsfield import require_hounsfield
 from pandfog.inference import check_known_answer, infer_slab
 from pandfog.masks import Masks
@@ -46,18 +46,24 @@ class Prepared:
                 yield Slab(self.images[needed], self.grid.context)
 
     def _fill(self, index: int) -> None:
-        members = self.grid.members(index, self.volume)
-        planes = (self._sample[z] if z in self._sample else self.volume.axial(z) for z in members)
-        self.images[index] = self.grid.resample([self._settings.to_grey(plane) for plane in planes])
+        """The middle of a group is used. The others are decoded too, since a damaged scan must not pass for whole."""
+        members, count = self.grid.members(index, self.volume), averaged_slices(self.volume, self._settings)
+        planes = [self._sample[z] if z in self._sample else self.volume.axial(z) for z in members]
+        middle = planes[max(0, len(planes) - count) // 2 :][:count]
+        self.images[index] = self.grid.resample([self._settings.to_grey(plane) for plane in middle])
 
 
-def prepare(volume: Volume, settings: Preprocessing) -> Prepared:
-    """Read the fixed sample of slices, refuse what is not in Hounsfield units, and lay the grid on the body."""
+def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = False) -> Prepared:
+    """Read the fixed sample of slices, refuse what is not in Hounsfield units, and lay the grid on the body.
+
+    With `every_slice`, the network sees all thin slices, not one in about 2.5 mm.
+    """
     indices = sample_indices(volume)
     with thread_pool() as pool:
         sample = list(pool.map(volume.axial, indices))
     require_hounsfield(sample)
-    return Prepared(volume, Grid.fit(volume, sample, settings), settings, dict(zip(indices, sample, strict=True)))
+    grid = Grid.fit(volume, sample, settings, every_slice=every_slice)
+    return Prepared(volume, grid, settings, dict(zip(indices, sample, strict=True)))
 
 
 def finish(
@@ -97,24 +103,25 @@ def segment(
     *,
     model: str | PathLike[str] | Bundle | None = None,
     series: str | int | None = None,
+    every_slice: bool = False,
 ) -> Result:
     """Outline and measure one scan in this process, on every core.
 
     `scan` is a DICOM folder, zip or file, a NIfTI file, or a `Volume`. `model` is a bundle; the shipped one by
-    default. `series` picks a DICOM series by its number or UID. Raises a `PandfogError` for what can't be measured.
+    default. `series` picks a DICOM series by its number or UID. `every_slice` outlines all thin slices, not one in
+    about 2.5 mm. Raises a `PandfogError` for what can't be measured.
     """
     started = perf_counter()
     bundle = model if isinstance(model, Bundle) else load_bundle(model)
     with thread_pool(1) as background:
         checked = background.submit(check_known_answer, bundle)
         volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
-        prepared = prepare(volume, bundle.manifest.preprocessing)
+        prepared = prepare(volume, bundle.manifest.preprocessing, every_slice=every_slice)
         checked.result()
+        background.submit(load_writers)
         opened, labels = perf_counter(), np.empty_like(prepared.images)
         for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
             labels[span.start : span.stop] = infer_slab(slab, bundle)
-            if span.start == 0:
-                background.submit(load_writers, volume.source)
     timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return finish(volume, prepared.grid, prepared.images, labels, bundle=bundle, placement=placement, timings=timings)

@@ -9,10 +9,11 @@ from pydicom.pixels.processing import apply_modality_lut, apply_voi_lut
 
 from pandfog.arrays import Bytes, Floats
 from pandfog.errors import NotAScanError, ScanTooLargeError, UnsuitableScanError
-from pandfog.scans.headers import CT_CLASSES, damage_named, looks_like_dicom, read_dataset, text
+from pandfog.scans.headers import CT_CLASSES, damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import Member, file_member
 from pandfog.scans.nifti import is_nifti
 from pandfog.scans.pixels import decode_single
+from pandfog.scans.tags import text
 
 MAX_PIXELS = 64_000_000
 MODALITIES = ("CR", "DX", "RG", "XR", "OT", "")

@@ -19,11 +19,11 @@ federate = typer.Typer(
 )
 
 Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites reach the coordinator.")]
-Rounds = Annotated[int | None, typer.Option(min=1, help="By default, one for every 30 steps.")]
+Rounds = Annotated[int | None, typer.Option(min=1, help="By default, one for every 20 steps.")]
 Fraction = Annotated[float, typer.Option(help="The share of the sites that trains in a round; three at least.")]
 Public = Annotated[Path | None, typer.Option(help="A manifest of public data, on which the coordinator trains first.")]
 Timeout = Annotated[float, typer.Option("--timeout", min=1, help="Seconds to wait for a site that is online.")]
-STEPS_PER_ROUND, TIMEOUT_S = 30, 3600.0
+STEPS_PER_ROUND, TIMEOUT_S = 20, 3600.0
 
 
 @federate.command()
@@ -52,6 +52,8 @@ def local(
     by_site = split_by_site(read_rows(manifest, chosen), sites, chosen.training.seed)
     coordinator = _coordinator(out, chosen, first, public, timeout_s, rounds=rounds, fraction=fraction, licence=licence)
     homes = write_site_manifests(out, by_site)
+    for name, rows in by_site.items():
+        _say(f"{name} has {len(rows)} rows")
     run_locally(coordinator, out, homes, _say)
     _announce(out, *homes.values())
 

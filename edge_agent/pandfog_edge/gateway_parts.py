@@ -76,7 +76,6 @@ class _PulseWriter:
 
     def now(self) -> Pulse:
         jobs = self._gateway.board.jobs()
-        WAITING_SLABS.set(sum(len(progress.waiting) for progress in jobs))
         return Pulse(
             model=self._gateway.models.current.sha256,
             cloud_up=self._link.up if self._link else None,
@@ -85,6 +84,7 @@ class _PulseWriter:
         )
 
     def write(self) -> None:
+        WAITING_SLABS.set(sum(len(progress.waiting) for progress in self._gateway.board.jobs()))
         if (pulse := self.now()) != self._written:
             pulse.write(self._gateway.data)
             self._written = pulse

@@ -150,9 +150,9 @@ class Journal(Database):
     def undelivered(self, *states: State, but: Iterable[str] = (), limit: int = -1) -> list[Job]:
         """The urgent first, then the oldest."""
         among = "IN (SELECT value FROM json_each(?))"
-        clause = f"WHERE delivered = 0 AND state {among} AND id NOT {among} ORDER BY rowid LIMIT ?"
-        jobs = self._jobs(clause, json.dumps(states), json.dumps(list(but)), limit)
-        return sorted(jobs, key=lambda job: not job.urgent)
+        order = "ORDER BY json_extract(job, '$.urgent') DESC, rowid LIMIT ?"
+        clause = f"WHERE delivered = 0 AND state {among} AND id NOT {among} {order}"
+        return self._jobs(clause, json.dumps(states), json.dumps(list(but)), limit)
 
     def delivered_before(self, moment: float) -> list[Job]:
         return self._jobs("WHERE delivered = 1 AND json_extract(job, '$.ended_at') < ?", moment)

@@ -12,7 +12,8 @@ from pydicom.dataset import Dataset
 from pandfog.errors import one_line
 from pandfog.files import write_whole
 from pandfog.results.wording import person
-from pandfog.scans.headers import not_a_ct_slice, text
+from pandfog.scans.headers import not_a_ct_slice
+from pandfog.scans.tags import text
 from pandfog.source import Source
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.journal import Job, Journal

@@ -7,8 +7,9 @@ from time import monotonic, time
 
 from pandfog.errors import DamagedScanError, ScanError, one_line
 from pandfog.results.refusal import save_refusal
-from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset, text
+from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import fingerprint, is_litter, list_members, walk
+from pandfog.scans.tags import text
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.intake import take_in
 from pandfog_edge.journal import Job

@@ -108,6 +108,8 @@ class Sampler:
             ):
                 if rng.random() < share:
                     change(crop, rng)
+            if config.spot_share and rng.random() < config.spot_share:
+                paint.spots(crop, rng)
         if rng.random() < MOTION_SHARE:
             augment.move(crop, rng)
         return augment.rescan(crop, rng)

@@ -40,6 +40,21 @@ def haze(crop: Crop, rng: np.random.Generator) -> None:
     _mark(crop, (region > 0.5).astype(np.float32), GROUND_GLASS)
 
 
+def spots(crop: Crop, rng: np.random.Generator) -> None:
+    """Balls of 5 to 10 mm, which labellers pass over. Unlike a vessel, each ends within the neighbouring slices."""
+    if not len(places := np.argwhere(_inner(crop.masks[..., LUNG]) > 0.9)):
+        return
+    y, x = np.ogrid[: len(crop.image), : len(crop.image)]
+    heights_mm = rng.uniform(3, 5.5) * np.array([-1, 0, 1])
+    for row, column in rng.choice(places, min(8, 1 + len(places) // 900)) + rng.uniform(-0.5, 0.5, 2):
+        radius_mm, share = 2.5 + 2.5 * rng.random() ** 2, 0.3 + 0.7 * rng.random() ** 1.5
+        across_mm = np.hypot(y - row, x - column)[..., None] * crop.settings.pixel_mm
+        distance_mm = np.hypot(across_mm, heights_mm - rng.uniform(-0.8, 0.8) * radius_mm)
+        ball = np.clip(0.5 + (radius_mm - distance_mm) / rng.uniform(1, 2), 0, 1).astype(np.float32)
+        crop.image += share * ball * crop.lungs * np.maximum(crop.level(20) - crop.image, 0)
+        _mark(crop, ball[..., 1], GROUND_GLASS if share < 0.8 else CONSOLIDATION)
+
+
 def consolidate(crop: Crop, rng: np.random.Generator) -> None:
     """Fill a patch, a lobe or all of one lung with fluid, in each channel up to its own pleura."""
     count, pieces, statistics, centres = cv2.connectedComponentsWithStats(

@@ -54,6 +54,7 @@ class TrainingConfig(DescentConfig, frozen=True):
     augmentation: Literal["full", "geometric"] = "full"
     synthetic_share: Share = 0.2
     severe_share: Share = 0.15
+    spot_share: Share = 0
     teacher_weight: Share = 0
 
 

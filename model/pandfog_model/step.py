@@ -1,10 +1,10 @@
 """One training step, for `pandfog train` and for a site of a federation alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import jax
@@ -22,6 +22,7 @@ SHARED, POOLED = "shared", "pooled"
 OWN_LAYERS = nnx.Any(*map(nnx.PathContains, ("norm", "ancillary", "classifier")))
 WARM_UP_SHARE = 0.03
 
+Held = Literal["statistics", "own", "shared"]
 Objective = Callable[[Any, Any, str], tuple[jax.Array, jax.Array]]
 
 
@@ -70,14 +71,14 @@ class Learner:
         moments = {_moments_of(goal): _begin_descent(self._optimizer, parameters) for goal in goals}
         return {"parameters": parameters, "statistics": statistics, "moments": moments}
 
-    def step(self, step: int, batches: Batches, *, hold_statistics: bool = False, hold_shared: bool = False) -> float:
+    def step(self, step: float, batches: Batches, held: Collection[Held] = ()) -> float:
         """Learn from a pooled batch, under None, or from a batch of each of some sites. Returns the global loss.
 
-        With `hold_statistics`, a pooled batch is normalised as in serving, not by its own mean and variance.
+        What is `held` does not move. With "statistics", a pooled batch is normalised as in serving.
         """
         progress = (step + 0.5) / self._config.steps
         share = min(progress / WARM_UP_SHARE, 1.0, (1 - progress) / max(self._config.decay_share, 1e-9))
-        rate, graph = share * self._config.learning_rate, self._graphs[hold_statistics and None in batches]
+        rate, graph = share * self._config.learning_rate, self._graphs["statistics" in held and None in batches]
         on_devices = {part_of(site): spread(batch) for site, batch in batches.items()}
         for goal in (UNGATED,) if None in batches else self._site_goals:
             total, losses = None, []
@@ -87,10 +88,11 @@ class Learner:
                 (shared, own), (loss, part["statistics"]) = _gradients(
                     moving, part["statistics"], self._idle, batch, graph, self._objective, goal
                 )
-                self._move(part, own, goal, rate)
+                if "own" not in held:
+                    self._move(part, own, goal, rate)
                 total = shared if total is None else optax.tree.add(total, shared)
                 losses.append(loss)
-            if not hold_shared:
+            if "shared" not in held:
                 self._move(self.state[SHARED], total, goal, rate)
         return fmean(map(float, losses))
 

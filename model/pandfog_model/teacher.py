@@ -18,7 +18,7 @@ class Opinion:
 
     def __init__(self, volume: Volume, teacher: Bundle) -> None:
         settings = teacher.manifest.preprocessing
-        prepared = prepare(volume, settings)
+        prepared = prepare(volume, settings, every_slice=True)
         self._grid, self._shape = prepared.grid, volume.geometry.axial_shape
         images = ((slab.slices, index, slab.context) for slab in prepared.slabs() for index in range(len(slab)))
 

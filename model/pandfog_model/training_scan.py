@@ -37,7 +37,7 @@ class TrainingScan:
         """A teacher stands in for missing lung and lesion masks, and has `teacher_weight` of the say in the others."""
         scan = row.load()
         with row.named_in_errors():
-            prepared = prepare(scan.volume, recipe.preprocessing)
+            prepared = prepare(scan.volume, recipe.preprocessing, every_slice=True)
             slabs = list(prepared.slabs())
             opinion = Opinion(scan.volume, teacher) if teacher else None
         grid, shape = prepared.grid, scan.volume.geometry.axial_shape

@@ -1,52 +1,75 @@
 """The masks as a DICOM segmentation of four binary segments. Those of the lungs include their lesions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-import highdicom as hd
 import numpy as np
-from pydicom.charset import convert_encodings
+from pydicom import uid
+from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
-from pydicom.sr.coding import Code
 
-from pandfog.labels import CLEANED_LABELS, LESION_OF, SIDE_OF, Lesion, Side
+from pandfog.arrays import Bytes, Indices
+from pandfog.labels import LESION_OF, SIDE_OF, Lesion, Side
 from pandfog.masks import Masks
-from pandfog.results.dicom_frames import per_frame_groups, raw_sequence, refer_to
-from pandfog.results.dicom_study import CHARACTER_SET, SOFTWARE, Study, decimals
-from pandfog.results.pictures import LEGEND
+from pandfog.results.dicom_items import code, decimals, item
+from pandfog.results.dicom_study import SOFTWARE, Study, new_uid, release
 from pandfog.results.report import Report
 from pandfog.source import PlaneReference
+from pandfog.volume import Geometry
 
-ORGAN = Code("91772007", "SCT", "Organ")
-ABNORMAL = Code("49755003", "SCT", "Morphologically Abnormal Structure")
+ORGAN, ABNORMAL = code("91772007", "SCT", "Organ"), code("49755003", "SCT", "Morphologically Abnormal Structure")
+SOURCE_IMAGE = code("121322", "DCM", "Source image for image processing operation")
+SEGMENTATION = code("113076", "DCM", "Segmentation")
+DIMENSIONS = (
+    ("ReferencedSegmentNumber", "SegmentIdentificationSequence", "Referenced Segment Number"),
+    ("ImagePositionPatient", "PlanePositionSequence", "Image Position Patient"),
+)
 RAS_TO_LPS = np.array([-1, -1, 1])
 
 
 @dataclass(frozen=True)
 class Segment:
     label: str
-    category: Code
-    kind: Code
+    category: list[bytes]
+    kind: list[bytes]
+    colour: tuple[int, int, int]
+    """That of the pictures, in DICOM's CIELab."""
     covers: Sequence[bool]
     """By cleaned label."""
 
 
 SEGMENTS = (
-    Segment("Right lung", ORGAN, Code("3341006", "SCT", "Right lung"), [v == Side.RIGHT for v in SIDE_OF]),
-    Segment("Left lung", ORGAN, Code("44029006", "SCT", "Left lung"), [v == Side.LEFT for v in SIDE_OF]),
+    Segment(
+        "Right lung",
+        ORGAN,
+        code("3341006", "SCT", "Right lung"),
+        (45761, 29808, 23959),
+        [v == Side.RIGHT for v in SIDE_OF],
+    ),
+    Segment(
+        "Left lung",
+        ORGAN,
+        code("44029006", "SCT", "Left lung"),
+        (42287, 20059, 36476),
+        [v == Side.LEFT for v in SIDE_OF],
+    ),
     Segment(
         "Ground glass",
         ABNORMAL,
-        Code("RID28531", "RADLEX", "Ground-glass opacity"),
+        code("RID28531", "RADLEX", "Ground-glass opacity"),
+        (58401, 29471, 52288),
         [v == Lesion.GROUND_GLASS for v in LESION_OF],
     ),
     Segment(
         "Consolidation",
         ABNORMAL,
-        Code("RID43255", "RADLEX", "Consolidation"),
+        code("RID43255", "RADLEX", "Consolidation"),
+        (37859, 46165, 49082),
         [v == Lesion.CONSOLIDATION for v in LESION_OF],
     ),
 )
@@ -55,66 +78,120 @@ SEGMENTS = (
 def write_segmentation(
     path: Path, masks: Masks, references: Sequence[PlaneReference], report: Report, study: Study
 ) -> Dataset:
-    """highdicom makes the object with one frame. The real frames are streamed in, since it would hold them all."""
-    dataset = _one_frame(masks, references[0], report, study)
-    counts = np.stack(list(masks.voxels_per_label(CLEANED_LABELS)))
-    frames = [
-        (number, int(plane))
-        for number, segment in enumerate(SEGMENTS, 1)
-        for plane in np.flatnonzero(counts @ segment.covers)
+    """Only frames that hold something are written, and they are never all in memory."""
+    planes = [np.flatnonzero(masks.voxels_per_label @ segment.covers) for segment in SEGMENTS]
+    geometry, organisation = masks.volume.geometry, new_uid()
+    sources = [
+        item(ReferencedSOPClassUID=reference.sop_class_uid, ReferencedSOPInstanceUID=instance)
+        for instance, reference in {r.sop_instance_uid: r for r in references}.items()
     ]
-    sources = [refer_to(reference) for reference in {r.sop_instance_uid: r for r in references}.values()]
-    dataset.NumberOfFrames = len(frames)
-    for holder, element in (
-        (dataset, per_frame_groups(frames, references)),
-        (dataset, raw_sequence("SourceImageSequence", sources)),
-        (dataset.ReferencedSeriesSequence[0], raw_sequence("ReferencedInstanceSequence", sources)),
-    ):
-        holder[element.tag] = element
-    dataset.set_original_encoding(False, True, convert_encodings(CHARACTER_SET))  # or pydicom would parse them again
+    dimensions = [
+        item(
+            DimensionOrganizationUID=organisation,
+            DimensionIndexPointer=keyword_dict[index],
+            FunctionalGroupPointer=keyword_dict[group],
+            DimensionDescriptionLabel=label,
+        )
+        for index, group, label in DIMENSIONS
+    ]
     with TemporaryFile(dir=path.parent) as pixels:
-        _pack_bits(masks, frames, pixels)
-        dataset.add_new("PixelData", "OB", pixels)
-        study.save(dataset, path)
-    del dataset.PixelData
-    return dataset
+        _pack_bits((p for s, used in zip(SEGMENTS, planes, strict=True) for p in masks.planes(s.covers, used)), pixels)
+        return study.write(
+            path,
+            pixels,
+            SOPClassUID=uid.SegmentationStorage,
+            Modality="SEG",
+            SeriesNumber=9001,
+            SeriesDescription="PANDFOG lungs and opacity (research)",
+            ImageType=("DERIVED", "PRIMARY"),
+            ContentLabel="LUNG_OPACITY",
+            ContentDescription="",
+            ContentCreatorName="",
+            FrameOfReferenceUID=study.identity.frame_of_reference_uid,
+            PositionReferenceIndicator="",
+            SourceImageSequence=sources,
+            ReferencedSeriesSequence=[
+                item(SeriesInstanceUID=study.identity.series_uid, ReferencedInstanceSequence=sources)
+            ],
+            DimensionOrganizationSequence=[item(DimensionOrganizationUID=organisation)],
+            DimensionIndexSequence=dimensions,
+            SegmentationType="BINARY",
+            SegmentsOverlap="YES",
+            SegmentSequence=list(_descriptions(report)),
+            SharedFunctionalGroupsSequence=[_shared_group(geometry)],
+            PerFrameFunctionalGroupsSequence=list(_frame_groups(planes, references)),
+            NumberOfFrames=sum(map(len, planes)),
+            Rows=geometry.shape[1],
+            Columns=geometry.shape[2],
+            SamplesPerPixel=1,
+            PhotometricInterpretation="MONOCHROME2",
+            BitsAllocated=1,
+            BitsStored=1,
+            HighBit=0,
+            PixelRepresentation=0,
+            LossyImageCompression="00",
+            PresentationLUTShape="IDENTITY",
+        )
 
 
-def _one_frame(masks: Masks, first: PlaneReference, report: Report, study: Study) -> Dataset:
-    geometry, image = masks.volume.geometry, study.stand_in(first)
+def _descriptions(report: Report) -> Iterator[bytes]:
+    algorithm = item(
+        AlgorithmFamilyCodeSequence=code("123110", "DCM", "Artificial Intelligence"),
+        AlgorithmName=SOFTWARE,
+        AlgorithmVersion=f"{release()} {report.model.sha256[:12]}",
+    )
+    for number, segment in enumerate(SEGMENTS, 1):
+        yield item(
+            SegmentNumber=number,
+            SegmentLabel=segment.label,
+            SegmentedPropertyCategoryCodeSequence=segment.category,
+            SegmentedPropertyTypeCodeSequence=segment.kind,
+            SegmentAlgorithmType="AUTOMATIC",
+            SegmentAlgorithmName=SOFTWARE,
+            SegmentationAlgorithmIdentificationSequence=[algorithm],
+            RecommendedDisplayCIELabValue=segment.colour,
+        )
+
+
+def _shared_group(geometry: Geometry) -> bytes:
     step_mm, row_mm, column_mm = geometry.spacing_mm
     across, down, _ = np.array(geometry.affine)[:3, :3].T * RAS_TO_LPS
-    _, image.Rows, image.Columns = geometry.shape
-    image.ImageOrientationPatient = decimals(*across / column_mm, *down / row_mm)
-    image.ImagePositionPatient, image.PixelSpacing = decimals(*first.position_mm), decimals(row_mm, column_mm)
-    # Readers rebuild the stack from these, so they give the step between planes, not the source's slice thickness.
-    (image.SliceThickness,) = (image.SpacingBetweenSlices,) = decimals(step_mm)
-    family = Code("123110", "DCM", "Artificial Intelligence")
-    algorithm = hd.AlgorithmIdentificationSequence(SOFTWARE, family, f"{study.version} {report.model.sha256[:12]}")
-    descriptions = [
-        hd.seg.SegmentDescription(
-            number,
-            s.label,
-            s.category,
-            s.kind,
-            "AUTOMATIC",
-            algorithm,
-            display_color=hd.color.CIELabColor.from_rgb(*LEGEND[s.label]),
+    step = decimals(step_mm)  # readers rebuild the stack from it, so it is not the source's slice thickness
+    measures = item(PixelSpacing=decimals(row_mm, column_mm), SliceThickness=step, SpacingBetweenSlices=step)
+    orientation = item(ImageOrientationPatient=decimals(*across / column_mm, *down / row_mm))
+    return item(PlaneOrientationSequence=[orientation], PixelMeasuresSequence=[measures])
+
+
+def _frame_groups(planes: Sequence[Indices], references: Sequence[PlaneReference]) -> Iterator[bytes]:
+    """`planes` are those of each segment."""
+    order = {plane: number for number, plane in enumerate(sorted(set().union(*planes)), 1)}
+
+    @cache
+    def place(plane: int) -> dict[str, list[bytes]]:
+        reference = references[plane]
+        source = item(
+            ReferencedSOPClassUID=reference.sop_class_uid,
+            ReferencedSOPInstanceUID=reference.sop_instance_uid,
+            ReferencedFrameNumber=reference.frame_number,
+            SpatialLocationsPreserved="YES",
+            PurposeOfReferenceCodeSequence=SOURCE_IMAGE,
         )
-        for number, s in enumerate(SEGMENTS, 1)
-    ]
-    pixels = np.zeros((1, image.Rows, image.Columns), np.uint8)
-    pixels[0, 0, 0] = 1
-    series = study.new_series(9001, "PANDFOG lungs and opacity (research)")
-    dataset = hd.seg.Segmentation([image], pixels, "BINARY", descriptions, content_label="LUNG_OPACITY", **series)
-    dataset.SegmentsOverlap, dataset.ContentCreatorName = "YES", ""
-    return dataset
+        return {
+            "DerivationImageSequence": [item(SourceImageSequence=[source], DerivationCodeSequence=SEGMENTATION)],
+            "PlanePositionSequence": [item(ImagePositionPatient=decimals(*reference.position_mm))],
+        }
+
+    for number, used in enumerate(planes, 1):
+        segment = [item(ReferencedSegmentNumber=number)]
+        for plane in used:
+            content = [item(DimensionIndexValues=(number, order[plane]))]
+            yield item(FrameContentSequence=content, SegmentIdentificationSequence=segment, **place(plane))
 
 
-def _pack_bits(masks: Masks, frames: Sequence[tuple[int, int]], file: IO[bytes]) -> None:
-    """Frames follow one another bit by bit, so eight at a time end on a byte."""
-    for start in range(0, len(frames), 8):
-        planes = [masks.plane(plane, SEGMENTS[number - 1].covers) for number, plane in frames[start : start + 8]]
-        file.write(np.packbits(planes, bitorder="little").tobytes())
+def _pack_bits(frames: Iterator[Bytes], file: IO[bytes]) -> None:
+    """Frames follow one another bit by bit, so those that do not end on a byte go eight at a time."""
+    for frame in frames:
+        whole = np.stack([frame, *islice(frames, 7)]) if frame.size % 8 else frame
+        file.write(np.packbits(whole, bitorder="little").data)
     file.write(b"\0" * (file.tell() % 2))
     file.seek(0)

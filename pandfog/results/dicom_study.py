@@ -1,19 +1,22 @@
-"""What all DICOM objects of one result share: the patient, the study, and the software that made them."""
+"""What all DICOM objects of one result share: the patient, the study, and the software that made them.
+
+They are written without highdicom, which parses 22 MB of tables for the first. The tests have it read them.
+"""
 
 import re
+from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pydicom import config, uid
-from pydicom.datadict import dictionary_VR
-from pydicom.dataelem import DataElement
-from pydicom.dataset import Dataset
-from pydicom.valuerep import format_number_as_ds
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
 
-from pandfog.source import IDENTITY_KEYWORDS, Identity, PlaneReference
+from pandfog.results.dicom_items import CHARACTER_SET, ENCODINGS, Value, element
+from pandfog.source import IDENTITY_KEYWORDS, Identity
 
-SOFTWARE, CHARACTER_SET = "PANDFOG", "ISO_IR 192"
+SOFTWARE = "PANDFOG"
 COPIED = (
     "patient_name",
     "patient_id",
@@ -32,72 +35,50 @@ FORMS = {"birth_date": r"\d{8}", "study_date": r"\d{8}", "study_time": r"\d{2,6}
 
 
 class Study:
-    """highdicom builds each object for a blank patient, and `save` then fills in the real one as the source has it.
-
-    So a source that bends the standard still gets results in its study, and no warning quotes a name.
-    """
+    """The patient is copied as the source has it, so one that bends the standard still gets results in its study."""
 
     def __init__(self, identity: Identity) -> None:
         uids = {key: getattr(identity, key) for key in ("study_uid", "series_uid", "frame_of_reference_uid")}
         unusable = [key for key, value in uids.items() if not re.fullmatch(r"[!-\[\]-~]+", value)]
         self.identity = identity.model_copy(update={key: new_uid() for key in unusable})
-        self.version = version("pandfog")
 
-    def new_series(self, number: int, description: str) -> dict[str, Any]:
-        """highdicom's arguments for a series of one object."""
-        return {
-            "series_instance_uid": new_uid(),
-            "series_number": number,
-            "sop_instance_uid": new_uid(),
-            "instance_number": 1,
-            "series_description": description,
-            "manufacturer": SOFTWARE,
-            "manufacturer_model_name": SOFTWARE,
-            "software_versions": self.version,
-            "device_serial_number": "0",
+    def write(self, path: Path, pixels: Any = None, **values: Value) -> Dataset:
+        """A new series of one object. `pixels` are bytes, or a file of them."""
+        dataset, now = Dataset(), datetime.now().astimezone()
+        day, time = f"{now:%Y%m%d}", f"{now:%H%M%S.%f}"
+        common: dict[str, Value] = {
+            "SpecificCharacterSet": CHARACTER_SET,
+            "SOPInstanceUID": new_uid(),
+            "SeriesInstanceUID": new_uid(),
+            "InstanceNumber": 1,
+            "InstanceCreationDate": day,
+            "InstanceCreationTime": time,
+            "ContentDate": day,
+            "ContentTime": time,
+            "ReferringPhysicianName": "",
+            "Manufacturer": SOFTWARE,
+            "ManufacturerModelName": SOFTWARE,
+            "DeviceSerialNumber": "0",
+            "SoftwareVersions": release(),
         }
-
-    def stand_in(self, reference: PlaneReference | None = None) -> Dataset:
-        """As much of a source image's header as highdicom reads."""
-        image = Dataset()
-        for keyword in (
-            "PatientName",
-            "PatientID",
-            "PatientBirthDate",
-            "PatientSex",
-            "StudyDate",
-            "StudyTime",
-            "StudyID",
-            "AccessionNumber",
-        ):
-            setattr(image, keyword, "")
-        put(image, "StudyInstanceUID", self.identity.study_uid)
-        put(image, "SeriesInstanceUID", self.identity.series_uid)
-        put(image, "FrameOfReferenceUID", self.identity.frame_of_reference_uid)
-        put(image, "SOPInstanceUID", (reference and reference.sop_instance_uid) or new_uid())
-        image.SOPClassUID, image.Modality, image.PositionReferenceIndicator = uid.CTImageStorage, "CT", ""
-        return image
-
-    def save(self, dataset: Dataset, path: Path) -> None:
-        dataset.SpecificCharacterSet = CHARACTER_SET
         for field in COPIED:
-            value = getattr(self.identity, field)
-            if value or field not in OPTIONAL:
-                put(dataset, IDENTITY_KEYWORDS[field], value if re.fullmatch(FORMS.get(field, "(?s).*"), value) else "")
+            if (text := getattr(self.identity, field)) or field not in OPTIONAL:
+                common[IDENTITY_KEYWORDS[field]] = text if re.fullmatch(FORMS.get(field, "(?s).*"), text) else ""
+        for keyword, value in (common | values).items():
+            if value is not None:
+                dataset[keyword] = element(keyword, value)
+        if pixels:
+            dataset.add_new("PixelData", "OB", pixels)
+        dataset.file_meta = FileMetaDataset()
+        dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        dataset.set_original_encoding(False, True, ENCODINGS)  # or pydicom would parse the sequences again
         dataset.save_as(path, enforce_file_format=True)
+        return dataset
 
 
-def put(dataset: Dataset, keyword: str, value: str) -> None:
-    dataset.add(unchecked(keyword, value))
-
-
-def unchecked(keyword: str, value: object) -> DataElement:
-    """For a value that comes from the source, which may bend the standard."""
-    return DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE)
-
-
-def decimals(*values: float) -> list[str]:
-    return [format_number_as_ds(round(float(value), 8)) for value in values]
+@cache
+def release() -> str:
+    return version("pandfog")
 
 
 def new_uid() -> str:

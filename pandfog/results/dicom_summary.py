@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import highdicom as hd
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from pydicom.dataset import Dataset
+from pydicom import uid
 
-from pandfog.arrays import Bytes
 from pandfog.results.dicom_study import Study
 from pandfog.results.pictures import LEGEND, Picture
 from pandfog.results.report import NOTICE, Report
@@ -44,18 +41,30 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)  # a reason may quote a file's name
 
 
-def capture(pixels: Bytes, study: Study, description: str, *, may_name: bool = False) -> Dataset:
-    series = study.new_series(9003, description)
-    image = hd.sc.SCImage.from_ref_dataset(
-        study.stand_in(), pixels, "RGB", 8, "PATIENT", patient_orientation=("L", "P"), **series
-    )
-    image.BurnedInAnnotation, image.BodyPartExamined = "YES" if may_name else "NO", "CHEST"
-    return image
-
-
 def _save(path: Path, sheet: "_Sheet", study: Study, description: str, *, may_name: bool) -> None:
     filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
-    study.save(capture(np.asarray(filled), study, description, may_name=may_name), path)
+    study.write(
+        path,
+        filled.tobytes(),
+        SOPClassUID=uid.SecondaryCaptureImageStorage,
+        Modality="OT",
+        ConversionType="DI",
+        SeriesNumber=9003,
+        SeriesDescription=description,
+        ImageType=("DERIVED", "SECONDARY", "OTHER"),
+        BodyPartExamined="CHEST",
+        PatientOrientation=("L", "P"),
+        BurnedInAnnotation="YES" if may_name else "NO",
+        Rows=filled.height,
+        Columns=filled.width,
+        SamplesPerPixel=3,
+        PhotometricInterpretation="RGB",
+        PlanarConfiguration=0,
+        BitsAllocated=8,
+        BitsStored=8,
+        HighBit=7,
+        PixelRepresentation=0,
+    )
 
 
 @cache

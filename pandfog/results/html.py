@@ -11,8 +11,12 @@ from pandfog.results.pictures import LEGEND
 from pandfog.results.wording import iso_date, millilitres, percent, person
 
 
-def render(template: str, package: str = "pandfog.results", **values: object) -> str:
-    return _environment(package).get_template(template).render(legend=LEGEND, **values)
+def render(name: str, package: str = __package__, **values: object) -> str:
+    return template(name, package).render(legend=LEGEND, **values)
+
+
+def template(name: str, package: str = __package__) -> jinja2.Template:
+    return _environment(package).get_template(name)
 
 
 @cache

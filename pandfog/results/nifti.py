@@ -20,7 +20,7 @@ def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
     with path.open("wb") as file, igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped:
         header.write_to(zipped)
         for plane in masks.planes(values):
-            zipped.write(plane.tobytes())
+            zipped.write(plane.data)
 
 
 def _placed_header(volume: Volume) -> nib.Nifti1Header:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from pandfog.arrays import Bytes, Mask
+from pandfog.arrays import Bytes, Mask, inner
 from pandfog.labels import LEFT_BIT, LESION_OF, SIDE_OF, Lesion, Side, Tissue
 from pandfog.masks import Masks
 from pandfog.preprocess import Preprocessing
@@ -55,7 +55,7 @@ def coronal(masks: Masks, images: Bytes) -> Picture | None:
 
 
 def _opaque(labels: Bytes) -> Mask:
-    return labels % LEFT_BIT >= Tissue.GROUND_GLASS.value
+    return labels & (LEFT_BIT - 1) >= Tissue.GROUND_GLASS.value
 
 
 def _axial(masks: Masks, settings: Preprocessing, index: int) -> Picture:
@@ -88,6 +88,4 @@ def paint(picture: Bytes, region: Mask, colour: tuple[int, int, int], tint: floa
 
 
 def outline(region: Mask) -> Mask:
-    inner = np.zeros_like(region)
-    inner[1:-1, 1:-1] = region[:-2, 1:-1] & region[2:, 1:-1] & region[1:-1, :-2] & region[1:-1, 2:]
-    return region & ~inner
+    return region & ~inner(region)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
@@ -17,10 +17,9 @@ from pandfog.masks import Masks
 from pandfog.preprocess import Preprocessing
 from pandfog.results import folder as files
 from pandfog.results import pictures
-from pandfog.results.html import render
 from pandfog.results.nifti import write_mask
 from pandfog.results.report import Report
-from pandfog.source import Identity, Source
+from pandfog.source import Source
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,8 @@ class Result:
             drawn.result()
 
     def _write_page(self, stage: Path, report: Report) -> list[pictures.Picture]:
+        from pandfog.results.html import render
+
         key_slices = pictures.key_slices(self._masks, self._settings)
         coronal = pictures.coronal(self._masks, self._images)
         page = render("report.html", report=report, key_slices=key_slices, coronal=coronal)
@@ -92,14 +93,9 @@ class Result:
         return np.fromiter(self._masks.planes(values), (np.uint8, tuple(plane_shape)), planes).T
 
 
-def load_writers(source: Source) -> None:
-    """Load now, while the network runs, what saving this scan will need. highdicom takes half a second."""
-    if source.references:
-        _load_highdicom()
+def load_writers() -> None:
+    """Load what saving will need. Done while the network runs, it leaves no core idle."""
+    from pandfog.results import dicom_sr, dicom_study, dicom_summary, html  # noqa: F401
 
-
-@cache
-def _load_highdicom() -> None:
-    from pandfog.results import dicom_sr, dicom_study, dicom_summary  # noqa: F401
-
-    dicom_summary.capture(np.zeros((1, 1, 3), np.uint8), dicom_study.Study(Identity()), "")  # reads its tables
+    html.template("report.html")
+    dicom_study.release()

@@ -21,7 +21,7 @@ def is_available(syntax: str) -> bool:
     return syntax in SYNTAXES
 
 
-def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
+def decode_frame(encoded: bytes, runner: DecodeRunner) -> memoryview:
     # libjpeg fills in whatever is missing from a stream, and says nothing.
     if END_OF_IMAGE not in encoded.rstrip(b"\0")[-16:]:
         raise ValueError("the compressed image has no end")
@@ -36,7 +36,7 @@ def decode_frame(encoded: bytes, runner: DecodeRunner) -> bytes:
     room: Any = bytearray(runner.rows * runner.columns * max(2, runner.bits_allocated // 8))
     pixels = np.asarray(decode(encoded, out=room))
     runner.set_option("bits_allocated", 8 * pixels.itemsize)
-    return pixels.tobytes()
+    return pixels.reshape(-1).view(np.uint8).data
 
 
 def plugin_for(syntax: str) -> str:

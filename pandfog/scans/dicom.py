@@ -20,19 +20,11 @@ from pandfog.errors import (
     one_line,
 )
 from pandfog.scans.choice import choose
-from pandfog.scans.headers import (
-    Frame,
-    Unusable,
-    damage_named,
-    looks_like_dicom,
-    number,
-    read_dataset,
-    read_frames,
-    text,
-)
+from pandfog.scans.headers import Frame, Unusable, damage_named, looks_like_dicom, read_dataset, read_frames
 from pandfog.scans.members import MAX_FILES, Member, list_members
 from pandfog.scans.nifti import SUFFIXES
 from pandfog.scans.stacks import Stack, sort_into_stacks
+from pandfog.scans.tags import number, text
 from pandfog.source import IDENTITY_KEYWORDS, Identity, PlaneReference, Source
 from pandfog.volume import Volume
 

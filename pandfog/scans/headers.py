@@ -2,25 +2,60 @@
 
 import errno
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from functools import lru_cache
+from typing import IO, Any, Self
 
-import numpy as np
 import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset
 
 from pandfog.errors import DamagedScanError, PandfogError, ScanTooLargeError, UnreadableError, UnsuitableScanError
 from pandfog.scans.members import Member
+from pandfog.scans.tags import number, single, text, values
 from pandfog.volume import MAX_SIDE
 
 CT_CLASSES = {uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage}
 PROJECTIONS = {"LOCALIZER", "SCOUT", "MIP", "MINIP", "MIN IP", "MAXIMUM", "MINIMUM", "PROJECTION IMAGE", "SCREEN SAVE"}
 MAX_INFLATED_BYTES = 256 * 2**20
+PIXEL_OPTIONS = {
+    "rows": "Rows",
+    "columns": "Columns",
+    "samples_per_pixel": "SamplesPerPixel",
+    "photometric_interpretation": "PhotometricInterpretation",
+    "bits_allocated": "BitsAllocated",
+    "bits_stored": "BitsStored",
+    "pixel_representation": "PixelRepresentation",
+}
+
+_uid = lru_cache(maxsize=32)(uid.UID)
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a file's pixels are stored."""
+
+    syntax: uid.UID
+    implicit_vr: bool
+    options: tuple[tuple[str, Any], ...]
+    """For pydicom's decoders."""
+    padding: tuple[int, ...]
+    """The ends of the range of stored values that mean "no image here"."""
+
+    @classmethod
+    def of(cls, header: Dataset) -> Self:
+        options = tuple((name, single(header, keyword)) for name, keyword in PIXEL_OPTIONS.items())
+        ends = (value for key in ("PixelPaddingValue", "PixelPaddingRangeLimit") for value in values(header, key))
+        syntax, padding = (
+            text(header.file_meta, "TransferSyntaxUID"),
+            tuple(end for end in ends if isinstance(end, int)),
+        )
+        return cls(_uid(syntax), bool(header.original_encoding[0]), options, padding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +71,9 @@ class Instance:
     series_number: str
     frames: int
     size: tuple[int, int]
+    coding: Coding
+    pixels_at: int | None
+    """Where in the file the pixels' element starts; None in a deflated one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +110,15 @@ def read_frames(member: Member) -> list[Frame] | Unusable | None:
                 return None
             header = read_dataset(file, member, pixels=False)
             # The last value of a file that is cut short may be only a beginning, and is not to be believed.
-            if (no_pixels := not _is_deflated(header) and not file.read(1)) and len(header):
+            deflated = _is_deflated(header)
+            if (no_pixels := not deflated and not file.read(1)) and len(header):
                 del header[max(header.keys())]
             series_uid = text(header, "SeriesInstanceUID")
             if len(header) and (what := not_a_ct_slice(header)):
                 return Unusable(what)
-            if no_pixels or header.get("Rows") is None:
+            if no_pixels or single(header, "Rows") is None:
                 raise EOFError("it ends before its pixels")
-            return _frames(header, member)
+            return _frames(header, member, None if deflated else file.tell() - 1)
     except (DamagedScanError, UnsuitableScanError) as error:
         return Unusable("damaged", series_uid, error)
 
@@ -112,11 +151,6 @@ def read_dataset(file: IO[bytes], member: Member, *, pixels: bool) -> Dataset:
         implicit, _ = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
     return dataset
-
-
-def text(dataset: Dataset, keyword: str) -> str:
-    value = dataset.get(keyword)
-    return "" if value is None else "\\".join(map(str, _many(value))).strip()
 
 
 def _is_deflated(header: Dataset) -> bool:
@@ -156,21 +190,20 @@ def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
 
 def not_a_ct_slice(header: Dataset) -> str:
     """What it is instead; empty for a slice."""
-    sop_class = uid.UID(text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID"))
+    sop_class = _uid(text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID"))
     modality = text(header, "Modality").upper()
     if modality not in ("CT", ""):
         return f"modality {modality}"
     # Converters label CT slices as secondary captures; dose screens and the like have no place in the patient.
-    placed = modality == "CT" and "ImagePositionPatient" in header
-    if not (sop_class in CT_CLASSES or placed or not sop_class):
+    if sop_class and sop_class not in CT_CLASSES and not (modality == "CT" and "ImagePositionPatient" in header):
         return sop_class.name
     if found := PROJECTIONS.intersection(text(header, "ImageType").upper().split("\\")):
         return f"{min(found).lower()} image"
-    return "colour image" if header.get("SamplesPerPixel", 1) != 1 else ""
+    return "colour image" if number(header, "SamplesPerPixel") > 1 else ""
 
 
-def _frames(header: Dataset, member: Member) -> list[Frame]:
-    if (count := int(header.get("NumberOfFrames") or 1)) > MAX_SIDE:
+def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Frame]:
+    if (count := int(single(header, "NumberOfFrames") or 1)) > MAX_SIDE:
         raise ScanTooLargeError(f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest.")
     instance = Instance(
         member=member,
@@ -181,11 +214,13 @@ def _frames(header: Dataset, member: Member) -> list[Frame]:
         series_uid=text(header, "SeriesInstanceUID"),
         series_number=text(header, "SeriesNumber"),
         frames=count,
-        size=(int(header.Rows), int(header.Columns)),
+        size=(int(single(header, "Rows")), int(single(header, "Columns"))),
+        coding=Coding.of(header),
+        pixels_at=pixels_at,
     )
     shared, own = (
-        header.get("SharedFunctionalGroupsSequence") or [],
-        header.get("PerFrameFunctionalGroupsSequence") or [],
+        values(header, "SharedFunctionalGroupsSequence"),
+        values(header, "PerFrameFunctionalGroupsSequence"),
     )
     if count > 1 and len(own) != count:
         raise UnsuitableScanError(
@@ -200,13 +235,13 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
         return next((group[macro][0] for group in groups if group.get(macro)), header)
 
     def numbers(macro: str, keyword: str, count: int, meaning: str) -> tuple[float, ...]:
-        values = tuple(map(float, _many(holder(macro).get(keyword) or ())))
-        if len(values) != count or not np.isfinite(values).all():
+        found = tuple(map(float, values(holder(macro), keyword)))
+        if len(found) != count or not all(map(math.isfinite, found)):
             raise UnsuitableScanError(
                 f"{instance.member.name} lacks {keyword}, so {meaning} can't be known",
                 "Export the scan again, without removing its geometry.",
             )
-        return values
+        return found
 
     rescale, content = holder("PixelValueTransformationSequence"), holder("FrameContentSequence")
     measures = holder("PixelMeasuresSequence")
@@ -217,22 +252,10 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
         position_mm=numbers("PlanePositionSequence", "ImagePositionPatient", 3, "the order and spacing of slices"),
         pixel_mm=numbers("PixelMeasuresSequence", "PixelSpacing", 2, "millilitres"),
         thickness_mm=abs(number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")) or None,
-        slope=float(rescale.get("RescaleSlope") or 1),
-        intercept=None if (intercept := rescale.get("RescaleIntercept")) is None else float(intercept),
+        slope=float(single(rescale, "RescaleSlope") or 1),
+        intercept=None if (intercept := single(rescale, "RescaleIntercept")) is None else float(intercept),
         acquisition=text(content, "AcquisitionNumber")
         or text(content, "StackID") + text(content, "TemporalPositionIndex"),
         order=int(number(header, "InstanceNumber")) * MAX_SIDE + index,
         kind=(text(header, "ImageType"), text(holder("CTReconstructionSequence"), "ConvolutionKernel")),
     )
-
-
-def number(dataset: Dataset, keyword: str) -> float:
-    """Of a tag that only helps: 0 where it is absent or garbled."""
-    try:
-        return float(np.nan_to_num(float(dataset.get(keyword) or 0), posinf=0, neginf=0))
-    except (ValueError, TypeError):
-        return 0.0
-
-
-def _many(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, pydicom.multival.MultiValue | list | tuple) else [value]

@@ -10,7 +10,10 @@ from weakref import finalize
 import numpy as np
 from numpy.typing import NDArray
 from pydicom.dataset import Dataset
+from pydicom.filereader import data_element_generator
+from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import iter_pixels, pixel_array
+from pydicom.uid import UID
 
 from pandfog.errors import ScanTooLargeError, UnsuitableScanError
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
@@ -23,6 +26,7 @@ MAX_SLICE_FILE_BYTES = 256 * 2**20
 POSSIBLE_HU = (-3200, 4000)
 IMPOSSIBLE_SHARE = 0.05
 LOSSY_COUNTS = 16
+PIXEL_DATA = 0x7FE00010
 
 
 class DicomPlanes:
@@ -36,13 +40,28 @@ class DicomPlanes:
         instance = frame.instance
         with damage_named(instance.member):
             if instance.frames == 1:
-                header, stored = decode_single(instance.member)
+                stored = _decode_slice(instance)
             else:
                 with self._lock:
                     if instance not in self._unpacked:
                         self._unpacked[instance] = _Unpacked(instance)
-                    header, stored = self._unpacked[instance].read(frame.index)
-            return _rescale(stored.reshape(instance.size), frame, header)
+                    stored = self._unpacked[instance].read(frame.index)
+            return _rescale(stored.reshape(instance.size), frame)
+
+
+def _decode_slice(instance: Instance) -> NDArray[Any]:
+    """From the pixels' element alone: to parse the header again would add half to the time."""
+    member, coding = instance.member, instance.coding
+    plugin = _plugin(coding.syntax, member)
+    if instance.pixels_at is None or member.size > MAX_SLICE_FILE_BYTES:
+        return decode_single(member)[1]
+    with member.open() as file:
+        (rest := io.BytesIO(file.read())).seek(instance.pixels_at)
+    pixels = next(data_element_generator(rest, coding.implicit_vr, coding.syntax.is_little_endian), None)
+    if pixels is None or pixels.tag != PIXEL_DATA or not pixels.value:
+        raise EOFError("its pixels are missing")
+    options: Any = dict(coding.options, number_of_frames=1, pixel_keyword="PixelData", pixel_vr=pixels.VR)
+    return get_decoder(coding.syntax).as_array(pixels.value, decoding_plugin=plugin, view_only=True, **options)[0]
 
 
 def decode_single(member: Member) -> tuple[Dataset, NDArray[Any]]:
@@ -54,7 +73,7 @@ def decode_single(member: Member) -> tuple[Dataset, NDArray[Any]]:
         dataset = read_dataset(io.BytesIO(file.read()), member, pixels=True)
     if "PixelData" not in dataset:
         raise EOFError("its pixels are missing")
-    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset, member))
+    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset.file_meta.TransferSyntaxUID, member))
 
 
 class _Unpacked:
@@ -64,23 +83,20 @@ class _Unpacked:
         self._spool = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - lives as long as this object
         finalize(self, self._spool.close)
         with instance.member.open() as file:
-            self._header = read_dataset(file, instance.member, pixels=False)
-            file.seek(0)
-            deflated = self._header.file_meta.TransferSyntaxUID.is_deflated
+            deflated = instance.pixels_at is None
             source: Any = read_dataset(file, instance.member, pixels=True) if deflated else file
-            for frame in iter_pixels(source, decoding_plugin=_plugin(self._header, instance.member)):
+            for frame in iter_pixels(source, decoding_plugin=_plugin(instance.coding.syntax, instance.member)):
                 self._dtype, self._frame_bytes = frame.dtype, frame.nbytes
                 self._spool.write(frame.tobytes())
         if self._spool.tell() < instance.frames * self._frame_bytes:
             raise EOFError("frames are missing")
 
-    def read(self, index: int) -> tuple[Dataset, NDArray[Any]]:
+    def read(self, index: int) -> NDArray[Any]:
         self._spool.seek(index * self._frame_bytes)
-        return self._header, np.frombuffer(self._spool.read(self._frame_bytes), self._dtype)
+        return np.frombuffer(self._spool.read(self._frame_bytes), self._dtype)
 
 
-def _plugin(dataset: Dataset, member: Member) -> str:
-    syntax = dataset.file_meta.TransferSyntaxUID
+def _plugin(syntax: UID, member: Member) -> str:
     if syntax not in READABLE_SYNTAXES:
         raise UnsuitableScanError(
             f"{member.name} is in a retired or unsupported transfer syntax, {syntax.name}",
@@ -89,25 +105,27 @@ def _plugin(dataset: Dataset, member: Member) -> str:
     return plugin_for(syntax)
 
 
-def _rescale(stored: NDArray[Any], frame: Frame, header: Dataset) -> NDArray[Any]:
-    hu = stored.astype(np.float32)
-    if frame.slope != 1:
-        hu *= frame.slope
-    hu += (intercept := frame.intercept or 0)
-    if isinstance(padding := header.get("PixelPaddingValue"), int):
-        low, high = sorted(np.array([padding, header.get("PixelPaddingRangeLimit") or padding]).astype(stored.dtype))
+def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
+    intercept, coding = frame.intercept or 0, frame.instance.coding
+    exact = frame.slope == 1 and intercept == int(intercept) and abs(intercept) < 2**15 and stored.dtype.kind in "iu"
+    if exact and max(abs(int(stored.min()) + intercept), abs(int(stored.max()) + intercept)) < 2**15:
+        hu = stored.astype(np.int16) + np.int16(intercept)
+    else:
+        hu = stored.astype(np.float32) * np.float32(frame.slope) + np.float32(intercept)
+    if coding.padding:
+        low, high = np.sort(np.array(coding.padding).astype(stored.dtype))[[0, -1]]
         if not AIR_HU <= float(low) * frame.slope + intercept <= 1000:  # else it is air already, or was not meant
             # Lossy coding moves padding by a few counts, and from the lowest value round to the highest.
             offset = (stored - low + LOSSY_COUNTS).view(f"u{stored.itemsize}")
-            hu[offset <= int(high) - int(low) + 2 * LOSSY_COUNTS] = AIR_HU
-    if header.file_meta.TransferSyntaxUID.is_compressed:
+            np.putmask(hu, offset <= int(high) - int(low) + 2 * LOSSY_COUNTS, AIR_HU)
+    if coding.syntax.is_compressed:
         _require_whole(hu)
     return hu
 
 
 def _require_whole(hu: NDArray[Any]) -> None:
     """Compressed pixels have no checksum. Damage garbles what follows it, but not the first pixel, often padding."""
-    sparse, corner = hu[::4, ::4], hu[0, 0]
+    sparse, corner = hu[::4, ::4].astype(np.float32), hu[0, 0]
     impossible = ((sparse < POSSIBLE_HU[0]) | (sparse > POSSIBLE_HU[1])) & (abs(sparse - corner) > 8 * LOSSY_COUNTS)
     filled_in = hu[-1, 0] != corner and hu[-1, 0] > 500 and (hu[-1] == hu[-1, 0]).all()
     if filled_in or impossible.mean() > IMPOSSIBLE_SHARE:

@@ -9,7 +9,8 @@ from fastapi import APIRouter, HTTPException, Path, Request, Response
 from pydicom.dataset import Dataset
 
 from pandfog.errors import OutputError
-from pandfog.scans.headers import CT_CLASSES, not_a_ct_slice, text
+from pandfog.scans.headers import CT_CLASSES, not_a_ct_slice
+from pandfog.scans.tags import text
 from pandfog_edge.telemetry import log_error
 from pandfog_edge.web.context import Context, Here
 from pandfog_edge.web.guard import Submitter, Visit

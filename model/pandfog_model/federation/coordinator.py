@@ -53,13 +53,15 @@ class Coordinator:
         self._history = self.ledger.history
         self._answers: dict[str, Answer] = {}
         """From the sites that are ready to train, about the last kept round."""
+        self._silent: set[str] = set()
+        """Online, but with no answer. They are asked again once they have been offline, or are needed."""
 
     def run(self, grid: Grid, sites: Collection[str], on_round: Callable[[], None] = lambda: None) -> None:
         self._grid, history, failures = grid, self._history, 0
         if history.kept:
             self._say(f"Going on after round {len(history.kept)}")
-        self._gather(set(sites) - set(history.finished), FEWEST_SITES if len(history.kept) < self._plan.rounds else 0)
-        while len(history.kept) < self._plan.rounds:
+        self._gather(set(sites) - set(history.finished), FEWEST_SITES if self.ledger.has_rounds_left else 0)
+        while self.ledger.has_rounds_left:
             attempt = self._attempt()
             self._say(attempt.line(self._plan.rounds))
             if (failures := 0 if attempt.kept else failures + 1) == TRIES:
@@ -76,22 +78,21 @@ class Coordinator:
         number, started = ledger.begin(), monotonic()
         count = max(FEWEST_SITES, math.ceil(self._plan.fraction * len(ready) - 1e-9))
         picked = random.Random(f"{self._plan.recipe.training.seed} {number}").sample(sorted(ready), count)
-        mean, nodes = secure_mean(
-            self._grid,
-            {ready[site]: packed(self._order(site), ledger.vector) for site in picked},
-            attempt=number,
-            largest_weight=max(self._answers[site].weight for site in picked),
-            timeout_s=self._timeout_s,
-        )
+        *others, largest = sorted(self._answers[site].weight for site in picked)
+        cap = min(largest, sum(others))
+        orders = {ready[site]: packed(self._order(site, number, cap), ledger.vector) for site in picked}
+        mean, nodes = secure_mean(self._grid, orders, attempt=number, largest_weight=cap, timeout_s=self._timeout_s)
+        sites = sorted(site for site in picked if ready[site] in nodes)
         outcome, loss, state = "failed: too few sites were left, so nothing was unmasked", None, None
         if mean is not None and not (mean.shape == ledger.vector.shape and abs(mean).max() <= CLIPPING_RANGE):
             outcome = "rolled back: the sum is broken"
         elif mean is not None:
             state = self._advanced(mean.astype(np.float32))
-            answers = self._check(ready, state[0])
+            answers = self._check(
+                {s: node for s, node in ready.items() if s in sites or s not in picked}, state[0], number
+            )
             outcome, loss = self._verdict(answers), _mean_loss(answers.values())
             self._answers = answers if outcome == "kept" else {site: self._answers[site] for site in answers}
-        sites = sorted(site for site in picked if ready[site] in nodes)
         attempt = Attempt(
             number=number,
             round=len(history.kept) + 1,
@@ -122,12 +123,14 @@ class Coordinator:
         deadline = monotonic() + self._timeout_s
         while True:
             online = self._gather((), FEWEST_SITES)
-            newcomers = {site: node for site, node in online.items() if site not in self._answers}
-            self._answers |= self._check(newcomers, self.ledger.vector, self._start.content if self._start else b"")
+            newcomers = {site: online[site] for site in online.keys() - self._answers.keys() - self._silent}
+            self._answers |= self._check(newcomers, self.ledger.vector)
+            self._silent = online.keys() - self._answers.keys()
             if len(ready := {site: node for site, node in online.items() if site in self._answers}) >= FEWEST_SITES:
                 return ready
             if monotonic() > deadline:
                 raise _too_few(ready)
+            self._silent.clear()
             sleep(1)
 
     def _gather(self, wanted: Iterable[str], fewest: int) -> dict[str, int]:
@@ -145,9 +148,9 @@ class Coordinator:
                 self._say(f"Waiting for sites. Online: {', '.join(told) or 'none'}")
             sleep(0.5)
 
-    def _check(self, nodes: dict[str, int], vector: Floats, start: bytes = b"") -> dict[str, Answer]:
+    def _check(self, nodes: dict[str, int], vector: Floats, attempt: int = 0) -> dict[str, Answer]:
         answers = {}
-        for site, reply in self._ask(CHECK, nodes, vector, start).items():
+        for site, reply in self._ask(CHECK, nodes, vector, attempt).items():
             try:
                 answers[site] = Answer.model_validate_json(unpacked(reply.content)[0])
                 self._history.patients[site] = answers[site].patients
@@ -155,23 +158,22 @@ class Coordinator:
                 self._say(f"{site} gave an answer that can't be read")
         return answers
 
-    def _ask(self, kind: str, nodes: dict[str, int], vector: Floats, start: bytes) -> dict[str, Message]:
-        messages = [Message(packed(self._order(site), vector, start), node, kind) for site, node in nodes.items()]
+    def _ask(self, kind: str, nodes: dict[str, int], vector: Floats, attempt: int = 0) -> dict[str, Message]:
+        start = self._start.content if self._start and not attempt else b""
+        messages = [Message(packed(self._order(s, attempt), vector, start), node, kind) for s, node in nodes.items()]
         replies = self._grid.send_and_receive(messages, timeout=self._timeout_s) if messages else ()
         by_node = {reply.metadata.src_node_id: reply for reply in replies if not reply.has_error()}
         return {site: by_node[node] for site, node in nodes.items() if node in by_node}
 
-    def _order(self, site: str) -> Order:
-        return Order(
-            run=self._history.run, plan=self._plan, site=site, attempt=self._history.latest, kept=self._history.kept
-        )
+    def _order(self, site: str, attempt: int, weight_cap: int | None = None) -> Order:
+        run, kept = self._history.run, self._history.kept
+        return Order(run=run, plan=self._plan, site=site, attempt=attempt, kept=kept, weight_cap=weight_cap)
 
     def _finish(self, sites: Collection[str]) -> None:
         ledger, history = self.ledger, self._history
         if isinstance(self._plan.recipe, Recipe):
             self._export()
-        waiting = {site: node for site, node in self._gather((), 0).items() if site not in history.finished}
-        ledger.finish(self._ask(FINISH, waiting, ledger.vector, self._start.content if self._start else b""))
+        ledger.finish(self._ask(FINISH, self._gather((), 0), ledger.vector))
         if absent := sorted(set(sites) - set(history.finished)):
             self._say(f"Still without their own bundles: {', '.join(absent)}. Run this again when they can join.")
 

@@ -79,6 +79,10 @@ class Ledger:
             )
         return ledger
 
+    @property
+    def has_rounds_left(self) -> bool:
+        return len(self.history.kept) < self.history.plan.rounds
+
     def begin(self) -> int:
         """The next attempt's number. It is stored first, so that none is used twice."""
         self.history.latest += 1
@@ -93,7 +97,7 @@ class Ledger:
         write_records(self.folder / ROUNDS, rows, Attempt.model_fields)
 
     def finish(self, sites: Iterable[str]) -> None:
-        self.history.finished += sites
+        self.history.finished = sorted({*self.history.finished, *sites})
         self._save()
 
     def _save(self) -> Self:

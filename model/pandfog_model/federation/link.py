@@ -30,11 +30,14 @@ CERTIFICATE = "coordinator.crt"
 def split_address(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address.strip().removeprefix('https://')}")
-        if parts.hostname and parts.port:
-            return parts.hostname, parts.port
+        if parts.hostname and parts.port and ":" not in parts.hostname:
+            return parts.hostname.encode("idna").decode(), parts.port
     except ValueError:
         pass
-    raise SettingsError(f"'{address}' is no address", "Write HOST:PORT, such as coordinator.example.org:9092.")
+    raise SettingsError(
+        f"'{address}' is no address",
+        "Write a name or an IPv4 address, and a port, such as coordinator.example.org:9092.",
+    )
 
 
 def certify(folder: Path, host: str) -> Path:

@@ -18,7 +18,7 @@ from pandfog_model.federation.keys import make_key, read_public_keys
 from pandfog_model.federation.link import CERTIFICATE, certify, superlink
 from pandfog_model.federation.node import join
 from pandfog_model.federation.plan import FEWEST_SITES
-from pandfog_model.federation.site import Site
+from pandfog_model.federation.site import MODEL, Site
 from pandfog_model.records import Entry, write_records
 
 SITES, MANIFEST = "sites", "manifest.csv"
@@ -32,8 +32,10 @@ def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[s
     """
     rows = [row for row in rows if row.split != "test"]
     sites: dict[str, list[Entry]] = defaultdict(list)
-    if count is None and all(row.site for row in rows):
+    if count is None and any(row.site for row in rows):
         for row in rows:
+            if not row.site:
+                raise SettingsError(f"{row.where}: the site is empty", "Name one in every row, or in none.")
             sites[folder_name(row.site).casefold()].append(row)
     else:
         rng, count = np.random.default_rng(seed), count or DEALT_SITES
@@ -68,15 +70,18 @@ def run_locally(coordinator: Coordinator, folder: Path, homes: dict[str, Path], 
     environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")} | dict(os.environ)
 
     def watch() -> None:
-        """A site that stops on an error of its data would otherwise only be left out."""
+        """Nothing would start a site again, and one that stops on an error of its data would only be left out."""
         for child in children:
             if child.process.poll() == 1:
+                child.require_alive()
+        if coordinator.ledger.has_rounds_left and sum(c.process.poll() is None for c in children) < FEWEST_SITES:
+            for child in children:
                 child.require_alive()
 
     with ExitStack() as stack:
         grid = stack.enter_context(superlink(folder, address, keys, say, watch))
         for name, home in homes.items():
-            if name not in coordinator.ledger.history.finished:
+            if not (home / MODEL).exists():
                 arguments = str(home), name, address, str(folder / CERTIFICATE)
                 children.append(Child(home, name, environment, f"{__name__}:_site", *arguments))
                 stack.callback(children[-1].kill)

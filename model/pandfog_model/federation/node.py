@@ -17,7 +17,7 @@ from pandfog.errors import SettingsError, TrainingError
 from pandfog_model.federation.keys import read_private_key
 from pandfog_model.federation.link import CERTIFICATE, split_address
 from pandfog_model.federation.runtime import POLL_S, Runtime
-from pandfog_model.federation.site import STATE, Site
+from pandfog_model.federation.site import MODEL, STATE, Site
 
 ONLINE_AFTER_DEATH_S = 70
 """Flower counts a killed site as online for a minute, and refuses its key meanwhile."""
@@ -36,7 +36,7 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
             f"{certificate} is no certificate ({error})", f"Ask the coordinator for {CERTIFICATE}."
         ) from error
     refused_at = None
-    while True:
+    while not (site.folder / MODEL).exists():
         runtime = Runtime(free_port(), site.folder)
         arguments = (
             f"--superlink={host}:{port}",

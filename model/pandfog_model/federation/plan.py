@@ -7,7 +7,8 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from pandfog.arrays import Floats
-from pandfog_model.recipe import AnyRecipe
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
+from pandfog_model.step import Held
 
 FEWEST_SITES = 3
 """With two, each could take its own update from the sum and have the other's."""
@@ -35,10 +36,16 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         steps = self.recipe.training.steps
         return range((round_number - 1) * steps // self.rounds, round_number * steps // self.rounds)
 
-    def holds_statistics(self, round_number: int) -> bool:
-        """A network that normalises by each batch leans on its own site's mean and variance, which no average of them
-        gives back. So the second half of the rounds holds the average fixed (FixBN: Zhong et al. 2023)."""
-        return bool(self.started_from) or round_number > (self.rounds + 1) // 2
+    def held_in(self, round_number: int) -> tuple[Held, ...]:
+        """What sites would pull apart, so that no average of their shared layers suits any of them.
+
+        A classifier's last layer stays as all sites began it, and is fitted at the end (FedBABU: Oh et al. 2022).
+        Normalisation by each batch leans on one site's mean and variance, so the second half of the rounds holds their
+        average fixed (FixBN: Zhong et al. 2023). A starting model's are held throughout.
+        """
+        if isinstance(self.recipe, ClassifierRecipe):
+            return ("own",)
+        return ("statistics",) if self.started_from or round_number > (self.rounds + 1) // 2 else ()
 
 
 class Order(BaseModel, frozen=True):
@@ -49,9 +56,11 @@ class Order(BaseModel, frozen=True):
     plan: Plan
     site: str
     attempt: int
-    """Counts every try at a round, and never repeats."""
+    """Counts every try at a round, and never repeats. It is 0 between them."""
     kept: list[int]
     """The attempts that became rounds."""
+    weight_cap: PositiveInt | None = None
+    """No site has more than half of the say, or the mean would be nearly its own update."""
 
 
 class Answer(BaseModel, frozen=True, extra="forbid"):

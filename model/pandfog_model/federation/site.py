@@ -29,13 +29,13 @@ from pandfog_model.examples import (
 from pandfog_model.federation.plan import CHECK, FINISH, Answer, Order, packed, unpacked
 from pandfog_model.federation.secure_sum import RefusalError, masking, update_record
 from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
+from pandfog_model.recipe import AnyRecipe
 from pandfog_model.records import rows_of
 from pandfog_model.step import Learner
 from pandfog_model.weights import start_from
 
 STATE, MODEL = "site.npz", "model.zip"
-OWN_STEPS = 100
-"""At most this many steps fit the site's own layers to the final shared ones."""
+OWN_STEPS, OWN_SHARE = 50, 0.12
 
 
 class Site:
@@ -88,6 +88,7 @@ class Site:
 class _State(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     run: str
+    data_sha256: str
     pending: int = 0
     """The last attempt that this site trained in, until it is known to be kept or not."""
     latest: int = 0
@@ -109,11 +110,14 @@ class _Trainer:
         self._teacher = first if isinstance(first, Bundle) else None
         self._examples = load_examples(used, recipe, self._teacher)
         self._checks = check_batches(load_examples(held_out, recipe) if held_out else self._examples, recipe)
+        data_sha256 = fingerprint(self._examples)
         if not (folder / STATE).exists():
             if first:
                 start_from(first, self.learner, recipe)
-            self.state, self._before = _State(run=order.run), _copy(self.learner.state)
+            self.state, self._before = _State(run=order.run, data_sha256=data_sha256), _copy(self.learner.state)
             self._save()
+        if self.state.data_sha256 != data_sha256:
+            raise TrainingError(f"{folder} holds a run on other data", "Put that data back, or join into a new folder.")
         say(f"Joined as {order.site}, with {sum(self._patients.values())} patients, to train {recipe.name}")
 
     def check(self, order: Order, vector: Floats) -> RecordDict:
@@ -129,47 +133,64 @@ class _Trainer:
         self._take(order, vector, settle=True)
         self._before, number = _copy(self.learner.state), len(order.kept) + 1
         self._say(f"Round {number} of {self._plan.rounds}: training")
-        losses = self._steps(order, self._plan.steps_of(number), hold_statistics=self._plan.holds_statistics(number))
-        self.state = _State(run=order.run, pending=order.attempt, latest=order.attempt)
-        self._save()
+        drawn = training_batches(self._examples, self._seeded(order), self._plan.steps_of(number))
+        losses = [self.learner.step(step, batches, self._plan.held_in(number)) for step, batches in drawn]
         self._say(f"Its loss here was {np.mean(losses):.3f}")
-        return update_record(shared_vector(self.learner) - vector, len(vector), self._examples.weight)
+        update, weight = shared_vector(self.learner) - vector, min(self._examples.weight, order.weight_cap or math.inf)
+        self.state = self.state.model_copy(update={"pending": order.attempt, "latest": order.attempt})
+        try:
+            return update_record(update, len(vector), int(weight))
+        except RefusalError:  # the others may keep this attempt, and what went wrong here must not last
+            self._settle(kept=False)
+            raise
+        finally:
+            self._save()
 
     def finish(self, order: Order, vector: Floats) -> RecordDict:
         """Write this site's own bundle: the shared layers, with its last layer or a normalisation fitted to it."""
         from pandfog_model.export import export
 
         self._take(order, vector, settle=True)
-        steps, self._recipe = self._recipe.training.steps, self._recipe.pooled()
-        self._steps(order, range(steps - min(OWN_STEPS, steps), steps), hold_shared=True)
+        self._fit_own_layers(order)
         run = Run(
             recipe=self._plan.recipe,
             patients_by_site=self._patients,
-            data_sha256=fingerprint(self._examples),
+            data_sha256=self.state.data_sha256,
             started_from=self._plan.started_from,
             teacher=self._teacher.sha256 if self._teacher else None,
-            step=steps,
+            step=self._recipe.training.steps,
         )
         remarks = {"federation": {"run": order.run, "rounds": self._plan.rounds, "own_layers": order.site}}
         bundle = export(run, self.learner, licence=self._plan.licence, remarks=remarks)
         write_whole(self._folder / MODEL, bundle.content)
         return RecordDict()
 
-    def _steps(self, order: Order, steps: range, **holding: bool) -> list[float]:
+    def _fit_own_layers(self, order: Order) -> None:
+        """Gently, along the end of the recipe's schedule. They are kept only if they lower this site's loss."""
+        steps, before, loss = self._recipe.training.steps, _copy(self.learner.state), self.learner.loss(self._checks)
+        count = min(OWN_STEPS, steps)
+        for step, batches in training_batches(self._examples, self._seeded(order).pooled(), range(count)):
+            self.learner.step(steps * (1 - OWN_SHARE * (1 - step / count)) - 0.5, batches, ("shared", "statistics"))
+        if not self.learner.loss(self._checks) < loss:
+            self.learner.state = replicated(before)
+
+    def _seeded(self, order: Order) -> AnyRecipe:
+        """Each site draws other examples, and so does each attempt."""
         name = f"{self._recipe.training.seed} {order.site} {order.attempt}"
-        recipe = self._recipe.trained(seed=int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
-        drawn = training_batches(self._examples, recipe, steps)
-        return [self.learner.step(step, batches, **holding) for step, batches in drawn]
+        return self._recipe.trained(seed=int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
 
     def _take(self, order: Order, vector: Floats, *, settle: bool) -> None:
         """Load the shared layers, after undoing what this site learnt in an attempt that was not kept."""
         if len(vector) != shared_sizes(self.learner)[1]:
             raise RefusalError("the shared layers have the wrong shape")
         if settle and self.state.pending:
-            if self.state.pending not in order.kept:
-                self.learner.state = replicated(_copy(self._before))
-            self.state = self.state.model_copy(update={"pending": 0})
+            self._settle(kept=self.state.pending in order.kept)
         load_shared(self.learner, vector)
+
+    def _settle(self, *, kept: bool) -> None:
+        if not kept:
+            self.learner.state = replicated(_copy(self._before))
+        self.state = self.state.model_copy(update={"pending": 0})
 
     def _save(self) -> None:
         arrays = flatten({"now": self.learner.state, "before": self._before})

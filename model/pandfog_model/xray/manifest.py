@@ -27,7 +27,7 @@ class RadiographRow(Entry):
 
 def lists_radiographs(path: Path) -> bool:
     with suppress(SettingsError):
-        return bool(read_records(path, ("image", "label")))
+        return any("lesion" not in record.cells for record in read_records(path, ("image", "label"))[:1])
     return False
 
 

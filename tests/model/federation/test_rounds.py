@@ -3,6 +3,7 @@
 import io
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
@@ -108,7 +109,7 @@ def test_a_bad_round_is_rolled_back_at_the_sites_too(homes, xray_recipe, tmp_pat
 
     def deliver(name, message, reply):
         if name == "site-1" and stage_of(message) == "unmask":
-            seen.append(flatten(restarted[name].learner.state[POOLED])["moments/global/0/count"].item())
+            seen.append(flatten(restarted[name].learner.state[SHARED])["moments/global/0/count"].item())
         return reply
 
     assert run_rounds(plan, tmp_path, DirectGrid(restarted, deliver), 1).history.kept == [1, 3]
@@ -173,3 +174,22 @@ def test_ct_sites_keep_their_own_layers_and_the_outcome_is_an_ordinary_bundle(
     )
     assert not np.array_equal(before["decoder/head/kernel"], ours["decoder/head/kernel"])
     assert {name for name in ours if not np.array_equal(ours[name], own[name])} == {n for n in ours if "/norm/" in n}
+
+
+def test_a_site_undoes_an_update_that_it_held_back(homes, xray_recipe, tmp_path):
+    sites = sites_in(homes)
+
+    def spoil(name, message, reply):
+        if (name, stage_of(message), message.metadata.group_id) == ("site-1", "share_keys", "1"):
+            learner, step = sites[name].learner, sites[name].learner.step
+
+            def diverging(*arguments, **options):
+                del learner.step
+                learner.state = jax.tree.map(lambda leaf: leaf * np.nan if leaf.ndim else leaf, learner.state)
+                return step(*arguments, **options)
+
+            learner.step = diverging
+        return reply
+
+    attempts = run_rounds(Plan(recipe=xray_recipe, rounds=20), tmp_path, DirectGrid(sites, spoil), 2).history.attempts
+    assert [(attempt.outcome, len(attempt.sites)) for attempt in attempts] == [("kept", 3), ("kept", 4)]

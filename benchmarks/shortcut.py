@@ -1,0 +1,72 @@
+"""What it costs that the network sees one thin slice in 2.5 mm, against `every_slice=True`.
+
+The labelled test volumes are about 3 mm apart, so no shortcut applies to them. They are also made thin here: blends of
+neighbours go between their slices, 1.25 mm apart, and only the labelled slices are scored.
+
+    python benchmarks/shortcut.py [MODEL]
+"""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import pandfog
+from exports import COVID_CHEST, SHARED_DATA, restack, thin_chest
+from pandfog.bundle import load_bundle
+from pandfog_model.evaluation.scores import SMALLEST_LESION_VOXELS
+from pandfog_model.manifest import read_manifest
+
+MOST_POINTS, STEP_MM, HELD_OUT = 0.3, 1.25, Path(__file__).with_name("twin.zip")
+
+
+def dice(found, true):
+    return 200 * np.count_nonzero(found & true) / max(1, np.count_nonzero(found) + np.count_nonzero(true))
+
+
+def both_ways(scan, model):
+    return [pandfog.segment(scan, model=model, every_slice=every) for every in (False, True)]
+
+
+def thinned(scan):
+    """The volume at 1.25 mm, and which of its slices are the labelled ones."""
+    geometry = scan.volume.geometry
+    step_mm, row_mm, column_mm = geometry.axial_spacing_mm
+    planes = np.stack([scan.volume.axial(z) for z in range(geometry.axial_shape[0])])
+    labelled = np.rint(np.arange(len(planes)) * step_mm / STEP_MM).astype(int)
+    places = np.interp(np.arange(labelled[-1] + 1), labelled, np.arange(len(planes)))
+    below, above, share = planes[places.astype(int)], planes[np.ceil(places).astype(int)], np.float32(places % 1)
+    thin = np.rint(below + share[:, None, None] * (above - below)).astype("i2")
+    return pandfog.Volume.from_array(thin.T, np.diag([-column_mm, -row_mm, STEP_MM, 1])), labelled
+
+
+def main():
+    model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else HELD_OUT), [], []
+    print("scan                    involved: shortcut, every slice    lesion Dice: shortcut, every slice")
+
+    def report(name, results, scores):
+        involved = [result.report.lungs.total.involved_percent for result in results]
+        gaps.append(abs(involved[0] - involved[1]))
+        print(f"{name:32} {involved[0]:8.2f} {involved[1]:8.2f}    {scores}", flush=True)
+
+    for row in read_manifest(SHARED_DATA / "ct/manifest.csv"):
+        scan = row.load() if row.split == "test" and row.lung else None
+        if scan and np.count_nonzero(scan.lesion) >= SMALLEST_LESION_VOXELS:
+            volume, labelled = thinned(scan)
+            results = both_ways(volume, model)
+            fast, full = (dice(result.lesions.T[labelled] > 0, scan.lesion > 0) for result in results)
+            losses.append(full - fast)
+            report(f"{row.image.name} made thin", results, f"{fast:20.1f} {full:8.1f}")
+    with TemporaryDirectory() as name:
+        made = thin_chest(Path(name, "thin-chest")), restack(Path(name, "thin-chest-2"), np.arange(1, 247) / 2, STEP_MM)
+        for scan in (*sorted(COVID_CHEST.parent.iterdir()), *made):
+            fast, full = results = both_ways(scan, model)
+            report(scan.name, results, f"no labels; the two agree at {dice(fast.lesions > 0, full.lesions > 0):.1f}")
+    print(f"Mean Dice lost: {fmean(losses):.2f}. Largest gap in involvement: {max(gaps):.2f}. Targets: {MOST_POINTS}")
+    return max(fmean(losses), *gaps) > MOST_POINTS
+
+
+if __name__ == "__main__":
+    sys.exit(main())

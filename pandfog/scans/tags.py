@@ -1,0 +1,69 @@
+"""The values of DICOM tags. A series repeats nearly all of them in every file, so each is converted once."""
+
+import math
+from functools import cache, lru_cache
+from typing import Any
+
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import Dataset
+from pydicom.multival import ConstrainedList
+from pydicom.tag import BaseTag, Tag
+from pydicom.values import convert_value
+
+LONGEST_KEPT_BYTES = 256
+
+
+def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
+    """Empty where the tag is absent or empty."""
+    tag, usual_vr = _entry(keyword)
+    raw = dataset._dict.get(tag)  # `get_item` alone takes longer than all the rest
+    if raw is None:
+        return ()
+    plain = isinstance(raw, RawDataElement) and raw.VR in (usual_vr, None) and len(usual_vr) == 2 and usual_vr != "SQ"
+    if (
+        plain
+        and raw.value
+        and len(raw.value) <= LONGEST_KEPT_BYTES
+        and (kept := _converted(tag, usual_vr, raw.value, raw.is_little_endian))
+    ):
+        return kept
+    return _many(dataset[tag].value)
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    return "\\".join(map(str, values(dataset, keyword))).strip()
+
+
+def number(dataset: Dataset, keyword: str) -> float:
+    """Of a tag that only helps: 0 where it is absent or garbled."""
+    try:
+        (value,) = map(float, values(dataset, keyword))
+    except (ValueError, TypeError):
+        return 0.0
+    return value if math.isfinite(value) else 0.0
+
+
+def single(dataset: Dataset, keyword: str) -> Any:
+    """None where the tag is absent or empty. Raises `ValueError` if it has several values."""
+    (value,) = values(dataset, keyword) or (None,)
+    return value
+
+
+@cache
+def _entry(keyword: str) -> tuple[BaseTag, str]:
+    return Tag(keyword), dictionary_VR(keyword)
+
+
+@lru_cache(maxsize=256)
+def _converted(tag: BaseTag, vr: str, value: bytes, little_endian: bool) -> tuple[Any, ...]:
+    """Empty for text whose meaning depends on the file's character set."""
+    if vr != "US" and (not value.isascii() or b"\x1b" in value):
+        return ()
+    return _many(convert_value(vr, RawDataElement(tag, vr, len(value), value, 0, False, little_endian)))
+
+
+def _many(value: Any) -> tuple[Any, ...]:
+    return (
+        tuple(value) if isinstance(value, ConstrainedList | list) else () if value is None or value == "" else (value,)
+    )
