@@ -16,7 +16,7 @@ up: $(UV)
 	$(RUN) pandfog up
 
 test: lint
-	$(RUN) pytest --numprocesses 2
+	$(RUN) pytest --numprocesses 3
 
 lint: install
 	$(RUN) ruff check

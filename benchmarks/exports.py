@@ -16,6 +16,8 @@ from pandfog.scans.codecs import plugin_for
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 COVID_CHEST = SHARED_DATA / "dicom" / "covid-chest"
+TWIN = Path(__file__).with_name("twin.zip")
+"""The shipped model's twin, which never saw the `test` patients."""
 ENCODERS = {
     uid.JPEGLosslessSV1: lambda a: imagecodecs.jpeg8_encode(a.view("u2"), lossless=True, bitspersample=16),
     uid.JPEGLSLossless: lambda a: imagecodecs.jpegls_encode(a.view("u2")),

@@ -14,12 +14,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import pandfog
-from exports import COVID_CHEST, SHARED_DATA, restack, thin_chest
+from exports import COVID_CHEST, SHARED_DATA, TWIN, restack, thin_chest
 from pandfog.bundle import load_bundle
 from pandfog_model.evaluation.scores import SMALLEST_LESION_VOXELS
 from pandfog_model.manifest import read_manifest
 
-MOST_POINTS, STEP_MM, HELD_OUT = 0.3, 1.25, Path(__file__).with_name("twin.zip")
+MOST_POINTS, STEP_MM = 0.3, 1.25
 
 
 def dice(found, true):
@@ -43,7 +43,7 @@ def thinned(scan):
 
 
 def main():
-    model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else HELD_OUT), [], []
+    model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else TWIN), [], []
     print("scan                    involved: shortcut, every slice    lesion Dice: shortcut, every slice")
 
     def report(name, results, scores):
@@ -59,13 +59,15 @@ def main():
             fast, full = (dice(result.lesions.T[labelled] > 0, scan.lesion > 0) for result in results)
             losses.append(full - fast)
             report(f"{row.image.name} made thin", results, f"{fast:20.1f} {full:8.1f}")
+    made_thin, gaps[:] = fmean(gaps), []
     with TemporaryDirectory() as name:
         made = thin_chest(Path(name, "thin-chest")), restack(Path(name, "thin-chest-2"), np.arange(1, 247) / 2, STEP_MM)
         for scan in (*sorted(COVID_CHEST.parent.iterdir()), *made):
             fast, full = results = both_ways(scan, model)
             report(scan.name, results, f"no labels; the two agree at {dice(fast.lesions > 0, full.lesions > 0):.1f}")
-    print(f"Mean Dice lost: {fmean(losses):.2f}. Largest gap in involvement: {max(gaps):.2f}. Targets: {MOST_POINTS}")
-    return max(fmean(losses), *gaps) > MOST_POINTS
+    print(f"Made thin, in the mean: {fmean(losses):.2f} of Dice lost, and a gap in involvement of {made_thin:.2f}")
+    print(f"The DICOM scans' largest gap: {max(gaps):.2f}. Each target: {MOST_POINTS}")
+    return max(fmean(losses), made_thin, *gaps) > MOST_POINTS
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""The whole `pandfog segment` command beside the conversion yardstick, on one DICOM series.
+"""The whole `pandfog segment` command beside the conversion yardstick and lungmask's network, on one DICOM series.
 
-The yardstick is a Python process in which SimpleITK reads the series and writes it as .nii.gz. The two take turns.
+The yardstick is a Python process in which SimpleITK reads the series and writes it as .nii.gz. The two take turns. The
+series is covid-chest made thin, unless you give one. `--lungmask` names a Python that has torch and lungmask; only the
+forward passes of its network are timed, once, with random weights, at its own size of 256 x 256.
 
-    python benchmarks/speed.py [SERIES_FOLDER] [--runs 7]
+    python benchmarks/speed.py [SERIES_FOLDER] [--runs 5] [--lungmask PYTHON]
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +16,25 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from exports import COVID_CHEST
+from exports import thin_chest
 
-TARGET = 0.75
+TARGET, LUNGMASK_TARGET, HELP_S, ONE_SLICE_S = 0.31, 1 / 50, 0.2, 1.0
 YARDSTICK = """
 import sys, SimpleITK as sitk
 reader = sitk.ImageSeriesReader()
 reader.SetFileNames(reader.GetGDCMSeriesFileNames(sys.argv[1]))
 sitk.WriteImage(reader.Execute(), sys.argv[2])
+"""
+LUNGMASK = """
+import importlib.util, sys, time, torch
+sys.path += importlib.util.find_spec("lungmask").submodule_search_locations
+from resunet import UNet
+network = UNet(n_classes=3, padding=True, depth=5, up_mode="upsample", batch_norm=True, residual=False).eval()
+batches, started = torch.rand(int(sys.argv[1]), 1, 256, 256).split(20), time.perf_counter()
+with torch.inference_mode():
+    for batch in batches:
+        network(batch)
+print(time.perf_counter() - started)
 """
 
 
@@ -32,23 +46,32 @@ def seconds(*command):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("series", nargs="?", type=Path, default=COVID_CHEST)
-    parser.add_argument("--runs", type=int, default=7)
-    arguments = parser.parse_args()
+    parser.add_argument("series", nargs="?", type=Path)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--lungmask", metavar="PYTHON")
+    arguments, pandfog = parser.parse_args(), shutil.which("pandfog", path=Path(sys.executable).parent)
     with TemporaryDirectory() as out:
+        files = sorted((series := arguments.series or thin_chest(Path(out, "series"))).iterdir())
         commands = {
-            "yardstick": (sys.executable, "-c", YARDSTICK, arguments.series, f"{out}/converted.nii.gz"),
-            "segment": (sys.executable, "-m", "pandfog_cli", "segment", arguments.series, "-o", f"{out}/result"),
+            "yardstick": (sys.executable, "-c", YARDSTICK, series, f"{out}/converted.nii.gz"),
+            "segment": (pandfog, "segment", series, "-o", f"{out}/result"),
+            "one slice": (pandfog, "segment", files[len(files) // 2], "-o", f"{out}/slice"),
+            "--help": (pandfog, "--help"),
         }
-        rounds = [{name: seconds(*command) for name, command in commands.items()} for _ in range(arguments.runs + 1)][
-            1:
-        ]
+        _, *rounds = (
+            {name: seconds(*command) for name, command in commands.items()} for _ in range(arguments.runs + 1)
+        )
+    medians = {}
     for name in commands:
-        times = [times[name] for times in rounds]
-        print(f"{name:10} {median(times):.2f} s (from {min(times):.2f} to {max(times):.2f})")
-    ratio = median(times["segment"] / times["yardstick"] for times in rounds)
-    print(f"ratio      {ratio:.2f} (target {TARGET} or less)")
-    return ratio > TARGET
+        medians[name] = median(times := [times[name] for times in rounds])
+        print(f"{name:10} {medians[name]:.2f} s (from {min(times):.2f} to {max(times):.2f})")
+    ratio, share = median(times["segment"] / times["yardstick"] for times in rounds), 0
+    print(f"ratio      {ratio:.3f} (target {TARGET} or less), on {len(files)} slices")
+    if arguments.lungmask:
+        theirs = float(subprocess.check_output([arguments.lungmask, "-c", LUNGMASK, str(len(files))]))
+        share = medians["segment"] / theirs
+        print(f"lungmask   {theirs:.0f} s, {1 / share:.0f} times as long (target {1 / LUNGMASK_TARGET:.0f})")
+    return ratio > TARGET or share > LUNGMASK_TARGET or medians["--help"] > HELP_S or medians["one slice"] > ONE_SLICE_S
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from pandfog.results.dicom_items import CHARACTER_SET, ENCODINGS, Value, element
 from pandfog.source import IDENTITY_KEYWORDS, Identity
 
 SOFTWARE = "PANDFOG"
+IMPLEMENTATION_UID = uid.UID("2.25.148310586410593285021364707190428816355")
 COPIED = (
     "patient_name",
     "patient_id",
@@ -71,6 +72,7 @@ class Study:
             dataset.add_new("PixelData", "OB", pixels)
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        dataset.file_meta.ImplementationClassUID = IMPLEMENTATION_UID
         dataset.set_original_encoding(False, True, ENCODINGS)  # or pydicom would parse the sequences again
         dataset.save_as(path, enforce_file_format=True)
         return dataset

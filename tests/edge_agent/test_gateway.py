@@ -19,7 +19,7 @@ from pandfog_edge.delivery import Courier
 from pandfog_edge.gateway import Gateway
 from pandfog_edge.intake import take_in
 from pandfog_edge.job_files import JobFiles
-from pandfog_edge.journal import Journal
+from pandfog_edge.journal import Job, Journal
 from pandfog_edge.lan_server import LanServer
 from pandfog_edge.studies import Studies
 from support import has_masks_of
@@ -205,3 +205,10 @@ class TestLan:
         assert (offered.waiting, offered.failed_on) == ((1, 2), ("v",))
         with pytest.raises(lan_client.RefusedError, match="410"):
             lan_client.get_slab(assign, 0)
+
+
+def test_a_short_list_of_pending_jobs_still_begins_with_the_urgent_one(tmp_path):
+    journal = Journal(tmp_path / "journal.sqlite")
+    for name in "abc":
+        journal.add(Job(name=name, urgent=name == "c"))
+    assert [job.name for job in journal.undelivered("received", limit=2)] == ["c", "a"]

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage, stats
 
 import severe
+from exports import TWIN
 from pandfog.bundle import load_bundle
 from pandfog.labels import Side
 from pandfog_model.evaluation.measures import PARTS, count, measures
@@ -95,9 +96,9 @@ def test_a_model_against_itself_differs_by_nothing(manifest, tmp_path):
     assert "data:image/jpeg" in (tmp_path / "a/b.html").read_text("utf-8")
 
 
-def test_the_shipped_model_keeps_its_scores_on_the_test_patients():
+def test_the_twin_keeps_its_scores_on_the_test_patients():
     """Floors just under the model card's figures. The card says which targets those miss."""
-    report = json.loads(cli("evaluate", shared("ct/manifest.csv"), "--json").stdout)
+    report = json.loads(cli("evaluate", shared("ct/manifest.csv"), "--model", TWIN, "--json").stdout)
     volumes = [scan for scan in report["scans"] if scan["slices"] > 1 and scan["scan"] != "radiopaedia-6.nii.gz"]
     lesion, lung, error = (
         np.mean([scan[name] for scan in volumes]) for name in ("lesion_dice", "lung_dice", "involved_error")

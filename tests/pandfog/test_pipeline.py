@@ -1,12 +1,15 @@
+import shutil
+
 import cc3d
 import numpy as np
 import pytest
 
 import pandfog
 import robustness
-from exports import write_series
+import small_opacities
+from exports import restack, voxels_of, write_series
 from pandfog import cores
-from pandfog.errors import UnsuitableScanError
+from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.phantom import chest_phantom
 from pandfog.results.comparison import smallest_change_points
 
@@ -59,6 +62,30 @@ def test_very_thin_slices_are_averaged_and_each_gets_a_mask():
     result = segment(voxels[:, :, 18:25].repeat(3, axis=2), affine)
     assert result.lungs.any(axis=(0, 1)).all()
     assert result.report.placement.edge == 21
+
+
+@pytest.fixture(scope="module")
+def thin(tmp_path_factory, chest):
+    """Five centimetres of the real chest, at 1.25 mm."""
+    return restack(tmp_path_factory.mktemp("thin"), 55 + np.arange(40) / 2, 1.25)
+
+
+def test_the_shortcut_on_thin_slices_finds_opacities_of_6_mm_at_every_height(thin):
+    voxels, affine = voxels_of(thin)
+    places = small_opacities.clear_places(segment(voxels, affine), 12)
+    assert len({round(place[2] % 2 * 2) % 4 for place in places}) == 4
+    assert small_opacities.found(voxels, affine, places, -400).all()
+
+
+def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(thin, tmp_path):
+    fast, full = (pandfog.segment(thin, every_slice=every) for every in (False, True))
+    np.testing.assert_array_equal(fast.lungs[:, :, ::2], fast.lungs[:, :, 1::2])
+    assert (full.lungs[:, :, ::2] != full.lungs[:, :, 1::2]).any()
+    assert fast.report.lungs.total.involved_percent == pytest.approx(full.report.lungs.total.involved_percent, abs=1)
+    unseen = shutil.copytree(thin, tmp_path / "scan") / "0003.dcm"
+    unseen.write_bytes(unseen.read_bytes()[:-5000])
+    with pytest.raises(DamagedScanError, match="0003"):
+        pandfog.segment(unseen.parent)
 
 
 class TestWithheld:

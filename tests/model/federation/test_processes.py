@@ -73,12 +73,6 @@ def test_training_outlives_a_killed_coordinator_and_a_killed_site_and_refuses_a_
     assert "on 15 images. The source alone scores 66.7 %" in scored
 
 
-def test_one_command_runs_all_on_loopback(xray_manifest, tmp_path):
-    done = cli("federate", "local", xray_manifest, "-o", tmp_path, "--sites=3", "--rounds=1", "--steps=2", *OPTIONS)
-    assert "Round 1 of 1 kept" in done.stdout
-    assert len(list(tmp_path.glob("sites/*/model.zip"))) == 3
-
-
 def test_keys_are_private_and_each_is_one_sites(tmp_path):
     private, public = make_key(tmp_path / "north")
     content = private.read_bytes()

@@ -146,9 +146,7 @@ def test_a_sites_error_stays_at_the_site(homes, xray_recipe, tmp_path):
     assert told[-1].error.reason == "it stopped on an error, which its own log names"
 
 
-def test_ct_sites_keep_their_own_layers_and_the_outcome_is_an_ordinary_bundle(
-    manifest, recipe, phantom_nifti, tmp_path
-):
+def test_ct_sites_keep_their_own_layers_and_get_an_ordinary_bundle(manifest, recipe, phantom_nifti, tmp_path):
     rows, plan = read_rows(manifest, recipe), Plan(recipe=recipe, rounds=2)
     start = public_start(manifest, plan, tmp_path, None)
     plan = Plan(
@@ -173,7 +171,8 @@ def test_ct_sites_keep_their_own_layers_and_the_outcome_is_an_ordinary_bundle(
         np.load(io.BytesIO(b.member(WEIGHTS))) for b in (start, shared, load_bundle(homes["a"] / "model.zip"))
     )
     assert not np.array_equal(before["decoder/head/kernel"], ours["decoder/head/kernel"])
-    assert {name for name in ours if not np.array_equal(ours[name], own[name])} == {n for n in ours if "/norm/" in n}
+    differing = {name for name in ours if not np.array_equal(ours[name], own[name])}
+    assert differing == {n for n in ours if n.endswith(("/norm/scale", "/norm/bias"))}
 
 
 def test_a_site_undoes_an_update_that_it_held_back(homes, xray_recipe, tmp_path):

@@ -12,6 +12,8 @@ from exports import datasets, enhanced, save, write_series
 from pandfog.errors import OutputError
 from pandfog.results import folder as files
 from pandfog.results import result as result_module
+from pandfog.results.dicom_seg import SEGMENTS
+from pandfog.results.pictures import LEGEND
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
 from support import dicom_errors, four_masks, has_masks_of, program, run, segments_by_itk
@@ -117,3 +119,8 @@ def test_a_new_result_leaves_no_file_of_the_old_one(phantom_series, phantom_resu
     pandfog.segment(phantom_series).save(tmp_path)
     phantom_result.save(tmp_path)
     assert not list(tmp_path.glob("*.dcm"))
+
+
+def test_the_segments_have_the_colours_of_the_pictures():
+    for segment in SEGMENTS:
+        assert segment.colour == hd.color.CIELabColor.from_rgb(*LEGEND[segment.label]).value

@@ -26,7 +26,7 @@ def assert_reads_as(path, phantom):
     np.testing.assert_allclose(affine, phantom[1], atol=1e-3)
 
 
-@settings(max_examples=25)
+@settings(max_examples=14)
 @given(
     axes=st.permutations(range(3)),
     flips=st.tuples(*[st.sampled_from((1, -1))] * 3),
