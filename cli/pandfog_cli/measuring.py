@@ -38,8 +38,6 @@ def segment(
             try:
                 result = segment(scan, model=bundle, series=series)
                 result.save(folder, deidentify=deidentify)
-                report = result.report.deidentified() if deidentify else result.report
-                destination.record(index, Outcome(name, folder, report), shown_as=scan)
             except (OutputError, BundleError):  # the next scan would fare no better
                 raise
             except Exception as caught:
@@ -47,6 +45,9 @@ def segment(
                 reason = f"Refused: {type(error).__doc__}" if deidentify else str(error)  # causes quote file names
                 destination.record(index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error))
                 _file_refusal(scan, folder, error, reason, deidentify)
+            else:
+                report = result.report.deidentified() if deidentify else result.report
+                destination.record(index, Outcome(name, folder, report), shown_as=scan)
             show(index + 1, "")
 
 

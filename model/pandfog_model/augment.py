@@ -21,6 +21,8 @@ class Crop:
     lungs: Floats
     """The lung mask of each of the image's channels."""
     settings: Preprocessing
+    emphasis: Floats | float = 1.0
+    """How much each pixel counts in the lesion loss."""
 
     def level(self, hu: float) -> float:
         low, high = self.settings.window_hu

@@ -77,8 +77,10 @@ class Sampler:
         if not scan.has_lesion:  # a teacher's doubts would only be confirmed
             lesion_known = ((lesion > 0.9) | ((lesion < 0.1) & scan.taught)).astype(np.float32)
         if full:
-            lesion_known = lesion_known * max(
-                0.3, min(1.0, (USUAL_LESION_SHARE / (float(lesion.mean()) + 1e-6)) ** 0.5)
+            lesion_known = (
+                lesion_known
+                * crop.emphasis
+                * max(0.3, min(1.0, (USUAL_LESION_SHARE / (float(lesion.mean()) + 1e-6)) ** 0.5))
             )
         return Batch(image, np.dstack(targets), np.dstack((lung_known, lesion_known, kind_known)))
 

@@ -9,6 +9,8 @@ from pandfog_model.augment import Crop, blur, squeezed
 LUNG, LESION, GROUND_GLASS, CONSOLIDATION = range(4)
 SMALLEST_LUNG_PIXELS = 600
 THINNEST_LOBE_MM = 30
+SPOT_EMPHASIS = 10
+"""A spot has so few pixels that it would otherwise cost nothing to miss."""
 
 
 def fade(crop: Crop, rng: np.random.Generator) -> None:
@@ -47,11 +49,12 @@ def spots(crop: Crop, rng: np.random.Generator) -> None:
     y, x = np.ogrid[: len(crop.image), : len(crop.image)]
     heights_mm = rng.uniform(3, 5.5) * np.array([-1, 0, 1])
     for row, column in rng.choice(places, min(8, 1 + len(places) // 900)) + rng.uniform(-0.5, 0.5, 2):
-        radius_mm, share = 2.5 + 2.5 * rng.random() ** 2, 0.3 + 0.7 * rng.random() ** 1.5
+        radius_mm, share = 2.5 + 2.5 * rng.random() ** 2, rng.uniform(0.22, 1)
         across_mm = np.hypot(y - row, x - column)[..., None] * crop.settings.pixel_mm
         distance_mm = np.hypot(across_mm, heights_mm - rng.uniform(-0.8, 0.8) * radius_mm)
         ball = np.clip(0.5 + (radius_mm - distance_mm) / rng.uniform(1, 2), 0, 1).astype(np.float32)
         crop.image += share * ball * crop.lungs * np.maximum(crop.level(20) - crop.image, 0)
+        crop.emphasis = np.maximum(crop.emphasis, SPOT_EMPHASIS * ball[..., 1] ** 2 * crop.masks[..., LUNG])
         _mark(crop, ball[..., 1], GROUND_GLASS if share < 0.8 else CONSOLIDATION)
 
 

@@ -60,8 +60,10 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
     pixels = next(data_element_generator(rest, coding.implicit_vr, coding.syntax.is_little_endian), None)
     if pixels is None or pixels.tag != PIXEL_DATA or not pixels.value:
         raise EOFError("its pixels are missing")
-    options: Any = dict(coding.options, number_of_frames=1, pixel_keyword="PixelData", pixel_vr=pixels.VR)
-    return get_decoder(coding.syntax).as_array(pixels.value, decoding_plugin=plugin, view_only=True, **options)[0]
+    options: Any = dict(
+        coding.options, number_of_frames=1, pixel_keyword="PixelData", pixel_vr=pixels.VR, view_only=True
+    )
+    return get_decoder(coding.syntax).as_array(pixels.value, decoding_plugin=plugin, **options)[0]
 
 
 def decode_single(member: Member) -> tuple[Dataset, NDArray[Any]]:
@@ -108,6 +110,7 @@ def _plugin(syntax: UID, member: Member) -> str:
 def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
     intercept, coding = frame.intercept or 0, frame.instance.coding
     exact = frame.slope == 1 and intercept == int(intercept) and abs(intercept) < 2**15 and stored.dtype.kind in "iu"
+    hu: NDArray[Any]
     if exact and max(abs(int(stored.min()) + intercept), abs(int(stored.max()) + intercept)) < 2**15:
         hu = stored.astype(np.int16) + np.int16(intercept)
     else:

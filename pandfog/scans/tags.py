@@ -12,6 +12,7 @@ from pydicom.tag import BaseTag, Tag
 from pydicom.values import convert_value
 
 LONGEST_KEPT_BYTES = 256
+PLAIN_VRS = {"CS", "DA", "DS", "IS", "LO", "PN", "SH", "UI", "US"}
 
 
 def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
@@ -20,14 +21,10 @@ def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
     raw = dataset._dict.get(tag)  # `get_item` alone takes longer than all the rest
     if raw is None:
         return ()
-    plain = isinstance(raw, RawDataElement) and raw.VR in (usual_vr, None) and len(usual_vr) == 2 and usual_vr != "SQ"
-    if (
-        plain
-        and raw.value
-        and len(raw.value) <= LONGEST_KEPT_BYTES
-        and (kept := _converted(tag, usual_vr, raw.value, raw.is_little_endian))
-    ):
-        return kept
+    if isinstance(raw, RawDataElement) and raw.VR in (usual_vr, None) and usual_vr in PLAIN_VRS:
+        short = raw.value if raw.value and len(raw.value) <= LONGEST_KEPT_BYTES else None
+        if short and (kept := _converted(tag, usual_vr, short, raw.is_little_endian)):
+            return kept
     return _many(dataset[tag].value)
 
 

@@ -175,7 +175,8 @@ def test_four_devices_and_two_processes_make_the_update_of_one(manifest, recipe,
 def test_whatever_is_painted_a_batch_stays_in_range_and_lesions_stay_in_lungs(scans, recipe, step):
     sampler = Sampler(scans[:1], recipe.trained(severe_share=0.8, synthetic_share=0.8, spot_share=0.8, crop=96))
     ((site, batch),) = sampler.draw(step).items()
-    assert all(array.dtype == np.float32 and array.min() >= 0 and array.max() <= 1.001 for array in batch)
+    assert all(array.dtype == np.float32 and array.min() >= 0 for array in batch)
+    assert max(batch.images.max(), batch.targets.max()) <= 1.001
     assert (batch.targets[..., 1] <= batch.targets[..., 0] + 0.01).all()
     np.testing.assert_array_equal(sampler.draw(step, range(2, 4))[site].images, batch.images[2:])
 

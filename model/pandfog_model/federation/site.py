@@ -29,13 +29,15 @@ from pandfog_model.examples import (
 from pandfog_model.federation.plan import CHECK, FINISH, Answer, Order, packed, unpacked
 from pandfog_model.federation.secure_sum import RefusalError, masking, update_record
 from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
-from pandfog_model.recipe import AnyRecipe
+from pandfog_model.recipe import AnyRecipe, Recipe
 from pandfog_model.records import rows_of
 from pandfog_model.step import Learner
 from pandfog_model.weights import start_from
 
 STATE, MODEL = "site.npz", "model.zip"
-OWN_STEPS, OWN_SHARE = 50, 0.12
+OWN_STEPS = 50
+NORMALISATION_SHARE, LAST_LAYER_SHARE = 0.12, 0.02
+"""Of the schedule. A last layer that is fitted harder forgets the classes that its site seldom sees."""
 
 
 class Site:
@@ -168,9 +170,12 @@ class _Trainer:
     def _fit_own_layers(self, order: Order) -> None:
         """Gently, along the end of the recipe's schedule. They are kept only if they lower this site's loss."""
         steps, before, loss = self._recipe.training.steps, _copy(self.learner.state), self.learner.loss(self._checks)
-        count = min(OWN_STEPS, steps)
+        count, share = (
+            min(OWN_STEPS, steps),
+            NORMALISATION_SHARE if isinstance(self._recipe, Recipe) else LAST_LAYER_SHARE,
+        )
         for step, batches in training_batches(self._examples, self._seeded(order).pooled(), range(count)):
-            self.learner.step(steps * (1 - OWN_SHARE * (1 - step / count)) - 0.5, batches, ("shared", "statistics"))
+            self.learner.step(steps * (1 - share * (1 - step / count)) - 0.5, batches, ("shared", "statistics"))
         if not self.learner.loss(self._checks) < loss:
             self.learner.state = replicated(before)
 
