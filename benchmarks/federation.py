@@ -18,7 +18,7 @@ from exports import SHARED_DATA
 from in_process import DirectGrid, sites_in
 from pandfog.bundle import load_bundle
 from pandfog.classifier import CLASSES, Classifier
-from pandfog.cores import keep_freed_memory
+from pandfog.memory import keep_freed_memory
 from pandfog_model.checkpoint import load_checkpoint
 from pandfog_model.curves import accuracy
 from pandfog_model.evaluation.scores import score

@@ -47,7 +47,7 @@ def main():
         share = np.mean(distances < FOUND_WITHIN)
         print(f"{name:9} finds {share:.0%} of the peaks within {FOUND_WITHIN}; median miss {np.median(distances):.3f}")
     if "--xray" in sys.argv:
-        from pandfog.cores import keep_freed_memory
+        from pandfog.memory import keep_freed_memory
         from pandfog_model.recipe import load_recipe
         from pandfog_model.tuning import tune
 

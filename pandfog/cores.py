@@ -1,15 +1,11 @@
-"""Threads and memory. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
+"""Threads. Decoders, Pillow, zlib and ONNX Runtime all release the interpreter lock."""
 
 import atexit
-import ctypes
 import gc
 import os
-import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 _limit: int | None = None
 
@@ -26,18 +22,6 @@ def tune_interpreter() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would look through every installed package
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-
-
-def keep_freed_memory() -> None:
-    """glibc unmaps each large array that is freed, and faults the next one in: a sixth of a training step's time."""
-    if platform.libc_ver()[0] == "glibc":
-        for option in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(*option)
-
-
-def give_memory_back() -> None:
-    if platform.libc_ver()[0] == "glibc":  # which keeps what small arrays had until asked
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_cores() -> int:

@@ -48,7 +48,9 @@ class Grid(BaseModel, frozen=True):
         height, width = (_side(mm, settings) for mm in ((bottom - top) * row_mm, (right - left) * column_mm))
         if settings.side:
             left, top, right, bottom, height, width = 0, 0, columns, rows, settings.side, settings.side
-        group = max(averaged_slices(volume, settings), 0 if every_slice else int(THICKEST_GROUP_MM / step_mm))
+        geometry = volume.geometry
+        widest_mm = max(geometry.thickness_mm) if geometry.axial_axes[0][0] == 0 else step_mm
+        group = max(averaged_slices(volume, settings), 0 if every_slice else int(THICKEST_GROUP_MM / widest_mm))
         near_enough = step_mm * group < 3 * settings.context_mm
         centre = np.average(np.arange(body.shape[1]) + 0.5, weights=body.sum(axis=0)) * columns / body.shape[1]
         return cls(
@@ -73,6 +75,11 @@ class Grid(BaseModel, frozen=True):
     def members(self, index: int, volume: Volume) -> range:
         """The axial slices that one grid slice stands for."""
         return range(index * self.group, min((index + 1) * self.group, volume.geometry.axial_shape[0]))
+
+    def seen(self, index: int, volume: Volume, settings: Preprocessing) -> range:
+        """Those in their middle, which the network is given."""
+        members, count = self.members(index, volume), averaged_slices(volume, settings)
+        return members[max(0, len(members) - count) // 2 :][:count]
 
     def cells(self, volume: Volume) -> tuple[Indices, ...]:
         """For each axial slice, row and column, its index on the grid; -1 outside the box."""

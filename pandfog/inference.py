@@ -12,9 +12,10 @@ import onnxruntime
 
 from pandfog.arrays import Bytes, Floats
 from pandfog.bundle import GRAPH, INPUT, Archive, Bundle, load_bundle
-from pandfog.cores import give_memory_back, thread_pool
+from pandfog.cores import thread_pool
 from pandfog.errors import BundleError
 from pandfog.labels import Output, Tissue
+from pandfog.memory import give_memory_back
 from pandfog.preprocess import network_input
 from pandfog.slab import Slab
 

@@ -10,7 +10,7 @@ from pandfog.arrays import Bytes, Hounsfield
 from pandfog.bundle import Bundle, load_bundle
 from pandfog.cleanup import clean
 from pandfog.cores import thread_pool
-from pandfog.grid import Grid, averaged_slices, sample_indices
+from pandfog.grid import Grid, sample_indices
 from pandfog.hounsfield import require_hounsfield
 from pandfog.inference import check_known_answer, infer_slab
 from pandfog.masks import Masks
@@ -46,11 +46,12 @@ class Prepared:
                 yield Slab(self.images[needed], self.grid.context)
 
     def _fill(self, index: int) -> None:
-        """The middle of a group is used. The others are decoded too, since a damaged scan must not pass for whole."""
-        members, count = self.grid.members(index, self.volume), averaged_slices(self.volume, self._settings)
-        planes = [self._sample[z] if z in self._sample else self.volume.axial(z) for z in members]
-        middle = planes[max(0, len(planes) - count) // 2 :][:count]
-        self.images[index] = self.grid.resample([self._settings.to_grey(plane) for plane in middle])
+        """Slices that the network won't see are decoded too, since a damaged scan must not pass for whole."""
+        members = self.grid.members(index, self.volume)
+        planes = {z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members}
+        blank = [z for z, plane in planes.items() if len(planes) > 1 and plane.min() == plane.max()]
+        used = blank[:1] or self.grid.seen(index, self.volume, self._settings)  # so that `finish` finds the blank
+        self.images[index] = self.grid.resample([self._settings.to_grey(planes[z]) for z in used])
 
 
 def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = False) -> Prepared:
@@ -92,6 +93,7 @@ def finish(
         source=SourceSummary.of(volume),
         warnings=[*volume.source.warnings, *warnings],
         model=Model(name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence),
+        slices_per_outline=grid.group,
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
     )

@@ -12,7 +12,7 @@ from pandfog.errors import NotAScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.scans.headers import CT_CLASSES, damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import Member, file_member
 from pandfog.scans.nifti import is_nifti
-from pandfog.scans.pixels import decode_single
+from pandfog.scans.pixels import decode_file
 from pandfog.scans.tags import text
 
 MAX_PIXELS = 64_000_000
@@ -56,7 +56,7 @@ def _from_dicom(member: Member) -> tuple[Floats, tuple[str, ...]]:
     if int(header.get("NumberOfFrames") or 1) > 1:
         raise UnsuitableScanError(f"{member.name} holds several frames", FIX)
     _require_size(member, header.Rows * header.Columns)
-    dataset, stored = decode_single(member)
+    dataset, stored = decode_file(member)
     shown = stored.mean(axis=2) if stored.ndim == 3 else apply_voi_lut(apply_modality_lut(stored, dataset), dataset)
     sign = -1 if dataset.PhotometricInterpretation == "MONOCHROME1" else 1
     part, view = (text(header, keyword).upper() for keyword in ("BodyPartExamined", "ViewPosition"))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from pandfog.cores import keep_freed_memory
 from pandfog.errors import SettingsError
+from pandfog.memory import keep_freed_memory
 
 
 @contextmanager

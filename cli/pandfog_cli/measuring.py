@@ -19,6 +19,9 @@ def segment(
     model: Model = None,
     series: Series = None,
     deidentify: Annotated[bool, typer.Option("--deidentify", help="Leave identity out of every file written.")] = False,
+    every_slice: Annotated[
+        bool, typer.Option("--every-slice", help="Outline all thin slices, not one in 2.5 mm.")
+    ] = False,
 ) -> None:
     """Outline and measure scans on this machine, with no network."""
     from pandfog.bundle import load_bundle
@@ -32,11 +35,12 @@ def segment(
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
             name = "" if deidentify else scan
             report = earlier_report(folder) if destination.is_batch else None
-            if report and _is_current(report, bundle.sha256, series, deidentify):
+            coarser = every_slice and report and report.slices_per_outline > 1
+            if report and not coarser and _is_current(report, bundle.sha256, series, deidentify):
                 destination.record(index, Outcome(name, folder, report), shown_as=scan, remark=" Done before.")
                 continue
             try:
-                result = segment(scan, model=bundle, series=series)
+                result = segment(scan, model=bundle, series=series, every_slice=every_slice)
                 result.save(folder, deidentify=deidentify)
             except (OutputError, BundleError):  # the next scan would fare no better
                 raise

@@ -39,6 +39,7 @@ def assemble(settings: AgentSettings, link: "BrokerLink | None", parts: ExitStac
         server.start()
         parts.callback(server.stop)
         loops += [offers.loop, *relay.loops]
+    WAITING_SLABS.set_function(lambda: sum(len(progress.waiting) for progress in gateway.board.jobs()))
     pulse = _PulseWriter(gateway, link, offers)
     if data.settings.webhooks:
         from pandfog_edge.webhooks import Webhooks
@@ -84,7 +85,6 @@ class _PulseWriter:
         )
 
     def write(self) -> None:
-        WAITING_SLABS.set(sum(len(progress.waiting) for progress in self._gateway.board.jobs()))
         if (pulse := self.now()) != self._written:
             pulse.write(self._gateway.data)
             self._written = pulse

@@ -38,7 +38,7 @@ def key_slices(masks: Masks, settings: Preprocessing) -> list[Picture]:
     for band in np.array_split(with_lung[::-1], min(KEY_SLICES, len(with_lung))):
         opacity = [np.count_nonzero(_opaque(masks.labels[z])) for z in band]
         chosen = band[np.argmax(opacity)] if any(opacity) else band[len(band) // 2]
-        pictures.append(_axial(masks, settings, int(chosen) * masks.grid.group))
+        pictures.append(_axial(masks, settings, masks.grid.seen(int(chosen), masks.volume, settings)[0]))
     return pictures
 
 

@@ -100,6 +100,8 @@ class Report(BaseModel, frozen=True):
     source: SourceSummary
     warnings: list[str]
     model: Model
+    slices_per_outline: int = 1
+    """Thin slices share an outline, this many to one."""
     placement: Placement
     timings: dict[str, float]
 

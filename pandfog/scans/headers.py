@@ -41,7 +41,6 @@ class Coding:
     """How a file's pixels are stored."""
 
     syntax: uid.UID
-    implicit_vr: bool
     options: tuple[tuple[str, Any], ...]
     """For pydicom's decoders."""
     padding: tuple[int, ...]
@@ -50,12 +49,13 @@ class Coding:
     @classmethod
     def of(cls, header: Dataset) -> Self:
         options = tuple((name, single(header, keyword)) for name, keyword in PIXEL_OPTIONS.items())
-        ends = (value for key in ("PixelPaddingValue", "PixelPaddingRangeLimit") for value in values(header, key))
-        syntax, padding = (
-            text(header.file_meta, "TransferSyntaxUID"),
-            tuple(end for end in ends if isinstance(end, int)),
-        )
-        return cls(_uid(syntax), bool(header.original_encoding[0]), options, padding)
+        padding: tuple[int, ...] = ()
+        match values(header, "PixelPaddingValue"), values(header, "PixelPaddingRangeLimit"):
+            case (int(value),), (int(limit),) if limit:  # a limit of 0 is one left unfilled, and would span the lungs
+                padding = value, limit
+            case (int(value),), _:
+                padding = (value,)
+        return cls(_uid(text(header.file_meta, "TransferSyntaxUID")), options, padding)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,8 @@ MAX_FILES = 50_000
 MAX_UNZIPPED_BYTES = 16 * 2**30
 MAX_ZIP_RATIO = 200
 MAX_DEPTH = 32
+SPOOL_BYTES = 128 * 2**20
+"""What unpacks to more than this goes to a nameless temporary file."""
 FIX = "Export only the chest study."
 
 

@@ -15,13 +15,13 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from pandfog.errors import DamagedScanError, UnsuitableScanError, one_line
+from pandfog.scans.members import SPOOL_BYTES
 from pandfog.source import Identity, Source
 from pandfog.volume import Geometry, Volume
 
 SUFFIXES = (".nii", ".nii.gz")
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 DAMAGE: tuple[Any, ...] = (ImageFileError, HeaderDataError, OSError, EOFError, ValueError, zlib.error, isal_zlib.error)
-SPOOL_BYTES = 128 * 2**20
 PLACEMENT_FIELDS = (
     *("dim", "pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),

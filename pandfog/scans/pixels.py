@@ -18,8 +18,7 @@ from pydicom.uid import UID
 from pandfog.errors import ScanTooLargeError, UnsuitableScanError
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
 from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
-from pandfog.scans.members import Member
-from pandfog.scans.nifti import SPOOL_BYTES
+from pandfog.scans.members import SPOOL_BYTES, Member
 from pandfog.volume import AIR_HU
 
 MAX_SLICE_FILE_BYTES = 256 * 2**20
@@ -54,10 +53,11 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
     member, coding = instance.member, instance.coding
     plugin = _plugin(coding.syntax, member)
     if instance.pixels_at is None or member.size > MAX_SLICE_FILE_BYTES:
-        return decode_single(member)[1]
+        return decode_file(member)[1]
     with member.open() as file:
-        (rest := io.BytesIO(file.read())).seek(instance.pixels_at)
-    pixels = next(data_element_generator(rest, coding.implicit_vr, coding.syntax.is_little_endian), None)
+        (rest := io.BytesIO(content := file.read())).seek(at := instance.pixels_at)
+    implicit_vr = content[at + 4 : at + 6] not in (b"OB", b"OW", b"UN")  # whatever the file's syntax claims
+    pixels = next(data_element_generator(rest, implicit_vr, coding.syntax.is_little_endian), None)
     if pixels is None or pixels.tag != PIXEL_DATA or not pixels.value:
         raise EOFError("its pixels are missing")
     options: Any = dict(
@@ -66,7 +66,7 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
     return get_decoder(coding.syntax).as_array(pixels.value, decoding_plugin=plugin, **options)[0]
 
 
-def decode_single(member: Member) -> tuple[Dataset, NDArray[Any]]:
+def decode_file(member: Member) -> tuple[Dataset, NDArray[Any]]:
     if member.size > MAX_SLICE_FILE_BYTES:
         raise ScanTooLargeError(
             f"{member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB", "Export the scan again."

@@ -104,9 +104,9 @@ def test_the_twin_keeps_its_scores_on_the_test_patients():
         np.mean([scan[name] for scan in volumes]) for name in ("lesion_dice", "lung_dice", "involved_error")
     )
     assert len(volumes) == 4
-    assert lesion >= 77.3
+    assert lesion >= 76.9
     assert lung >= 97.95
-    assert error <= 2.5
+    assert error <= 2.3
     (sirm,) = (group for group in report["summary"] if group["group"].startswith("sirm"))
     assert sirm["estimates"]["lesion_dice"]["value"] >= 82
 

@@ -7,7 +7,7 @@ import pytest
 import pandfog
 import robustness
 import small_opacities
-from exports import restack, voxels_of, write_series
+from exports import datasets, restack, save, voxels_of, write_series
 from pandfog import cores
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.phantom import chest_phantom
@@ -73,8 +73,9 @@ def thin(tmp_path_factory, chest):
 def test_the_shortcut_on_thin_slices_finds_opacities_of_6_mm_at_every_height(thin):
     voxels, affine = voxels_of(thin)
     places = small_opacities.clear_places(segment(voxels, affine), 12)
-    assert len({round(place[2] % 2 * 2) % 4 for place in places}) == 4
-    assert small_opacities.found(voxels, affine, places, -400).all()
+    for height in (0, 0.5, 1, 1.5):  # in slices, from one that the network sees
+        moved = [(x, y, z // 2 * 2 + height) for x, y, z in places]
+        assert small_opacities.found(voxels, affine, np.array(moved), -400).sum() >= 11
 
 
 def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(thin, tmp_path):
@@ -86,6 +87,18 @@ def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_l
     unseen.write_bytes(unseen.read_bytes()[:-5000])
     with pytest.raises(DamagedScanError, match="0003"):
         pandfog.segment(unseen.parent)
+    voxels, affine = voxels_of(thin)
+    voxels[:, :, 9] = 0
+    with pytest.raises(DamagedScanError, match="blank"):
+        segment(voxels, affine)
+
+
+def test_no_slice_is_left_out_where_some_lie_far_apart(tmp_path):
+    voxels, affine = chest_phantom(1, slices=40, side=160)
+    images = list(datasets(voxels, affine))
+    for index, image in enumerate(images):
+        image.ImagePositionPatient[2] = index + 4 * max(0, index - 37)
+    assert pandfog.segment(save(tmp_path, images)).report.slices_per_outline == 1
 
 
 class TestWithheld:

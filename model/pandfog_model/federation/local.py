@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pandfog.children import LOOPBACK, Child, free_port
-from pandfog.cores import keep_freed_memory
 from pandfog.errors import PandfogError, SettingsError
+from pandfog.memory import keep_freed_memory
 from pandfog.results.folder import folder_name
 from pandfog_model.federation.coordinator import Coordinator
 from pandfog_model.federation.keys import make_key, read_public_keys

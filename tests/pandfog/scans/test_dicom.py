@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -255,3 +256,20 @@ class TestRefusals:
 def test_age_comes_from_either_tag_and_ignores_placeholders(phantom, tmp_path, tags, years):
     write_series(tmp_path, phantom[0][:, :, :1], phantom[1], **tags)
     assert pandfog.read_scan(tmp_path).source.age_years == (years and pytest.approx(years, abs=0.01))
+
+
+@pytest.mark.parametrize("claimed", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+def test_a_file_that_claims_the_other_vr_reads_alike(phantom, tmp_path, claimed):
+    for index, image in enumerate(datasets(*phantom, syntax=claimed)):
+        image.preamble = bytes(128)
+        other = {"implicit_vr": not claimed.is_implicit_VR, "little_endian": True, "force_encoding": True}
+        pydicom.dcmwrite(tmp_path / f"{index}.dcm", image, **other)
+    assert_reads_as(tmp_path, phantom)
+
+
+def test_a_padding_limit_left_at_zero_does_not_erase_the_lungs(phantom, tmp_path):
+    images = list(datasets(*phantom, rescale=lambda k: (1, 0)))
+    for image in images:
+        image.add_new("PixelPaddingValue", "SS", -2000)
+        image.add_new("PixelPaddingRangeLimit", "SS", 0)
+    assert_reads_as(save(tmp_path, images), phantom)

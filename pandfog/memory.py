@@ -1,0 +1,18 @@
+"""When glibc's allocator returns memory to the system."""
+
+import ctypes
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """glibc unmaps each large array that is freed, and faults the next one in: a sixth of a training step's time."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(*option)
+
+
+def give_memory_back() -> None:
+    if platform.libc_ver()[0] == "glibc":  # which keeps what small arrays had until asked
+        ctypes.CDLL(None).malloc_trim(0)
