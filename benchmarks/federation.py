@@ -7,6 +7,7 @@ The coordinator, the sites and the secure sum are the product's, in one process.
 """
 
 import argparse
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ from pandfog_model.recipe import load_recipe
 from pandfog_model.train import train
 from pandfog_model.xray.scores import per_class, score_classifier, source_alone
 
-WITHIN_POINTS = 2
+WITHIN_POINTS, CURVE_EVERY = 2, 5
 
 
 def federate(folder, rows, plan, count=None, on_round=lambda sites: None):
@@ -55,10 +56,11 @@ def xray(folder, seed):
     recipe = load_recipe("squeezenet", ["network.side=96", "training.steps=400", f"training.seed={seed}"])
     rows, at_site, curve = read_rows(manifest, recipe), recipe.trained(batch=8), []
     test, known = ([row for row in rows if row.split == split] for split in ("test", "train"))
-    held_out = load_examples(test, recipe)
+    held_out, rounds = load_examples(test, recipe), itertools.count(1)
 
     def on_round(sites):
-        curve.append(accuracy(sites["site-1"].learner.network(), held_out))  # all have one last layer until the end
+        if next(rounds) % CURVE_EVERY == 0:  # until the end, all sites have the same last layer
+            curve.append(accuracy(sites["site-1"].learner.network(), held_out))
 
     homes = federate(folder / "federated", rows, Plan(recipe=at_site, rounds=40, fraction=0.75), 4, on_round)
     scores = [score_classifier(test, Classifier.load(home / MODEL), known) for home in homes.values()]

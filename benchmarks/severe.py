@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import pandfog
-from exports import SHARED_DATA
+from exports import SHARED_DATA, TWIN
 from pandfog.labels import Side
 from pandfog_model.datasets.case import upright
 from pandfog_model.manifest import UNLABELLED, read_manifest
@@ -41,7 +41,7 @@ def fillings(scan, side, model=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model")
+    parser.add_argument("--model", default=TWIN)
     parser.add_argument("--manifest", type=Path, default=SHARED_DATA / "ct/manifest.csv")
     parser.add_argument("--split", default="test")
     options = parser.parse_args()

@@ -64,7 +64,7 @@ def key(name: Annotated[Path, typer.Argument(help="The site's name, or a path th
     from pandfog_model.federation.keys import make_key
 
     private, public = make_key(name)
-    print(f"Keep {private}, and send {public} to the coordinator.")
+    print(f"Keep {private}, and send {public} to the coordinator. A key that was there before is never replaced.")
 
 
 @federate.command()
@@ -84,16 +84,17 @@ def coordinate(
 ) -> None:
     """Be the coordinator. It writes OUT/coordinator.crt, which each site needs."""
     from pandfog_cli.models import chosen_recipe
+    from pandfog_model.federation.keys import read_public_keys
 
+    sites = read_public_keys(keys)
     chosen, first = chosen_recipe(recipe, steps, changes, start, public)
     with extra("federated", "flwr"):
-        from pandfog_model.federation.keys import read_public_keys
         from pandfog_model.federation.link import CERTIFICATE, split_address, superlink
         from pandfog_model.federation.plan import FEWEST_SITES
         from pandfog_model.federation.secure_sum import MOST_SITES
 
     split_address(address)
-    if not FEWEST_SITES <= len(sites := read_public_keys(keys)) <= MOST_SITES:
+    if not FEWEST_SITES <= len(sites) <= MOST_SITES:
         raise SettingsError(
             f"A federation has {FEWEST_SITES} to {MOST_SITES} sites, not {len(sites)}", "Give each site's .pub file."
         )
@@ -121,7 +122,6 @@ def join(
         from pandfog_model.federation.site import Site
 
     _make(out)
-    _say(f"Waiting for the coordinator at {address}")
     node.join(Site(manifest, out, _say), address, key, certificate)
     _announce(out)
 

@@ -4,11 +4,13 @@ import sys
 from typing import Annotated
 
 import typer
+import typer.core
 
 from pandfog.cores import tune_interpreter
 from pandfog.errors import PandfogError
 from pandfog_cli import classifying, cloud, federating, fleet, measuring, models, scoring, trial
 
+typer.core.HAS_RICH = False  # or the release that Flower pins loads rich for `--help`, and escapes its brackets
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 for command in (

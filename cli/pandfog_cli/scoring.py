@@ -36,6 +36,7 @@ def evaluate(
     from dataclasses import asdict
 
     from pandfog.bundle import load_bundle
+    from pandfog.classifier import Classifier, load_either
     from pandfog.results.folder import require_writable
     from pandfog_cli.tables import print_table
     from pandfog_model.evaluation.page import worst_cases
@@ -45,7 +46,7 @@ def evaluate(
     from pandfog_model.records import rows_of
     from pandfog_model.xray.manifest import lists_radiographs
 
-    if lists_radiographs(manifest):
+    if isinstance(load_either(model), Classifier) or lists_radiographs(manifest):
         if against or page or not model:
             raise SettingsError(
                 "X-rays need --model, and take neither --against nor --page", "No X-ray model is shipped."

@@ -68,7 +68,7 @@ def stored_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise TrainingError(
             f"{path.parent} holds no checkpoint that this release can read ({error})",
-            "Give the folder that the training wrote, with its -o.",
+            "Give the folder that `pandfog train -o` wrote. A federation needs no export: it writes each model.zip.",
         ) from error
 
 

@@ -132,7 +132,7 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[A
         if _is_classifier(tables) != _is_classifier(theirs):
             raise SettingsError(
                 f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, one for X-rays",
-                "Leave --recipe out.",
+                "Leave --from out, or give a model of the same kind. The shipped one is for CT.",
             )
         tables = tables | theirs if _is_classifier(theirs) else theirs | tables  # squeezenet's side is only a default
     for change in changes:
@@ -140,7 +140,9 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[A
     try:
         return _validate(tables)
     except ValidationError as error:
-        fix = "docs/training.md lists the settings." if "name" in tables else "This recipe needs --from."
+        fix = (
+            "docs/training.md and docs/xray.md list the settings." if "name" in tables else "This recipe needs --from."
+        )
         raise SettingsError(f"Recipe {name_or_path}: {first_problem(error)}", fix) from error
 
 

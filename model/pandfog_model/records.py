@@ -76,6 +76,8 @@ def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
         raise SettingsError(
             f"{path} is a folder, not a manifest", "`pandfog manifest` makes one from a public collection."
         )
+    if not path.exists():
+        raise SettingsError(f"The manifest {path} does not exist", "Check the path.")
     fix = f"Save it as UTF-8 CSV with the columns {', '.join(columns)}."
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()

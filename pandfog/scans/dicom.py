@@ -133,8 +133,9 @@ def _nothing_to_read(
     names = [member.name for member in members]
     if unusable:
         kinds = ", ".join(what for what, _ in Counter(u.what for u in unusable).most_common(4))
+        xray = " `pandfog classify` takes radiographs." if "modality CR" in kinds or "modality DX" in kinds else ""
         return UnsuitableScanError(
-            f"{path} is DICOM but not CT slices ({kinds})", "Export the chest CT's axial series."
+            f"{path} is DICOM but not CT slices ({kinds})", f"Export the chest CT's axial series.{xray}"
         )
     if not members:
         return NotAScanError(f"{path} is empty", fix)

@@ -116,3 +116,7 @@ def test_compare_shows_two_results_side_by_side(phantom, tmp_path):
 
 def test_help_loads_no_imaging_code():
     assert run(sys.executable, "-c", "import sys, pandfog_cli.main; print('numpy' in sys.modules)").stdout == "False\n"
+
+
+def test_help_is_plain_text():
+    assert "  [required]" in cli("segment", "--help").stdout

@@ -35,6 +35,7 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
         raise SettingsError(
             f"{certificate} is no certificate ({error})", f"Ask the coordinator for {CERTIFICATE}."
         ) from error
+    site.say(f"Waiting for the coordinator at {address}")
     refused_at = None
     while not (site.folder / MODEL).exists():
         runtime = Runtime(free_port(), site.folder)

@@ -21,7 +21,6 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     """Its `steps` are those of one site that trains in every round."""
     rounds: PositiveInt
     fraction: float = Field(1, gt=0, le=1)
-    momentum: float = Field(0.5, ge=0, lt=1)
     started_from: str | None = None
     licence: str = "unspecified"
 
@@ -30,6 +29,11 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         if self.rounds > self.recipe.training.steps:
             raise ValueError("there are more rounds than steps")
         return self
+
+    @property
+    def momentum(self) -> float:
+        """Over rounds."""
+        return 0.7 if isinstance(self.recipe, ClassifierRecipe) else 0.5
 
     def steps_of(self, round_number: int) -> range:
         """Rounds count from 1, and steps from 0."""

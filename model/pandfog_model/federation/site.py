@@ -42,7 +42,7 @@ NORMALISATION_SHARE, LAST_LAYER_SHARE = 0.12, 0.02
 
 class Site:
     def __init__(self, manifest: Path, folder: Path, say: Callable[[str], None] = lambda line: None) -> None:
-        self._manifest, self.folder, self._say = manifest, folder, say
+        self._manifest, self.folder, self.say = manifest, folder, say
         self._context = Context(0, 0, {}, RecordDict(), {})
         self._trainer: _Trainer | None = None
         self.finished = False
@@ -69,7 +69,7 @@ class Site:
             reason = f"the message does not fit the protocol ({type(error).__name__})"
         except PandfogError as error:
             self.error, reason = error, "it stopped on an error, which its own log names"
-        self._say(f"Left out of this round: {reason}")
+        self.say(f"Left out of this round: {reason}")
         return Message(Error(0, reason), reply_to=message)
 
     def _obey(self, message: Message, act: Callable[["_Trainer", Order, Floats], RecordDict]) -> Message:
@@ -77,7 +77,7 @@ class Site:
         try:
             order = Order.model_validate_json(text)
             if not self._trainer or self._trainer.state.run != order.run:
-                self._trainer = _Trainer(self._manifest, self.folder, order, start, self._say)
+                self._trainer = _Trainer(self._manifest, self.folder, order, start, self.say)
             return Message(act(self._trainer, order, vector), reply_to=message)
         except RefusalError:
             raise
