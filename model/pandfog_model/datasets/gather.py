@@ -12,7 +12,7 @@ from pandfog_model.manifest import write_manifest
 
 MANIFEST = "manifest.csv"
 UNKNOWN_PATIENT = "unknown"
-NEW_TO_THE_SHIPPED_MODEL = {
+NEW_TO_THE_TWIN = {
     "coronacases": ("001", "010"),
     "radiopaedia": ("slices-42", "slices-66"),
     "sirm": ("1", "6", "11", "16", "21", "31", "36", "41", "46"),
@@ -60,7 +60,7 @@ def _splits(cases: Sequence[Case], test_share: float, val_share: float) -> dict[
     splits: dict[tuple[str, str | None], str] = {}
     for site in {case.site for case in cases}:
         patients = {case.patient for case in cases if case.site == site}
-        unseen = NEW_TO_THE_SHIPPED_MODEL.get(site, ())
+        unseen = NEW_TO_THE_TWIN.get(site, ())
         order = sorted(
             filter(None, patients),
             key=lambda patient: (patient not in unseen, hashlib.sha256(patient.encode()).digest()),
