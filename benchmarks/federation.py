@@ -7,7 +7,6 @@ The coordinator, the sites and the secure sum are the product's, in one process.
 """
 
 import argparse
-import itertools
 import json
 import sys
 from pathlib import Path
@@ -37,12 +36,12 @@ from pandfog_model.xray.scores import per_class, score_classifier, source_alone
 WITHIN_POINTS, CURVE_EVERY = 2, 5
 
 
-def federate(folder, rows, plan, count=None, on_round=lambda sites: None):
+def federate(folder, rows, plan, count=None, on_round=lambda sites, kept: None):
     """Returns each site's folder."""
     folder.mkdir(parents=True, exist_ok=True)
     homes = write_site_manifests(folder, split_by_site(rows, count, plan.recipe.training.seed))
     coordinator, sites = Coordinator(plan, folder, None, timeout_s=1, say=print), sites_in(homes)
-    coordinator.run(DirectGrid(sites), homes, lambda: on_round(sites))
+    coordinator.run(DirectGrid(sites), homes, lambda: on_round(sites, len(coordinator.ledger.history.kept)))
     return homes
 
 
@@ -56,10 +55,10 @@ def xray(folder, seed):
     recipe = load_recipe("squeezenet", ["network.side=96", "training.steps=400", f"training.seed={seed}"])
     rows, at_site, curve = read_rows(manifest, recipe), recipe.trained(batch=8), []
     test, known = ([row for row in rows if row.split == split] for split in ("test", "train"))
-    held_out, rounds = load_examples(test, recipe), itertools.count(1)
+    held_out = load_examples(test, recipe)
 
-    def on_round(sites):
-        if next(rounds) % CURVE_EVERY == 0:  # until the end, all sites have the same last layer
+    def on_round(sites, kept):
+        if kept == CURVE_EVERY * (len(curve) + 1):  # until the end, all sites have the same last layer
             curve.append(accuracy(sites["site-1"].learner.network(), held_out))
 
     homes = federate(folder / "federated", rows, Plan(recipe=at_site, rounds=40, fraction=0.75), 4, on_round)

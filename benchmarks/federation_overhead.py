@@ -3,7 +3,7 @@
 The four sites, their SuperNodes, the SuperLink and the coordinator share this machine's cores. A round's training lasts
 from the first site's first step until the last site's last; all else in the round is overhead.
 
-    python benchmarks/federation_overhead.py [--steps-a-round 170]
+    python benchmarks/federation_overhead.py [--steps-a-round 160]
 """
 
 import argparse
@@ -16,13 +16,13 @@ from time import monotonic, sleep
 
 from exports import SHARED_DATA
 
-TARGET, ROUNDS = 0.3, 2
+TARGET, ROUNDS = 0.3, 1
 BEGUN, ENDED = ": training", "Its loss here"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps-a-round", type=int, default=170, help="so that a round trains for about 120 s")
+    parser.add_argument("--steps-a-round", type=int, default=160, help="so that a round trains for about 120 s")
     steps = ROUNDS * parser.parse_args().steps_a_round
     with TemporaryDirectory() as name:
         options = f"--steps={steps}", f"--rounds={ROUNDS}", "--set=training.site_share=0,0"

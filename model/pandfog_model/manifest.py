@@ -62,10 +62,14 @@ class Row(Entry):
         mask = read_nifti(path)
         if not mask.geometry.same_voxels_as(image.geometry):
             raise SettingsError(f"{self.where}: {path.name} is not on its image's grid", "Resample it to the image.")
-        values = np.stack([mask.axial(z) for z in range(mask.geometry.axial_shape[0])])
-        if (unknown := values[~np.isin(values, allowed)]).size:
-            raise SettingsError(f"{self.where}: {path.name} holds the label {unknown[0]}", f"Use only {allowed}.")
-        return values.astype(np.uint8)
+        values = np.empty(mask.geometry.axial_shape, np.uint8)
+        for z in range(len(values)):
+            plane = mask.axial(z)
+            if sum(np.count_nonzero(plane == label) for label in allowed) < plane.size:  # `isin` is ten times slower
+                unknown = np.setdiff1d(plane, allowed)[0]
+                raise SettingsError(f"{self.where}: {path.name} holds the label {unknown}", f"Use only {allowed}.")
+            values[z] = plane
+        return values
 
 
 def read_manifest(path: Path) -> list[Row]:

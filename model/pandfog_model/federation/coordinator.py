@@ -28,6 +28,8 @@ from pandfog_model.train import train
 from pandfog_model.weights import start_from
 
 TRIES = 4
+MOMENTUM = 0.5
+"""At 0.7, more rounds overshoot and are rolled back."""
 WORSE_FACTOR, WORSE_MARGIN = 1.5, 0.05
 """A round is much worse if at least half of the sites find its loss above this factor of the last, plus the margin."""
 LATECOMERS_S = 60.0
@@ -106,10 +108,9 @@ class Coordinator:
 
     def _advanced(self, mean: Floats) -> tuple[Floats, Floats]:
         """Nesterov momentum over rounds gives back the length that averaging takes from the sites' steps."""
-        parameters, momentum = shared_sizes(self._learner)[0], np.float32(self._plan.momentum)
-        velocity = momentum * self.ledger.velocity + mean
-        velocity[parameters:] = 0
-        return self.ledger.vector + mean + momentum * velocity, velocity
+        velocity = MOMENTUM * self.ledger.velocity + mean
+        velocity[shared_sizes(self._learner)[0] :] = 0
+        return self.ledger.vector + mean + MOMENTUM * velocity, velocity
 
     def _verdict(self, answers: dict[str, Answer]) -> str:
         if not answers:

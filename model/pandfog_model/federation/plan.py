@@ -30,11 +30,6 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("there are more rounds than steps")
         return self
 
-    @property
-    def momentum(self) -> float:
-        """Over rounds."""
-        return 0.7 if isinstance(self.recipe, ClassifierRecipe) else 0.5
-
     def steps_of(self, round_number: int) -> range:
         """Rounds count from 1, and steps from 0."""
         steps = self.recipe.training.steps
