@@ -163,4 +163,4 @@ def _announce(*folders: Path) -> None:
 
     for bundle in (folder / MODEL for folder in folders):
         if bundle.exists():
-            print(f"Wrote {bundle}")
+            print(f"The bundle is {bundle}")

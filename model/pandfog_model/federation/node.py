@@ -35,9 +35,12 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
         raise SettingsError(
             f"{certificate} is no certificate ({error})", f"Ask the coordinator for {CERTIFICATE}."
         ) from error
+    if (site.folder / MODEL).exists():
+        site.say(f"{site.folder} already holds its bundle. For another federation, join into a new folder.")
+        return
     site.say(f"Waiting for the coordinator at {address}")
     refused_at = None
-    while not (site.folder / MODEL).exists():
+    while True:
         runtime = Runtime(free_port(), site.folder)
         arguments = (
             f"--superlink={host}:{port}",
