@@ -5,7 +5,7 @@ RUN := $(UV) run --no-sync
 OUT ?= $(if $(SCAN),out,out/phantoms)
 export OUT SCAN
 
-.PHONY: demo up test lint install pins
+.PHONY: demo up test pytest lint install pins
 
 demo: $(UV)
 	$(UV) sync --locked --inexact --no-dev --extra local
@@ -15,7 +15,10 @@ up: $(UV)
 	$(UV) sync --locked --inexact --no-dev --extra local
 	$(RUN) pandfog up
 
-test: lint
+test:
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: install
 	$(RUN) pytest --numprocesses 3
 
 lint: install

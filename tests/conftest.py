@@ -28,6 +28,11 @@ def pytest_configure(config):
         os.environ |= {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that mostly wait for Flower go first, while others can use the cores."""
+    items.sort(key=lambda item: "test_processes" not in item.nodeid and "federates" not in item.name)
+
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

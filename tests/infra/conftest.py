@@ -58,7 +58,7 @@ def bundles(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def deployed(cdk, assembly, bundles, tmp_path_factory):
     with DeployedStack(tmp_path_factory.mktemp("deployed"), cdk, bundles) as stack:
         yield stack

@@ -59,7 +59,8 @@ def test_sites_learn_together_and_the_coordinator_receives_nothing_private(homes
             updates.append((shared_vector(learner) - unpacked(message.content)[1], flatten(learner.state[POOLED])))
         return reply
 
-    coordinator = Coordinator(Plan(recipe=xray_recipe, rounds=5, fraction=0.75), tmp_path, None, timeout_s=1)
+    plan = Plan(recipe=xray_recipe.trained(jitter=0, dropout=0), rounds=5, fraction=0.75)
+    coordinator = Coordinator(plan, tmp_path, None, timeout_s=1)
     coordinator.run(DirectGrid(sites, deliver), homes)
 
     trunk = sum(array.size for array in flatten(sites["site-1"].learner.state[SHARED]["parameters"]).values())
