@@ -21,7 +21,7 @@ from pandfog_model.federation.site import MODEL, STATE, Site
 
 ONLINE_AFTER_DEATH_S = 70
 """Flower counts a killed site as online for a minute, and refuses its key meanwhile."""
-SENDING_S = 5
+SENDING_S, LINGER_S = 20, 3
 REFUSED, UNTRUSTED, SENT = "Failed to initialize the connection", "CERTIFICATE_VERIFY_FAILED", "Sent successfully"
 
 
@@ -91,6 +91,8 @@ def _serve(site: Site, node: Child, runtime: Runtime) -> None:
     deadline = monotonic() + SENDING_S
     while node.process.poll() is None and _sent(node) == sent and monotonic() < deadline:
         sleep(POLL_S)
+    if site.finished:  # the SuperLink drops a reply whose node signs off before the coordinator has fetched it
+        sleep(LINGER_S)
 
 
 def _sent(node: Child) -> int:

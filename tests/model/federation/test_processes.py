@@ -68,7 +68,7 @@ def test_training_outlives_a_killed_coordinator_and_a_killed_site_and_refuses_a_
     with (run / "rounds.csv").open() as file:
         kept = [row["sites"] for row in csv.DictReader(file) if row["outcome"] == "kept"]
     assert kept == ["site-1 site-2 site-3 site-4", "site-1 site-2 site-3"]
-    said("coordinator", "Still without their own bundles: site-4")
+    assert "site-4. Run this again when they can join" in (tmp_path / "coordinator.out").read_text()
     scored = cli("evaluate", xray_manifest, "--model", homes["site-1"] / "model.zip").stdout
     assert "on 15 images. The source alone scores 66.7 %" in scored
 
