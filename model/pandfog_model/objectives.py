@@ -16,6 +16,9 @@ from pandfog_model.xray.batches import ClassBatch
 
 UNGATED, JOINT, ANCILLARY, GLOBAL = "ungated", "joint", "ancillary", "global"
 """The goals of an update: the exported path's loss; paper 1's equations 4 and 5 at once; 4 alone; 5 alone."""
+LABEL_SMOOTHING = 0.01
+"""With one-hot targets, logits grow without bound on examples that the shared layers separate. The loss and its
+gradient then round to zero, and a site's own last layer can't be fitted."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Outlining:
 
 @dataclass(frozen=True)
 class Classifying:
-    """Cross-entropy with logit adjustment (Menon et al. 2021)."""
+    """Cross-entropy with logit adjustment (Menon et al. 2021) and label smoothing."""
 
     l2_weight: float
     dtype: DTypeLike
@@ -58,7 +61,7 @@ class Classifying:
     def __call__(self, network: SqueezeNet, batch: ClassBatch, goal: str) -> tuple[jax.Array, jax.Array]:
         images, targets, log_priors, dropout = map(jnp.asarray, batch)
         logits = network(images.astype(self.dtype), dropout).astype(jnp.float32)
-        loss = optax.softmax_cross_entropy(logits + log_priors, targets).mean()
+        loss = optax.softmax_cross_entropy(logits + log_priors, optax.smooth_labels(targets, LABEL_SMOOTHING)).mean()
         return loss + _l2(self.l2_weight, network), loss
 
 

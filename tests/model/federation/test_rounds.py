@@ -90,6 +90,21 @@ def test_sites_learn_together_and_the_coordinator_receives_nothing_private(homes
     assert not (tmp_path / "model.zip").exists()
 
 
+def test_a_site_fits_its_last_layer_however_sure_the_shared_layers_are(homes, xray_recipe, tmp_path):
+    sites = sites_in(homes)
+    coordinator = Coordinator(
+        Plan(recipe=xray_recipe.trained(jitter=0, dropout=0), rounds=5), tmp_path, None, timeout_s=1
+    )
+
+    def make_overconfident():
+        if not coordinator.ledger.has_rounds_left:
+            coordinator.ledger.vector = 1.5 * coordinator.ledger.vector
+
+    coordinator.run(DirectGrid(sites), homes, make_overconfident)
+    last_layers = [flatten(site.learner.state[POOLED])["parameters/classifier/kernel"] for site in sites.values()]
+    assert len({layer.tobytes() for layer in last_layers}) == len(sites)
+
+
 @pytest.mark.parametrize(("damage", "outcome"), [(1e6, "the sum is broken"), (0.2, "it is much worse")])
 def test_a_bad_round_is_rolled_back_at_the_sites_too(homes, xray_recipe, tmp_path, monkeypatch, damage, outcome):
     plan, sites, secure_mean = Plan(recipe=xray_recipe, rounds=20), sites_in(homes), coordinating.secure_mean
