@@ -1,11 +1,12 @@
-# Needs only Python, make and git: uv goes into .tools, and fetches the rest.
+# Needs only make, git and any Python 3. uv goes into .tools, and fetches Python 3.14 and the rest.
 PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --no-sync
 OUT ?= $(if $(SCAN),out,out/phantoms)
-export OUT SCAN
+VENV ?= $(HOME)/pandfog-env
+export OUT SCAN VENV
 
-.PHONY: demo up test pytest lint install pins
+.PHONY: demo up env test pytest lint install pins
 
 demo: $(UV)
 	$(UV) sync --locked --inexact --no-dev --extra local
@@ -14,6 +15,11 @@ demo: $(UV)
 up: $(UV)
 	$(UV) sync --locked --inexact --no-dev --extra local
 	$(RUN) pandfog up
+
+# The plain install, in an environment that outlasts the checkout. One that is there already is upgraded.
+env: $(UV)
+	test -e "$$VENV/pyvenv.cfg" || $(UV) venv --seed "$$VENV"
+	$(UV) pip install --quiet --python "$$VENV" --compile-bytecode --reinstall-package pandfog .
 
 test:
 	$(MAKE) --jobs 2 lint pytest
@@ -42,4 +48,4 @@ pins: $(UV)
 # From the root folder, because a version manager may not have the Python that .python-version names.
 $(UV):
 	cd / && $(PYTHON) -m venv "$(CURDIR)/.tools"
-	.tools/bin/python -m pip install --quiet "uv>=0.9"
+	.tools/bin/python -m pip install --quiet "uv>=0.13"

@@ -10,7 +10,7 @@ from functools import cache
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, JsonValue, ValidationError
@@ -38,11 +38,8 @@ class Manifest(BaseModel, frozen=True):
     provenance: dict[str, JsonValue]
 
 
-M = TypeVar("M", bound=BaseModel)
-
-
 @dataclass(frozen=True, eq=False)
-class Archive(Generic[M]):
+class Archive[M: BaseModel]:
     """A bundle of either kind."""
 
     kind: ClassVar[str]

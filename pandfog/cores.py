@@ -25,7 +25,7 @@ def tune_interpreter() -> None:
 
 
 def available_cores() -> int:
-    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    present = os.process_cpu_count() or 1
     return min(present, _limit or present)
 
 

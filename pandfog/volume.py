@@ -81,7 +81,7 @@ class Geometry(BaseModel, frozen=True):
     def axial_spacing_mm(self) -> tuple[float, ...]:
         return tuple(self.spacing_mm[axis] for axis, _ in self.axial_axes)
 
-    def same_voxels_as(self, other: "Geometry") -> bool:
+    def same_voxels_as(self, other: Geometry) -> bool:
         """Whether both cover the same places, in whatever order they store them."""
         return self.axial_shape == other.axial_shape and np.allclose(self._corners(), other._corners(), atol=0.2)
 

@@ -54,7 +54,7 @@ def saved_masks(folder):
 
 
 def has_masks_of(folder, result):
-    return all(map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions)))
+    return all(map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions), strict=True))
 
 
 def canonical(array, affine):

@@ -37,7 +37,7 @@ def test_the_plain_install_needs_no_compiler(platform):
         "--python-platform",
         platform,
         "--python-version",
-        "3.11",
+        "3.14",
         "--only-binary",
         ":all:",
         "--python",

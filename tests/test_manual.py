@@ -58,7 +58,7 @@ def test_the_readme_measures_and_compares(phantom, tmp_path):
     write_series(tmp_path / "path/to/scan", *phantom)
     write_series(tmp_path / "later", *phantom, StudyDate="20200401", StudyInstanceUID="2.25.9")
     follow("pandfog segment later -o later-result", tmp_path)
-    assert "too small" in follow(block("README.md", "pandfog segment"), tmp_path, without="venv|pip ").stdout
+    assert "too small" in follow(block("README.md", "pandfog segment"), tmp_path, without="make env|activate").stdout
     percent, grade = run(
         sys.executable, "-c", block("README.md", "import pandfog", "python"), cwd=tmp_path
     ).stdout.split()

@@ -95,7 +95,7 @@ def publish(
         print(f"To roll back: pandfog publish {before or 'shipped'} --bucket {bucket}")
 
 
-def _devices(region: str | None, fleet: str, site: str, *boxes: str) -> "Devices":
+def _devices(region: str | None, fleet: str, site: str, *boxes: str) -> Devices:
     import boto3
 
     from pandfog.fog.names import require_name

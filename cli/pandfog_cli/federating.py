@@ -127,8 +127,8 @@ def join(
 
 
 def _coordinator(
-    out: Path, recipe: "AnyRecipe", start: "Archive[Any] | None", public: Path | None, timeout_s: float, **options: Any
-) -> "Coordinator":
+    out: Path, recipe: AnyRecipe, start: Archive[Any] | None, public: Path | None, timeout_s: float, **options: Any
+) -> Coordinator:
     from pydantic import ValidationError
 
     from pandfog_model.federation.coordinator import Coordinator, public_start

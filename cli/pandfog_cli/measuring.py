@@ -42,7 +42,7 @@ def segment(
             try:
                 result = segment(scan, model=bundle, series=series, every_slice=every_slice)
                 result.save(folder, deidentify=deidentify)
-            except (OutputError, BundleError):  # the next scan would fare no better
+            except OutputError, BundleError:  # the next scan would fare no better
                 raise
             except Exception as caught:
                 error = explained(caught)
@@ -55,7 +55,7 @@ def segment(
             show(index + 1, "")
 
 
-def _is_current(report: "Report", model: str, series: str | None, deidentify: bool) -> bool:
+def _is_current(report: Report, model: str, series: str | None, deidentify: bool) -> bool:
     """Whether a run with these options would give this report again."""
     from pandfog.scans.choice import asked_for
 

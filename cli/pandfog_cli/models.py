@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 def chosen_recipe(
     name: str | None, steps: int | None, changes: list[str] | None, start: str | None, manifest: Path | None
-) -> "tuple[AnyRecipe, Bundle | Classifier | None]":
+) -> tuple[AnyRecipe, Bundle | Classifier | None]:
     """The recipe that the options describe, and the starting model."""
     from pandfog.classifier import Classifier, load_either
     from pandfog_model.recipe import load_recipe

@@ -53,7 +53,7 @@ class Destination:
                 file=sys.stderr,
             )
 
-    def __enter__(self) -> "Destination":
+    def __enter__(self) -> Destination:
         return self
 
     def __exit__(self, interrupted: object, *_: object) -> None:

@@ -106,7 +106,7 @@ def _unwind_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _write_phantoms(folder: Path, fleet: "Fleet", target_s: float) -> list[str]:
+def _write_phantoms(folder: Path, fleet: Fleet, target_s: float) -> list[str]:
     """Enough to keep these workers busy for several times the target."""
     import nibabel as nib
 

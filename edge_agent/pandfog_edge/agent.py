@@ -60,7 +60,7 @@ def running(settings: AgentSettings) -> Iterator[None]:
     log("stopped", agent=settings.name)
 
 
-def _worker(name: str, link: "BrokerLink", parts: ExitStack) -> list[Loop]:
+def _worker(name: str, link: BrokerLink, parts: ExitStack) -> list[Loop]:
     from pandfog_edge.worker import Worker
 
     worker = Worker(name, link)

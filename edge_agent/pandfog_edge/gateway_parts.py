@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pandfog_edge.offers import Offers
 
 
-def assemble(settings: AgentSettings, link: "BrokerLink | None", parts: ExitStack, doors: ExitStack) -> list[Loop]:
+def assemble(settings: AgentSettings, link: BrokerLink | None, parts: ExitStack, doors: ExitStack) -> list[Loop]:
     """Its loops, not yet started. What listens is started, and left in `doors` or `parts` to be closed."""
     data = DataFolder(settings)
     parts.enter_context(data.held())
@@ -71,7 +71,7 @@ def _open_doors(data: DataFolder, studies: Studies, doors: ExitStack) -> list[Lo
 
 
 class _PulseWriter:
-    def __init__(self, gateway: Gateway, link: "BrokerLink | None", offers: "Offers | None") -> None:
+    def __init__(self, gateway: Gateway, link: BrokerLink | None, offers: Offers | None) -> None:
         self._gateway, self._link, self._offers = gateway, link, offers
         self._written: Pulse | None = None
 

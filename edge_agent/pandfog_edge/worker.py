@@ -80,7 +80,7 @@ class Worker:
             started = perf_counter()
             metadata, chunk = lan_client.get_slab(assign, slab)
             result, megapixels = label_slab(metadata, chunk, assign.job, slab, bundle, by=self._name)
-        except (RefusedError, UnreachableError):
+        except RefusedError, UnreachableError:
             raise
         except Exception as error:
             log_error("slab failed", error, job=assign.job, slab=slab)

@@ -90,7 +90,7 @@ def _dropped_files(record: Record) -> list[Dropped]:
                 drop("unknown site", record)
             elif file.size or not key.endswith("/"):
                 files.append(file)
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         drop("malformed", record)
     return files
 

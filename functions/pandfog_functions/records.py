@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import time
-from typing import Any, TypeVar
+from typing import Any
 
 from aws_lambda_powertools import Logger, single_metric
 from aws_lambda_powertools.metrics import MetricUnit
@@ -15,7 +15,6 @@ from pandfog_functions.metrics import Metric
 
 logger = Logger(service="pandfog")
 
-_M = TypeVar("_M")
 Record = dict[str, Any]
 
 
@@ -25,7 +24,7 @@ class Batch:
         self._failed: list[Record] = []
         logger.append_keys(request_id=getattr(context, "aws_request_id", None))
 
-    def messages(self, expected: TypeAdapter[_M]) -> Iterator[tuple[_M, Record]]:
+    def messages[M](self, expected: TypeAdapter[M]) -> Iterator[tuple[M, Record]]:
         """The usable ones. The rest are counted and acknowledged, so that they block nothing."""
         for record in self.records:
             message = parse(expected, record["body"], time() - sent_at(record))

@@ -35,7 +35,7 @@ class SiteConfig(SitePolicy, frozen=True):
 class TrainingConfig(BaseModel, frozen=True, extra="forbid"):
     instance_types: tuple[str, ...] = Field(default=("g5.2xlarge", "g6.2xlarge"), min_length=1)
     max_vcpus: int = Field(default=16, ge=8)
-    image: str = "public.ecr.aws/docker/library/python:3.12-slim-bookworm"
+    image: str = "public.ecr.aws/docker/library/python:3.14-slim-trixie"
 
 
 class TierConfig(BaseModel, frozen=True, extra="forbid"):

@@ -113,7 +113,7 @@ class Devices:
         delete(**what)
 
 
-def create_agent_queue(sqs: "SQSClient", name: str, sibling_url: str) -> None:
+def create_agent_queue(sqs: SQSClient, name: str, sibling_url: str) -> None:
     """In the account and region of the queue at `sibling_url`."""
     sibling = sqs.get_queue_attributes(QueueUrl=sibling_url, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
     tls_only = {

@@ -16,7 +16,7 @@ from pandfog.fog.policy import SitePolicy
 from pandfog_functions.environment import SITES, SITES_FILE
 from pandfog_infra.functions import Function
 
-PYTHON = "3.12"
+PYTHON = "3.14"
 ARM64 = "aarch64-manylinux_2_28"
 LIMIT_BYTES = 250 * 2**20
 UNUSED = (

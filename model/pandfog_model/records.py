@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path, PureWindowsPath
-from typing import TypeVar
 
 from pandfog.errors import ScanError, SettingsError
 
@@ -68,9 +67,6 @@ class Entry:
             raise SettingsError(f"{self.where}: {error.cause}", error.fix) from error
 
 
-E = TypeVar("E", bound=Entry)
-
-
 def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
     if path.is_dir():
         raise SettingsError(
@@ -114,7 +110,7 @@ def require_one_split_each(rows: Iterable[Entry]) -> None:
             )
 
 
-def rows_of(split: str, rows: Sequence[E], path: Path) -> list[E]:
+def rows_of[E: Entry](split: str, rows: Sequence[E], path: Path) -> list[E]:
     if chosen := [row for row in rows if row.split == split]:
         return chosen
     raise SettingsError(f"{path} has no rows in the split '{split}'", "Add some, or name another split.")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Bucket:
-    client: "S3Client"
+    client: S3Client
     name: str
 
     def get(self, key: str) -> bytes:

@@ -4,7 +4,7 @@ Agents tell the broker their whole state each time, so a lost or repeated messag
 Work is counted in megapixels of the network's grid.
 """
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, StringConstraints, TypeAdapter
 
@@ -126,10 +126,8 @@ TO_BROKER: TypeAdapter[ToBroker] = TypeAdapter(Annotated[ToBroker, Field(discrim
 TO_AGENT: TypeAdapter[ToAgent] = TypeAdapter(Annotated[ToAgent, Field(discriminator="kind")])
 TO_FUNCTION = TypeAdapter(Invoke)
 
-_M = TypeVar("_M")
 
-
-def parse(expected: TypeAdapter[_M], body: str, waited_s: float) -> _M | str:
+def parse[M](expected: TypeAdapter[M], body: str, waited_s: float) -> M | str:
     """The message, or in one word why it is dropped."""
     if len(body) > MAX_MESSAGE_BYTES:
         return "oversized"

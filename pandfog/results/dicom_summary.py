@@ -41,7 +41,7 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)  # a reason may quote a file's name
 
 
-def _save(path: Path, sheet: "_Sheet", study: Study, description: str, *, may_name: bool) -> None:
+def _save(path: Path, sheet: _Sheet, study: Study, description: str, *, may_name: bool) -> None:
     filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
     study.write(
         path,

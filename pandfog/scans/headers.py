@@ -128,7 +128,7 @@ def damage_named(member: Member) -> Iterator[None]:
     """pydicom and the codecs raise many kinds of error on bad bytes; all mean the same to the user."""
     try:
         yield
-    except (PandfogError, MemoryError):
+    except PandfogError, MemoryError:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -94,15 +93,9 @@ def file_member(path: Path, name: str) -> Member:
     return Member(name, path.stat().st_size, lambda: absolute.open("rb"))
 
 
-class _Archives(threading.local):
-    """A ZipFile for each thread: in some versions of Python 3.12, threads that share one read each other's bytes."""
-
-    def __init__(self, path: Path) -> None:
-        self.archive = zipfile.ZipFile(path)
-
-    def open(self, info: zipfile.ZipInfo) -> IO[bytes]:
-        member: Any = self.archive.open(info)
-        return io.BufferedReader(member)  # headers are read a few bytes at a time, which is slow in a zip
+def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    member: Any = archive.open(info)
+    return io.BufferedReader(member)  # headers are read a few bytes at a time, which is slow in a zip
 
 
 def _zip_members(path: Path) -> list[Member]:
@@ -113,10 +106,10 @@ def _zip_members(path: Path) -> list[Member]:
         entries, index_bytes = end[4:6] if end else (0, 0)
         if entries > MAX_FILES or index_bytes > 400 * MAX_FILES:
             raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
-        archives = _Archives(path.absolute())
+        archive = zipfile.ZipFile(path.absolute())
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise DamagedScanError(f"{path} is a zip that is cut short or damaged", "Copy or export it again.") from error
-    infos = sorted(archives.archive.infolist(), key=lambda info: info.filename)
+    infos = sorted(archive.infolist(), key=lambda info: info.filename)
     if sum(info.file_size for info in infos) > min(MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size):
         raise ScanTooLargeError(
             f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, or over {MAX_ZIP_RATIO} times its size", FIX
@@ -124,7 +117,7 @@ def _zip_members(path: Path) -> list[Member]:
     if any(info.flag_bits & 1 for info in infos):
         raise NotAScanError(f"{path} is protected by a password", "Unzip it, and give the folder.")
     return [
-        Member(info.filename, info.file_size, partial(archives.open, info))
+        Member(info.filename, info.file_size, partial(_open_zipped, archive, info))
         for info in infos
         if not info.is_dir() and not any(p != ".." and is_litter(p) for p in PurePosixPath(info.filename).parts)
     ]

@@ -36,7 +36,7 @@ def number(dataset: Dataset, keyword: str) -> float:
     """Of a tag that only helps: 0 where it is absent or garbled."""
     try:
         (value,) = map(float, values(dataset, keyword))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return 0.0
     return value if math.isfinite(value) else 0.0
 

@@ -15,7 +15,7 @@ from pandfog_infra.config import TierConfig
 from pandfog_infra.functions import FUNCTIONS
 from support import missing, program, run
 
-CDK_CLI = "aws-cdk@2.1149.0"
+CDK_CLI = "aws-cdk@2.1152.0"
 
 
 @pytest.fixture(scope="session")

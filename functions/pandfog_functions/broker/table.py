@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class ScheduleTable:
-    def __init__(self, client: "DynamoDBClient", name: str) -> None:
+    def __init__(self, client: DynamoDBClient, name: str) -> None:
         self._client, self._name = client, name
 
     def load(self, site: str) -> tuple[Schedule, str]:
@@ -22,7 +22,7 @@ class ScheduleTable:
         revision = item.get("revision", {}).get("S", "none")
         try:
             return Schedule.model_validate_json(zlib.decompress(item["schedule"]["B"])), revision
-        except (KeyError, ValueError, zlib.error):
+        except KeyError, ValueError, zlib.error:
             return Schedule(), revision
 
     def store(self, site: str, schedule: Schedule, revision_read: str) -> None:

@@ -39,7 +39,7 @@ class Handler(Construct):
                 "Function",
                 code=lambda_.Code.from_asset(folder, asset_hash=sources),
                 handler=spec.handler,
-                runtime=lambda_.Runtime.PYTHON_3_12,
+                runtime=lambda_.Runtime.PYTHON_3_14,
                 architecture=lambda_.Architecture.ARM_64,
                 memory_size=spec.memory_mb,
                 ephemeral_storage_size=Size.mebibytes(spec.disk_mb),

@@ -40,7 +40,7 @@ def poll(function_name: str, queue_url: str, handler: Callable[[Any, None], Any]
             )
 
 
-def sqs_record(message: "MessageTypeDef", queue_arn: str) -> dict[str, Any]:
+def sqs_record(message: MessageTypeDef, queue_arn: str) -> dict[str, Any]:
     return {
         "messageId": message["MessageId"],
         "receiptHandle": message["ReceiptHandle"],

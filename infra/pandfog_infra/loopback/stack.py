@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import botocore.session
 import tomli_w
@@ -32,8 +32,6 @@ FLEET, SITE, TABLE, BUCKET = DEFAULT_FLEET, "demo", "pandfog-schedules", "pandfo
 LOOPBACK_CLOUD = CloudSpeed(cold_start_s=0.2, overhead_s=0.5, concurrency=2)
 START_TIMEOUT_S = 120
 AGENT = f"{__name__.rpartition('.')[0]}.agent:run"
-
-_T = TypeVar("_T")
 
 
 class LoopbackStack:
@@ -115,7 +113,7 @@ class LoopbackStack:
 
         return self.wait_for("the fleet", ready)
 
-    def wait_for(self, what: str, found: Callable[[], _T | None], timeout_s: float = START_TIMEOUT_S) -> _T:
+    def wait_for[T](self, what: str, found: Callable[[], T | None], timeout_s: float = START_TIMEOUT_S) -> T:
         deadline = monotonic() + timeout_s
         while not (value := found()):
             self.require_alive()

@@ -36,7 +36,7 @@ def worst_slice(volume: Volume, found: Mask, labelled: Mask) -> Image.Image:
     return Image.fromarray(np.hstack([plain, marked]))
 
 
-def worst_cases(scores: Sequence["Score"], summaries: Sequence["Summary"], bundle: Bundle) -> str:
+def worst_cases(scores: Sequence[Score], summaries: Sequence[Summary], bundle: Bundle) -> str:
     """Volumes get at least half of the places, which single slices would otherwise take."""
     ranked = sorted(
         ((score.as_row(), score) for score in scores if score.picture and score.as_row()["lesion_dice"] is not None),

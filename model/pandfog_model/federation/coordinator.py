@@ -155,7 +155,7 @@ class Coordinator:
             try:
                 answers[site] = Answer.model_validate_json(unpacked(reply.content)[0])
                 self._history.patients[site] = answers[site].patients
-            except (ValidationError, KeyError):
+            except ValidationError, KeyError:
                 self._say(f"{site} gave an answer that can't be read")
         return answers
 

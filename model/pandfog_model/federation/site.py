@@ -72,7 +72,7 @@ class Site:
         self.say(f"Left out of this round: {reason}")
         return Message(Error(0, reason), reply_to=message)
 
-    def _obey(self, message: Message, act: Callable[["_Trainer", Order, Floats], RecordDict]) -> Message:
+    def _obey(self, message: Message, act: Callable[[_Trainer, Order, Floats], RecordDict]) -> Message:
         text, vector, start = unpacked(message.content)
         try:
             order = Order.model_validate_json(text)

@@ -42,7 +42,7 @@ def mean_of(updates, weights, leaving=None, change=lambda message: None):
             return reply
         return None
 
-    grid = DirectGrid(dict(enumerate(map(site_with, updates, weights))), deliver, change)
+    grid = DirectGrid(dict(enumerate(map(site_with, updates, weights, strict=True))), deliver, change)
     orders = {node: RecordDict() for node in grid.nodes}
     mean, nodes = secure_mean(grid, orders, attempt=1, largest_weight=max(weights), timeout_s=1)
     return mean, sorted(grid.nodes[node][0] for node in nodes), replies
