@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from exports import SHARED_DATA, voxels_of, write_series
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
 from uplink import Uplink
 from web_client import WebGateway, chromium, measured, statuses
 
@@ -67,11 +67,13 @@ def first_image(gateway, job):
 
 def long_worklist(gateway, client, job):
     journal, rng = gateway.data.journal, np.random.default_rng(0)
-    done = journal.get(job).model_dump(exclude={"id"}) | {"delivered": True, "copied": True}
+    done = journal.get(job)
     with journal.transaction():
         for number in range(JOBS):
-            finding = done["finding"] | {"right_percent": rng.uniform(0, 90)}
-            journal.add(Job(**done | {"finding": finding, "patient": f"Patient, {number}"}))
+            other = journal.add(Job(name=done.name, patient={"patient_name": f"Patient^{number}"}))
+            journal.start_computing(other.id, done.model)
+            finding = done.finding.model_copy(update={"right_percent": rng.uniform(0, 90)})
+            journal.mark_delivered(journal.end(other.id, "done", finding=finding))
     yield f"The worklist, of {JOBS:,} jobs", timed(lambda: client.get("/jobs").raise_for_status(), 9)[1], 0.1
     yield (
         "  a search in it",

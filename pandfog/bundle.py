@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from pandfog.arrays import Bytes
-from pandfog.errors import BundleError, first_problem
+from pandfog.errors import BundleError, list_problems
 from pandfog.labels import Tissue
 from pandfog.preprocess import Preprocessing
 from pandfog.slab import Slab
@@ -60,7 +60,9 @@ class Archive[M: BaseModel]:
         try:
             manifest = cls.manifest_type.model_validate_json(_member(content, MANIFEST))
         except ValidationError as error:
-            raise BundleError(f"The model bundle is not one for this release ({first_problem(error)})", FIX) from error
+            raise BundleError(
+                f"The model bundle is not one for this release ({list_problems(error.errors())})", FIX
+            ) from error
         return cls(content, hashlib.sha256(content).hexdigest(), manifest)
 
     @classmethod

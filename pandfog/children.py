@@ -13,6 +13,7 @@ from threading import Thread
 from time import sleep
 
 from pandfog.errors import FogError
+from pandfog.privacy import silence_pydicom
 
 LOOPBACK = "127.0.0.1"
 
@@ -70,4 +71,5 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     Thread(target=_end_with_parent, daemon=True).start()
+    silence_pydicom()
     resolve_name(sys.argv[1])(*sys.argv[2:])

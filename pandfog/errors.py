@@ -1,9 +1,12 @@
 """Everything that PANDFOG refuses, each with its cause and the fix."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic_core import ErrorDetails
+
+MOST_PROBLEMS = 30
 
 
 class PandfogError(Exception):
@@ -54,6 +57,10 @@ class CancelledError(PandfogError):
     """Someone called the job off."""
 
 
+class JobStateError(PandfogError):
+    """A job's state does not allow what was asked of it."""
+
+
 class ComparisonError(PandfogError):
     """Two results are not of one patient, in order."""
 
@@ -67,6 +74,10 @@ class InternalError(PandfogError):
 
 class OutputError(PandfogError):
     """A result can't be written."""
+
+
+class OccupiedError(OutputError):
+    """A user's own file, or one that they edited, is in the way."""
 
 
 class StoreError(PandfogError):
@@ -95,7 +106,11 @@ def one_line(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
-def first_problem(error: ValidationError) -> str:
-    """The key and the complaint, without the value: that may be private."""
-    problem = error.errors()[0]
-    return ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
+def list_problems(problems: Iterable[ErrorDetails]) -> str:
+    """Each key with its complaint, and without its value, which may be private."""
+    lines = [
+        ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
+        for problem in problems
+    ]
+    more = len(lines) - MOST_PROBLEMS
+    return "; ".join(lines[:MOST_PROBLEMS]) + (f"; and {more} more" if more > 0 else "")

@@ -1,15 +1,28 @@
 """Writing so that a power cut leaves the old file or the new one."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from mmap import mmap
 from pathlib import Path
 from uuid import uuid4
 
 
 def write_whole(path: Path, content: bytes | mmap) -> None:
+    with _replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def copy_whole(source: Path, path: Path) -> None:
+    with _replacing(path) as partial:
+        source.copy(partial)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{uuid4().hex}")
     try:
-        partial.write_bytes(content)
+        yield partial
         flush(partial)
         partial.replace(path)
     finally:

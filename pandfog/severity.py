@@ -22,6 +22,8 @@ USUAL_LEFT_TO_RIGHT = (0.72, 1.05)
 """Grade 0 is the costliest to get wrong, so it needs lungs whose sizes leave no room for a missed lobe."""
 CUT_END_SHARE = 0.25
 """A lung is cut off where an end slice holds this share of its widest cross-section."""
+CLIPPED_END_SHARE = 0.03
+"""Above this share and below that, a little is missing: the scan is graded, with a warning."""
 EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
 GAP_SHARE = 0.3
@@ -71,6 +73,10 @@ def assess(
     else:
         reasons += _implausible(lungs)
     warnings = []
+    if not cut and (clipped := _ends_in_lung(areas, CLIPPED_END_SHARE)):
+        warnings.append(
+            f"The scan ends before the lungs do at the {' and the '.join(clipped)}. What lies beyond is not measured."
+        )
     if grid.spacing_mm[0] > THICK_MM:
         warnings.append(f"Slices lie {grid.spacing_mm[0]:.1f} mm apart, so small opacities may be missed.")
     if reasons:
@@ -111,6 +117,10 @@ def _gaps(areas: Indices) -> list[str]:
 
 
 def _cut_edges(areas: Indices, exposed_share: float) -> list[str]:
-    ends = (("top", -1), ("bottom", 0))
-    cut = [name for name, end in ends if (areas[:, end] > CUT_END_SHARE * areas.max(axis=1)).any()]
+    cut = _ends_in_lung(areas, CUT_END_SHARE)
     return [*cut, "sides"] if exposed_share > EXPOSED_SHARE else cut
+
+
+def _ends_in_lung(areas: Indices, share: float) -> list[str]:
+    """The ends whose last slice holds over this share of a lung's widest section."""
+    return [name for name, end in (("top", -1), ("bottom", 0)) if (areas[:, end] > share * areas.max(axis=1)).any()]

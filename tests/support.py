@@ -49,6 +49,15 @@ def eventually(found, timeout_s=90):
     return value
 
 
+def names_in(folder):
+    """Less the hidden record of what was written there."""
+    return {path.name for path in folder.iterdir()} - {".pandfog-files.json"}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def saved_masks(folder):
     return [np.asarray(nib.load(folder / f"{name}.nii.gz").dataobj) for name in ("lungs", "lesions")]
 
@@ -65,8 +74,8 @@ def canonical(array, affine):
 def all_bytes(folder):
     """Every name and content under a folder, gzip files unzipped."""
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
-    return b"\n".join([*(bytes(f.relative_to(folder)) for f in files), *contents])
+    unzipped = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
+    return b"\n".join([*(bytes(f.relative_to(folder)) for f in files), *unzipped])
 
 
 def dicom_errors(path):

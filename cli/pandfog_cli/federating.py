@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pandfog.errors import SettingsError, first_problem, one_line
+from pandfog.errors import SettingsError, list_problems, one_line
 from pandfog_cli.extras import extra
 from pandfog_cli.options import NO_LICENCE, Changes, Licence, Manifest, RecipeName, RunFolder, Start, Steps
 
@@ -138,7 +138,7 @@ def _coordinator(
     try:
         plan = Plan(recipe=recipe, **options)
     except ValidationError as error:
-        raise SettingsError(f"These options don't fit ({first_problem(error)})", "Change them.") from error
+        raise SettingsError(f"These options don't fit ({list_problems(error.errors())})", "Change them.") from error
     _make(out)
     if public:
         _say(f"Training on {public} first")
@@ -148,7 +148,7 @@ def _coordinator(
 
 
 def _make(folder: Path) -> None:
-    from pandfog.results.folder import require_writable
+    from pandfog.ownership import require_writable
 
     require_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -114,7 +114,7 @@ def access(
 
     from pydantic import ValidationError
 
-    from pandfog.errors import SettingsError, first_problem
+    from pandfog.errors import SettingsError, list_problems
     from pandfog.fog.settings import load_settings
     from pandfog_cli.tables import print_table
     from pandfog_edge.data_folder import DataFolder
@@ -136,7 +136,7 @@ def access(
             wanted = before.scopes if scopes is None else scopes.lower().replace(",", " ").split()
             account = Account(name=name, kind="program" if program else before.kind, scopes=wanted)
         except ValidationError as error:
-            raise SettingsError(first_problem(error), "See `pandfog access --help`.") from error
+            raise SettingsError(list_problems(error.errors()), "See `pandfog access --help`.") from error
         secret = "Client secret" if account.kind == "program" else "One-time password"
         print(f"{account.name} may {', '.join(account.scopes)}. {secret}: {accounts.issue(account)}")
     Audit(database).note(f"{getuser()} (command line)", "", "removed account" if remove else "issued account", name)

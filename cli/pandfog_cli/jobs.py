@@ -7,16 +7,16 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from pandfog.errors import FogError, ScanError, UnreadableError, one_line
+from pandfog.errors import FogError, OccupiedError, ScanError, UnreadableError, one_line
 from pandfog.results.batch import Outcome
-from pandfog.results.folder import REPORT, copy_result
+from pandfog.results.folder import copy_result
 from pandfog.results.report import read_report
 from pandfog.scans import require_exists
 from pandfog_cli.outcomes import Destination
 from pandfog_cli.tables import console, table
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.intake import take_in
-from pandfog_edge.journal import ENDED
+from pandfog_edge.job import ENDED
 from pandfog_edge.status import JobStatus, Status, read_status
 
 POLL_S = 0.05
@@ -104,10 +104,13 @@ def _row(job: JobStatus, delivery: bool) -> dict[str, object]:
 
 def _collect(data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination) -> None:
     folder, result = destination.folders[index], data.result(job.job)
-    if job.state == "done":
-        copy_result(result, folder)
-        destination.record(index, Outcome(scan, folder, read_report(folder)), shown_as=job.scan)
+    try:
+        if job.state == "done" or any(result.glob("*.dcm")):
+            copy_result(result, folder)
+    except OccupiedError as error:
+        destination.record(index, Outcome(scan, folder, error=str(error)))
         return
-    if any(result.glob("*.dcm")) and not (folder / REPORT).exists():
-        copy_result(result, folder)
-    destination.record(index, Outcome(scan, folder, error=job.error))
+    if job.state == "done":
+        destination.record(index, Outcome(scan, folder, read_report(folder)), shown_as=job.scan)
+    else:
+        destination.record(index, Outcome(scan, folder, error=job.error))

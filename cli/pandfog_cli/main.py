@@ -8,6 +8,7 @@ import typer.core
 
 from pandfog.cores import tune_interpreter
 from pandfog.errors import PandfogError
+from pandfog.privacy import silence_pydicom
 from pandfog_cli import classifying, cloud, federating, fleet, measuring, models, scoring, trial
 
 typer.core.HAS_RICH = False  # or the release that Flower pins loads rich for `--help`, and escapes its brackets
@@ -40,6 +41,7 @@ def pandfog(
 
 def main() -> None:
     tune_interpreter()
+    silence_pydicom()
     try:
         app(prog_name="pandfog")
     except PandfogError as error:

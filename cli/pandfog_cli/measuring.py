@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pandfog.errors import BundleError, OutputError, PandfogError, explained, one_line
+from pandfog.errors import BundleError, OccupiedError, OutputError, PandfogError, explained, one_line
 from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 
 if TYPE_CHECKING:
@@ -42,13 +42,15 @@ def segment(
             try:
                 result = segment(scan, model=bundle, series=series, every_slice=every_slice)
                 result.save(folder, deidentify=deidentify)
-            except OutputError, BundleError:  # the next scan would fare no better
-                raise
             except Exception as caught:
                 error = explained(caught)
+                occupied = isinstance(error, OccupiedError)
+                if isinstance(error, OutputError | BundleError) and not occupied:  # the next scan would fare no better
+                    raise
                 reason = f"Refused: {type(error).__doc__}" if deidentify else str(error)  # causes quote file names
                 destination.record(index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error))
-                _file_refusal(scan, folder, error, reason, deidentify)
+                if not occupied:
+                    _file_refusal(scan, folder, error, reason, deidentify)
             else:
                 report = result.report.deidentified() if deidentify else result.report
                 destination.record(index, Outcome(name, folder, report), shown_as=scan)
@@ -66,12 +68,11 @@ def _is_current(report: Report, model: str, series: str | None, deidentify: bool
 
 def _file_refusal(scan: str, folder: Path, error: PandfogError, reason: str, deidentify: bool) -> None:
     """A DICOM study gets a picture that says so. An earlier result in the folder is never touched."""
-    from pandfog.results.folder import REPORT
     from pandfog.results.refusal import save_refusal
     from pandfog.scans.dicom import study_of
     from pandfog.source import Identity
 
-    if scan and not (folder / REPORT).exists() and (study := study_of(Path(scan).expanduser(), error)):
+    if scan and (study := study_of(Path(scan).expanduser(), error)):
         save_refusal(folder, reason, Identity() if deidentify else study)
 
 
@@ -87,7 +88,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show the change between two results of one patient."""
-    from pandfog.files import write_whole
+    from pandfog.ownership import write_output
     from pandfog.results.comparison import compare
     from pandfog.results.wording import iso_date, percent
     from pandfog_cli.tables import print_table
@@ -95,13 +96,7 @@ def compare(
     pair = compare(earlier, later)
     if out:
         page = out if out.suffix.lower() == ".html" else out / "comparison.html"
-        try:
-            page.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(page, pair.page().encode())
-        except OSError as error:
-            raise OutputError(
-                f"Can't write {page} ({error.strerror})", "Choose a place that you may write to."
-            ) from error
+        write_output(page, pair.page().encode())
         print(f"Wrote {page}", file=sys.stderr)
     if as_json:
         print(pair.comparison.model_dump_json(indent=2))

@@ -92,7 +92,7 @@ def train(
 
     from pandfog.bundle import load_bundle
     from pandfog.classifier import Classifier
-    from pandfog.results.folder import require_writable
+    from pandfog.ownership import require_writable
     from pandfog_model.recipe import Recipe
 
     if process >= processes or (processes > 1) != bool(coordinator) or (cloud and coordinator):
@@ -162,18 +162,15 @@ def export(
     licence: Licence = NO_LICENCE,
 ) -> None:
     """Turn a training run into a model bundle."""
-    from pandfog.files import flush
-    from pandfog.results.folder import scratch_in
+    from pandfog.ownership import require_writable, write_output
 
     with extra("train"):
         from pandfog_model.checkpoint import load_checkpoint
         from pandfog_model.export import export
 
     named = out.suffix.lower() == ".zip"
-    with scratch_in(out.parent if named else out) as scratch:
-        bundle = export(*load_checkpoint(run), licence=licence)
-        target, partial = out if named else out / f"{bundle.sha256}.zip", scratch / "bundle"
-        partial.write_bytes(bundle.content)
-        flush(partial)
-        partial.replace(target)
+    require_writable(out.parent if named else out)
+    bundle = export(*load_checkpoint(run), licence=licence)
+    target = out if named else out / f"{bundle.sha256}.zip"
+    write_output(target, bundle.content)
     print(f"{target}: {len(bundle.content) / 1e6:.1f} MB, SHA-256 {bundle.sha256}")

@@ -8,8 +8,16 @@ from pathlib import Path
 import typer
 
 from pandfog.errors import OutputError, PandfogError, one_line
+from pandfog.ownership import require_writable
 from pandfog.results import folder as files
-from pandfog.results.batch import SUMMARY, Outcome, claim_folders, other_results, write_summary
+from pandfog.results.batch import (
+    SUMMARY,
+    Outcome,
+    claim_folders,
+    other_results,
+    require_summary_replaceable,
+    write_summary,
+)
 from pandfog.results.wording import percent
 from pandfog.scans import require_exists
 from pandfog.scans.members import export_root, fingerprint
@@ -22,7 +30,9 @@ class Destination:
         self._out, self.is_batch = out.expanduser(), len(scans) > 1
         self._deidentify = deidentify
         self._outcomes: dict[int, Outcome] = {}
-        files.require_writable(self._out)
+        require_writable(self._out)
+        if self.is_batch:
+            require_summary_replaceable(self._out)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
         names = [f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name for n, s in enumerate(scans, 1)]
         self.folders = (
@@ -45,9 +55,7 @@ class Destination:
             for note in filter(None, (report.severity.withheld, report.source.choice, *report.warnings)):
                 print(f"  {note}")
         else:
-            stale = (
-                f" {outcome.folder} still holds an earlier result." if (outcome.folder / files.REPORT).exists() else ""
-            )
+            stale = f" {outcome.folder} still holds an earlier result." if files.holds_result(outcome.folder) else ""
             print(
                 one_line(f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}{stale}"),
                 file=sys.stderr,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pandfog.errors import OutputError, SettingsError
+from pandfog.errors import SettingsError
 from pandfog_cli.options import Json, Manifest, Model
 from pandfog_cli.progress import progress
 
@@ -37,7 +37,7 @@ def evaluate(
 
     from pandfog.bundle import load_bundle
     from pandfog.classifier import Classifier, load_either
-    from pandfog.results.folder import require_writable
+    from pandfog.ownership import require_replaceable, require_writable, write_output
     from pandfog_cli.tables import print_table
     from pandfog_model.evaluation.page import worst_cases
     from pandfog_model.evaluation.scores import Score, score
@@ -56,6 +56,7 @@ def evaluate(
     rows = rows_of(split.lower(), read_manifest(manifest), manifest)
     if page:
         require_writable(page.parent)
+        require_replaceable([page])
     done: list[Score] = []
     with progress("scan", len(rows) * len(bundles)) as show:
         for bundle in bundles:
@@ -87,11 +88,7 @@ def evaluate(
                 ]
             )
     if page:
-        try:
-            page.parent.mkdir(parents=True, exist_ok=True)
-            page.write_text(worst_cases(scores, summaries, bundles[0]), "utf-8")
-        except OSError as error:
-            raise OutputError(f"{page} can't be written ({error.strerror})", "Name another file.") from error
+        write_output(page, worst_cases(scores, summaries, bundles[0]).encode())
     return None
 
 

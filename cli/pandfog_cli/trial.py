@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Iterable
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -41,7 +42,7 @@ def demo(
     from tempfile import TemporaryDirectory
 
     from pandfog.fog.policy import SitePolicy
-    from pandfog.results.folder import require_writable
+    from pandfog.ownership import require_writable
     from pandfog_cli.jobs import run_scans
     from pandfog_cli.outcomes import Destination
 
@@ -63,7 +64,8 @@ def demo(
         fleet = stack.wait_for_fleet(data, workers, model=published)
         scans = scans or _write_phantoms(Path(name), fleet, policy.target_s)
         with Destination(scans, out) as destination:
-            run_scans(data, scans, destination, check=stack.require_alive)
+            essential = [name for name in stack.children if not name.startswith("worker-")]
+            run_scans(data, scans, destination, check=lambda: stack.restart_stopped(_say, essential))
 
 
 def up(
@@ -92,12 +94,23 @@ def up(
             stack.start_worker(f"worker-{number}")
         kept = {"data": str(data.absolute())} if data else {}
         stack.wait_for_fleet(stack.start_gateway("gateway", agent=kept, web={"port": port}, quiet_s=5), workers)
-        logged = stack.children["gateway"].log.read_text().splitlines()
-        print(f"Open http://127.0.0.1:{port}/", *(line for line in logged if line.startswith(FIRST_PASSWORD)), sep="\n")
-        print(f"Other commands reach it with --settings {Path(name, 'gateway.toml')}. Ctrl-C stops it.", flush=True)
-        while True:
-            stack.require_alive()
-            sleep(0.5)
+        log = stack.children["gateway"].log
+
+        def new_passwords(lines: Iterable[str]) -> list[str]:
+            return [line.rstrip() for line in lines if line.startswith(FIRST_PASSWORD)]
+
+        with log.open(errors="replace") as logged:
+            print(f"Open http://127.0.0.1:{port}/", *new_passwords(logged), sep="\n")
+            _say(f"Other commands reach it with --settings {Path(name, 'gateway.toml')}. Ctrl-C stops it.")
+            while True:
+                stack.restart_stopped(_say, ["gateway"])
+                for line in new_passwords(logged):  # a gateway that starts again may print another
+                    _say(line)
+                sleep(0.5)
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)
 
 
 def _unwind_on_signals() -> None:

@@ -1,5 +1,6 @@
 """Puts a box's parts together from its settings, runs them, and drains them."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ DRAIN_S = 60.0
 def serve(settings: AgentSettings) -> None:
     """Run until SIGTERM or Ctrl-C."""
     start_logging()
+    os.umask(os.umask(0o077) | 0o007)  # nothing that it writes is for other users; the group keeps what it has
     limit_cores(settings.worker.cores if settings.worker else None)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,11 +4,11 @@ It touches no disk, network or clock. After a restart it is rebuilt from the jou
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from threading import Lock
 
 from pandfog.fog.messages import MAX_OFFERED_JOBS, URGENT_HEAD_START_S, OfferedJob
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
 
 PATIENCE = 20
 """While other jobs move, one that does not is left to the fog for this many times `stall_s`."""
@@ -23,11 +23,16 @@ class Progress:
     progress_at: float
     done: dict[int, str] = field(default_factory=dict)
     """Who made each verified result."""
+    waited_s: InitVar[float] = 0
+    """How long the job had waited at `progress_at`."""
     uploaded: set[int] = field(default_factory=set)
     failed_on: dict[str, str] = field(default_factory=dict)
     """The kind of error, by who met it."""
     taken_over: bool = False
     reason: str = ""
+
+    def __post_init__(self, waited_s: float) -> None:
+        self.waiting_since = self.progress_at - waited_s
 
     @property
     def waiting(self) -> list[int]:
@@ -58,20 +63,20 @@ class Board:
     def jobs(self) -> list[Progress]:
         """In the order in which they should be done."""
         with self._lock:
-            return sorted(self._jobs.values(), key=lambda p: p.job.received_at - URGENT_HEAD_START_S * p.job.urgent)
+            return sorted(self._jobs.values(), key=lambda p: p.waiting_since - URGENT_HEAD_START_S * p.job.urgent)
 
     def moved(self, progress: Progress, now: float) -> None:
         """The fog has done something for this job."""
         progress.progress_at = self._fog_progress_at = now
 
-    def offered(self, wall_time: float) -> tuple[OfferedJob, ...]:
+    def offered(self, now: float) -> tuple[OfferedJob, ...]:
         return tuple(
             OfferedJob(
                 job=progress.job.id,
                 token=progress.job.token,
                 model=progress.job.model,
                 urgent=progress.job.urgent,
-                waited_s=max(0, wall_time - progress.job.received_at),
+                waited_s=max(0, now - progress.waiting_since),
                 slab_megapixels=progress.slab_megapixels,
                 slab_bytes=progress.slab_bytes,
                 waiting=waiting,

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -17,14 +17,19 @@ class Database:
 
     def __init__(self, path: Path, schema: str, version: int) -> None:
         self._lock = RLock()
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)  # SQLite gives its other files the same mode
         self._connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
         try:
-            found = self.run("PRAGMA user_version")[0][0]
+            found = self.version()
         except sqlite3.DatabaseError as error:
             raise StoreError(f"{path} is damaged ({error})", "Restore it from a backup, or move it away.") from error
         if found > version:
             raise StoreError(f"{path} was written by a later release", "Upgrade this box.")
         self._connection.executescript(SETTINGS + ("" if found else f"{schema} PRAGMA user_version = {version};"))
+
+    def version(self) -> int:
+        return int(self.run("PRAGMA user_version")[0][0])
 
     def close(self) -> None:
         with self._lock:
@@ -32,9 +37,14 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._lock, self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            yield
+        """One inside another is part of it."""
+        with self._lock:
+            if self._connection.in_transaction:
+                yield
+                return
+            with self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                yield
 
     def run(self, statement: str, *values: object) -> list[Any]:
         with self._lock:

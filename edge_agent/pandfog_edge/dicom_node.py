@@ -2,7 +2,6 @@
 
 from ipaddress import ip_address
 
-from pydicom import uid
 from pynetdicom import AE, ALL_TRANSFER_SYNTAXES, AllStoragePresentationContexts, evt
 from pynetdicom.events import Event
 from pynetdicom.transport import ThreadedAssociationServer
@@ -10,14 +9,13 @@ from pynetdicom.transport import ThreadedAssociationServer
 from pandfog.errors import FogError, OutputError
 from pandfog.fog.settings import DicomNode
 from pandfog.scans.codecs import READABLE_SYNTAXES
-from pandfog.scans.headers import CT_CLASSES, not_a_ct_slice
+from pandfog.scans.headers import CT_CLASSES, LOSSY_SYNTAXES, not_a_ct_slice
 from pandfog_edge.studies import Studies
 from pandfog_edge.telemetry import log, log_error
 
 VERIFICATION = "1.2.840.10008.1.1"
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
 REJECTED_FOR_GOOD, BY_THE_USER, CALLER_UNKNOWN = 0x01, 0x01, 0x03
-LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
 
 
 def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServer:
@@ -27,7 +25,7 @@ def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServ
     entity.maximum_pdu_size = 2**20
     entity.add_supported_context(VERIFICATION)
     # Of what a sender offers, the first here wins; so a lossy syntax is taken only if nothing else is offered.
-    preferred = sorted(READABLE_SYNTAXES, key=lambda syntax: (syntax in LOSSY, syntax.is_compressed))
+    preferred = sorted(READABLE_SYNTAXES, key=lambda syntax: (syntax in LOSSY_SYNTAXES, syntax.is_compressed))
     for context in AllStoragePresentationContexts:
         if sop_class := context.abstract_syntax:
             entity.add_supported_context(sop_class, preferred if sop_class in CT_CLASSES else ALL_TRANSFER_SYNTAXES)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -13,11 +14,11 @@ from pandfog.errors import FogError, PandfogError
 from pandfog.fog import names
 from pandfog.fog.settings import AgentSettings
 from pandfog.inference import check_known_answer
-from pandfog.results.folder import require_writable
+from pandfog.ownership import require_writable
 from pandfog_edge import pacs
 from pandfog_edge.broker_link import BrokerLink
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.journal import ENDED
+from pandfog_edge.job import ENDED
 from pandfog_edge.status import read_status
 
 Check = tuple[str, Callable[[], object]]
@@ -59,6 +60,7 @@ def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
     yield "data folder", partial(require_writable, data.root)
     yield "free space", data.require_room
     yield "results folder", partial(require_writable, data.results)
+    yield "privacy", partial(_private, data)
     yield "jobs", partial(_jobs, data)
     if gateway.watch:
         yield "watched folder", partial(_watched, gateway.watch, data.has_gateway())
@@ -86,8 +88,17 @@ def _broker_answers(data: DataFolder) -> None:
         )
 
 
+def _private(data: DataFolder) -> None:
+    for folder in (data.root, data.results):
+        if os.name != "nt" and folder.exists() and folder.stat().st_mode & stat.S_IRWXO:
+            raise FogError(
+                f"Every user of this machine can look into {folder}",
+                "Give the gateway a folder that its user owns, or run `chmod o-rwx` on this one.",
+            )
+
+
 def _jobs(data: DataFolder) -> None:
-    if failed := [job for job in data.journal.recent(0) if job.state == "failed"]:
+    if failed := [job for job in data.journal.recent(0) if job.state == "failed" and not job.superseded_by]:
         raise FogError(
             f"Jobs that failed: {len(failed)}", f"`pandfog status` says why. Their scans are kept in {data.jobs}."
         )

@@ -11,7 +11,7 @@ from pandfog.results.wording import iso_date, person
 
 class Finding(BaseModel, frozen=True):
     patient: str | None
-    """Joins one patient's scans: a hash of the id, its issuer and the birth date. None without an id."""
+    """A hash of the id, its issuer and the birth date; None without an id. It does not join scans: `trend` does."""
     patient_name: str
     patient_id: str
     study_date: str

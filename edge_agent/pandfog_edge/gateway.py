@@ -2,27 +2,40 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import RLock
-from time import monotonic, time
+from time import monotonic
+from typing import Unpack
 
-from pandfog.errors import CancelledError, FogError, OutputError, ScanError, StoreError, UnreadableError, explained
+from pandfog.errors import (
+    CancelledError,
+    FogError,
+    JobStateError,
+    OutputError,
+    ScanError,
+    StoreError,
+    UnreadableError,
+    explained,
+)
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
 from pandfog.slab import SLAB_SLICES
 from pandfog.slab_store import SlabResult, label_slab
+from pandfog.source import Identity
 from pandfog_edge import telemetry
 from pandfog_edge.board import Board, Progress
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.finding import Finding
+from pandfog_edge.job import ENDED, Job, State
 from pandfog_edge.job_files import JobFiles
-from pandfog_edge.journal import Job, State
+from pandfog_edge.journal import Outcome
 from pandfog_edge.loops import Loop, Retries
 from pandfog_edge.models import Models
-from pandfog_edge.studies import lineage
+from pandfog_edge.succession import may_merge
 from pandfog_edge.telemetry import log, log_error
 
+CANCELLED = CancelledError("The job was cancelled", "Redo it, or send the scan again, to have it measured.")
 MAX_ATTEMPTS = 10
 """At storing and finishing one scan, repairs included."""
 LONGEST_PAUSE_S = 30.0
@@ -40,7 +53,6 @@ class Gateway:
         self.on_end: list[Callable[[Job], None]] = []
         self.megapixels_per_s: float | None = None
         """Of the last slab that it labelled itself."""
-        self._cancelled: set[str] = set()
         self._files: dict[str, JobFiles] = {}
         self._turn = RLock()
         self._finisher, self._own_worker = Loop(self.finish_next, 1.0), Loop(self.take_over, 0.25)
@@ -57,9 +69,7 @@ class Gateway:
         return False
 
     def finish_next(self) -> bool:
-        return self._step_first(
-            [p for p in self.board.jobs() if not p.waiting or self._is_cancelled(p.job)], self._finish
-        )
+        return self._step_first([p for p in self.board.jobs() if not p.waiting or p.job.cancelled], self._finish)
 
     def take_over(self) -> bool:
         """The last resort: one slab of a stalled job, from the end, where the fog would come last."""
@@ -71,13 +81,15 @@ class Gateway:
         )
 
     def cancel(self, job_id: str) -> None:
-        """The loop that has the job ends it at its next step, as "Not analysed". One nearly done may still finish."""
-        self.data.journal.update(job_id, cancelled=True)
-        self._cancelled.add(job_id)
-        self._changed()
+        """The loop that has the job ends it at its next step, as "Not analysed".
 
-    def _is_cancelled(self, job: Job) -> bool:
-        return job.cancelled or job.id in self._cancelled
+        Raises `JobStateError` if it has ended already.
+        """
+        with self._turn:
+            job = self.data.journal.cancel(job_id)
+            if progress := self.board.get(job_id):
+                progress.job = job
+        self._changed()
 
     def fetch(self, job_id: str, slab: int) -> tuple[bytes, bytes]:
         """A slab's metadata and chunk. Damage sends the job back to be stored again."""
@@ -137,23 +149,40 @@ class Gateway:
     @contextmanager
     def _attempt(self, job: Job) -> Iterator[None]:
         """Counted beforehand, so that a scan which kills the process does not do so for ever."""
-        journal, job_id = self.data.journal, job.id
-        if self._is_cancelled(job):
-            raise CancelledError("The job was cancelled", "Redo it, or send the scan again, to have it measured.")
-        if (attempts := getattr(journal.get(job_id), "attempts", 0)) >= MAX_ATTEMPTS:
-            raise FogError(f"Work on this scan went wrong {attempts} times", "Check the gateway's disk and memory.")
-        journal.update(job_id, attempts=attempts + 1)
+        journal = self.data.journal
+        job = journal.get(job.id) or job
+        if job.cancelled:
+            raise CancelledError(*CANCELLED.args)
+        if job.attempts >= MAX_ATTEMPTS:
+            raise FogError(f"Work on this scan went wrong {job.attempts} times", "Check the gateway's disk and memory.")
+        journal.note(job.id, attempts=job.attempts + 1)
         try:
             yield
         except PASSING:
-            journal.update(job_id, attempts=attempts)
+            journal.note(job.id, attempts=job.attempts)
             raise
 
     def _store(self, job: Job) -> None:
         bundle, journal = self.models.get(job.model) if job.model else self.models.current, self.data.journal
+        if job.error:
+            self._end_unanalysed(job, "refused", job.error, None)
+            return
         with self._attempt(job):
-            source = JobFiles(self.data, job).write_store(bundle)
-        self._begin(journal.update(job.id, state="computing", model=bundle.sha256, **lineage(journal, job, source)))
+            source = (files := JobFiles(self.data, job)).write_store(bundle)
+        job = journal.describe(job.id, source.identity, source.series_uids, len(source.references))
+        if not self._merged(job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, earlier))):
+            self._begin(journal.start_computing(job.id, bundle.sha256))
+
+    def _merged(self, job: Job, is_repeat_of: Callable[[Job], bool]) -> bool:
+        """Each later series of a study makes a job. One that would repeat the last answer goes into that job."""
+        earlier = self.data.journal.get(job.supersedes) if job.supersedes else None
+        if earlier and may_merge(job, earlier) and is_repeat_of(earlier):
+            with suppress(JobStateError):  # one of the two has just been cancelled
+                self.data.merge(job, earlier)
+                log("merged", job=job.id, into=earlier.id)
+                self._changed()
+                return True
+        return False
 
     def _begin(self, job: Job) -> None:
         files = JobFiles(self.data, job)
@@ -161,9 +190,16 @@ class Gateway:
         slices, rows, columns = contents.grid.shape
         megapixels = min(slices, SLAB_SLICES) * rows * columns / 1e6
         progress = Progress(
-            job, contents.grid.slabs, megapixels, contents.slab_bytes, monotonic(), files.verified_results()
+            job,
+            contents.grid.slabs,
+            megapixels,
+            contents.slab_bytes,
+            monotonic(),
+            files.verified_results(),
+            job.waited_s(),
         )
         with self._turn:
+            progress.job = self.data.journal.get(job.id) or job  # it may have been cancelled meanwhile
             self._files[job.id] = files
             self.board.add(progress)
         log("computing", job=job.id, slabs=contents.grid.slabs)
@@ -202,40 +238,50 @@ class Gateway:
     def _refuse(self, job: Job, error: Exception) -> None:
         log_error("job not analysed", error, job=job.id)
         path = JobFiles(self.data, job).input
-        cause = str(explained(error)).replace(str(path), job.name)
-        save_refusal(self.data.result(job.id), cause, study_of(path, error))
-        if isinstance(error, CancelledError):
-            self._end(job, "cancelled", error=cause, supersedes=None)
-        else:
-            self._end(job, "refused" if isinstance(error, ScanError) else "failed", error=cause)
+        cause, study = str(explained(error)).replace(str(path), job.name), study_of(path, error)
+        if study and not job.images:
+            job = self.data.journal.describe(job.id, study)
+        if not isinstance(error, ScanError):
+            self._end_unanalysed(job, "failed", cause, study)
+        elif not self._merged(job, lambda earlier: earlier.error == cause):
+            self._end_unanalysed(job, "refused", cause, study)
+
+    def _end_unanalysed(self, job: Job, state: State, cause: str, study: Identity | None) -> None:
+        with self._turn:  # so that no cancellation comes between the files and the journal
+            if not (now := self.data.journal.get(job.id)) or now.state in ENDED:
+                return
+            if now.cancelled:
+                state, cause = "cancelled", str(CANCELLED)
+            save_refusal(JobFiles(self.data, job).emptied_result(), cause, study)
+            self._end(job, state, error=cause)
 
     def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:
         with self._turn:
             if self._files.get(job_id) is files:  # else another thread has ended or repaired the job meanwhile
                 log_error("store damaged", error, job=job_id)
-                self._set_aside(job_id, state="received")
+                with suppress(JobStateError):  # it was still being stored, or has ended
+                    self.data.journal.store_again(job_id)
+                self._take_off_board(job_id)
 
-    def _end(self, job: Job, state: State, **changes: object) -> None:
-        progress = self.board.get(job.id)
-        outcome = {"reason": progress.reason, "slabs_by": progress.slabs_by} if progress else {}
-        hooks = tuple(hook.url for hook in self.data.settings.webhooks)
-        ended = self._set_aside(job.id, state=state, ended_at=time(), hooks_due=hooks, **outcome, **changes)
-        self._cancelled.discard(job.id)
+    def _end(self, job: Job, state: State, **outcome: Unpack[Outcome]) -> None:
+        """The journal first: should that fail, the job is still on the board."""
+        if progress := self.board.get(job.id):
+            outcome["reason"], outcome["slabs_by"] = progress.reason, progress.slabs_by
+        outcome["hooks_due"] = tuple(hook.url for hook in self.data.settings.webhooks)
+        with self._turn:
+            ended = self.data.journal.end(job.id, state, **outcome)
+            self._take_off_board(job.id)
         for notify in self.on_end:
             notify(ended)
         telemetry.JOBS.labels(state).inc()
-        telemetry.JOB_SECONDS.observe(time() - job.received_at)
-        log(state, job=job.id, **outcome)
+        telemetry.JOB_SECONDS.observe(ended.seconds or 0)
+        log(state, job=job.id, reason=ended.reason, slabs_by=ended.slabs_by)
 
-    def _set_aside(self, job_id: str, **changes: object) -> Job:
-        """The journal first: should that fail, the job is still on the board."""
-        with self._turn:
-            job = self.data.journal.update(job_id, **changes)
-            self.board.remove(job_id)
-            self._files.pop(job_id, None)
-            self._retries.forget(job_id)
+    def _take_off_board(self, job_id: str) -> None:
+        self.board.remove(job_id)
+        self._files.pop(job_id, None)
+        self._retries.forget(job_id)
         self._changed()
-        return job
 
     def _changed(self) -> None:
         for notify in (self._own_worker.wake, self._finisher.wake, *self.on_change):

@@ -9,6 +9,7 @@ from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.delivery import Courier
 from pandfog_edge.gateway import Gateway
 from pandfog_edge.loops import Loop
+from pandfog_edge.retention import remove_old
 from pandfog_edge.status import Pulse, Running
 from pandfog_edge.studies import Studies
 from pandfog_edge.telemetry import WAITING_SLABS
@@ -27,7 +28,7 @@ def assemble(settings: AgentSettings, link: BrokerLink | None, parts: ExitStack,
     gateway, courier, studies = Gateway(settings.name, data), Courier(data), Studies(data)
     delivering = Loop(courier.deliver, 1.0)
     gateway.on_change.append(delivering.wake)
-    loops = [*gateway.loops, delivering, Loop(courier.remove_old, 60.0), *_open_doors(data, studies, doors)]
+    loops = [*gateway.loops, delivering, Loop(lambda: remove_old(data), 60.0), *_open_doors(data, studies, doors)]
     offers = None
     if link:
         from pandfog_edge.cloud_relay import CloudRelay

@@ -2,14 +2,15 @@
 
 import shutil
 import zipfile
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from pandfog.errors import OutputError, UnreadableError, one_line
 from pandfog.scans import require_exists
 from pandfog.scans.members import Member, export_root, fingerprint, list_members
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
+from pandfog_edge.journal import Journal
 from pandfog_edge.telemetry import log
 
 KEPT_SUFFIXES = (".nii.gz", ".nii", ".zip", ".dcm", ".png", ".jpg")
@@ -21,17 +22,27 @@ def take_in(
     *,
     urgent: bool = False,
     series: str | None = None,
-    with_job: Callable[[], None] = lambda: None,
+    watched: tuple[str, str] | None = None,
 ) -> Job:
-    """Copy a file or folder and journal it. `with_job` runs in the same transaction. The source is only read."""
+    """Copy a file or folder and journal it. The source is only read.
+
+    `watched` is the watched folder's entry and its fingerprint, which count as taken in the same transaction.
+    """
     path = export_root(require_exists(path))
     suffix = ".zip" if path.is_dir() else next((s for s in KEPT_SUFFIXES if path.name.lower().endswith(s)), "")
     try:
         members = list_members(path)  # which also holds it to the limits
         data.require_room(sum(member.size for member in members))
         name = one_line(path.resolve().name)
-        job = Job(name=name, input=f"input{suffix}", fingerprint=fingerprint(path), urgent=urgent, series=series)
-        with data.adding(job, with_job) as folder:
+        job = Job(
+            name=name,
+            input=f"input{suffix}",
+            fingerprint=fingerprint(path),
+            urgent=urgent,
+            series=series,
+            unattended=bool(watched),
+        )
+        with data.adding(job, partial(add, data.journal, watched)) as folder:
             _copy(path, members, folder / job.input)
     except OSError as error:
         kind = (
@@ -46,16 +57,22 @@ def take_in(
     return job
 
 
-def redo(data: DataFolder, earlier: Job, *, urgent: bool, series: str | None) -> Job:
-    """A new job for the same scan, with today's model. It supersedes the old one."""
-    kept = earlier.model_dump(include={"name", "input", "fingerprint", "study"})
-    job, source = (
-        Job(**kept, urgent=urgent, series=series or earlier.series, supersedes=earlier.id),
-        data.job(earlier.id) / earlier.input,
-    )
-    data.require_room(sum(member.size for member in list_members(source)))
-    with data.adding(job) as folder:
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, folder / job.input)
+def add(journal: Journal, watched: tuple[str, str] | None, job: Job) -> None:
+    journal.add(job)
+    if watched:
+        journal.set_watched(*watched)
+
+
+def redo(data: DataFolder, earlier_id: str, *, urgent: bool, series: str | None) -> Job:
+    """A new job for the same scan, with today's model. Raises `JobStateError` if the old one can't be redone."""
+    with data.gathering:
+        earlier = data.journal.require_redoable(earlier_id)
+        kept = earlier.model_dump(include={"name", "input", "fingerprint", "study", "patient"})
+        job = Job(**kept, urgent=urgent, series=series or earlier.series, supersedes=earlier.id)
+        source = data.job(earlier.id) / earlier.input
+        data.require_room(sum(member.size for member in list_members(source)))
+        with data.adding(job, partial(data.journal.add_redo, earlier.id)) as folder:
+            source.copy(folder / job.input)
     log("received", job=job.id)
     return job
 

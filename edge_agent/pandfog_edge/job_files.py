@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from time import time
 
 import numpy as np
 
@@ -20,9 +19,10 @@ from pandfog.slab_store import FIX, SlabResult, result_key
 from pandfog.source import Source
 from pandfog.store import ScanStore
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
 
 REPLACES = "This result replaces an earlier one for the same study."
+CORRECTS = "This result replaces one that was filed under other patient details, and is withdrawn."
 
 
 class JobFiles:
@@ -68,12 +68,10 @@ class JobFiles:
 
     def write_result(self, bundle: Bundle) -> Report:
         grid, job = self.store.contents.grid, self._job
-        try:
-            source = Source.model_validate_json((self._folder / "source.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise StoreError("The job's description of its scan is missing or damaged", FIX) from error
+        source, earlier = self._source(), self._data.journal.predecessors(job)
         if job.supersedes:
-            source = source.model_copy(update={"warnings": (*source.warnings, REPLACES)})
+            note = CORRECTS if self._data.journal.withdrawn_by(job) else REPLACES
+            source = source.model_copy(update={"warnings": (*source.warnings, note)})
         volume = self.store.volume(source)
         images, labels = np.empty(grid.shape, np.uint8), np.empty(grid.shape, np.uint8)
         in_cloud = 0
@@ -82,14 +80,30 @@ class JobFiles:
             images[span.start : span.stop], labels[span.start : span.stop] = slices, self.verify(result, slab)
             in_cloud += (result.by == CLOUD) * sum(len(grid.members(index, volume)) for index in span)
         placement = Placement(edge=volume.geometry.axial_shape[0] - in_cloud, cloud=in_cloud)
-        timings = {"fog_s": time() - job.received_at}
+        timings = {"fog_s": job.waited_s()}
         finished = finish(volume, grid, images, labels, bundle=bundle, placement=placement, timings=timings)
-        finished.save(self._data.result(job.id), replaces=self._earlier_measurements())
+        reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
+        finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))
         return finished.report
 
-    def _earlier_measurements(self) -> Path | None:
-        paths = (self._data.result(earlier.id) / MEASUREMENTS for earlier in self._data.journal.predecessors(self._job))
-        return next(filter(Path.exists, paths), None)
+    def emptied_result(self) -> Path:
+        """The result's folder, without what an attempt that was cut off or cancelled left there."""
+        shutil.rmtree(folder := self._data.result(self._job.id), ignore_errors=True)
+        return folder
+
+    def has_same_scan_as(self, other: JobFiles) -> bool:
+        """Whether both chose the same images of the same patient, with the same pixels."""
+        try:
+            ours, theirs = ((f._source().identity, f._source().references, f.store.contents) for f in (self, other))
+        except StoreError:
+            return False
+        return ours == theirs
+
+    def _source(self) -> Source:
+        try:
+            return Source.model_validate_json((self._folder / "source.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise StoreError("The job's description of its scan is missing or damaged", FIX) from error
 
     def _read_result(self, slab: int) -> SlabResult:
         try:

@@ -1,7 +1,7 @@
 """The gateway's voice in the fog. Its repeated offers are the system's only timer."""
 
 from secrets import token_hex
-from time import monotonic, sleep, time
+from time import monotonic, sleep
 
 from pandfog.fog.messages import Address, Fleet, Offer, Plan, ToAgent
 from pandfog_edge.broker_link import BrokerLink
@@ -29,7 +29,7 @@ class Offers:
 
     def _offer(self) -> None:
         jobs, heartbeat_due = (
-            self._gateway.board.offered(time()),
+            self._gateway.board.offered(monotonic()),
             monotonic() - self._fleet_asked_at >= self._link.settings.heartbeat_s,
         )
         if not (jobs or heartbeat_due or not self._link.up or self._last is None or self._last.jobs):

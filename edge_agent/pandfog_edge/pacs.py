@@ -1,11 +1,13 @@
 """Talking to the PACS."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import pydicom
 from pydicom import uid
+from pydicom.filereader import read_file_meta_info
 from pynetdicom import AE
 from pynetdicom.association import Association
 from pynetdicom.status import code_to_category
@@ -18,39 +20,47 @@ TIMEOUT_S = 30
 
 
 def echo(pacs: Pacs) -> None:
-    with _association(pacs, [VERIFICATION]) as association:
-        if association.send_c_echo().get("Status") != 0:
+    with _association(pacs, VERIFICATION) as association:
+        if not association.is_established or association.send_c_echo().get("Status") != 0:
             raise FogError("The PACS does not answer C-ECHO", "Check gateway.pacs.")
 
 
-def store(pacs: Pacs, files: Sequence[Path]) -> None:
-    """Send all that the PACS will take, and raise unless that was everything."""
-    datasets, refused = [pydicom.dcmread(file) for file in files], []
-    with _association(pacs, {dataset.SOPClassUID for dataset in datasets}) as association:
-        accepted = {context.abstract_syntax for context in association.accepted_contexts}
-        for dataset in datasets:
-            may_send = association.is_established and dataset.SOPClassUID in accepted
-            status = association.send_c_store(dataset).get("Status") if may_send else None
-            if status is None or code_to_category(status) not in ("Success", "Warning"):
-                refused.append(dataset.SOPClassUID.name)
-    if refused:
-        raise FogError(
-            f"The PACS did not take: {', '.join(refused)}", "Let it accept them, or narrow gateway.pacs.send."
-        )
+class Refusal(NamedTuple):
+    sop_class: str
+    unsupported: bool
+    """The PACS takes no object of this class at all."""
+
+
+def store(
+    pacs: Pacs, files: Sequence[Path], on_association: Callable[[], object]
+) -> Iterator[tuple[Path, Refusal | None]]:
+    """Send each file, and yield it with its refusal, or with None if the PACS took it.
+
+    Each has an association of its own, since some systems abort one over an object that they don't like.
+    """
+    for file in files:
+        sop_class = read_file_meta_info(file).MediaStorageSOPClassUID
+        with _association(pacs, sop_class) as association:
+            status = None
+            if association.is_established:
+                on_association()
+                status = association.send_c_store(pydicom.dcmread(file)).get("Status")
+        taken = status is not None and code_to_category(status) in ("Success", "Warning")
+        yield file, None if taken else Refusal(sop_class.name, unsupported=bool(association.rejected_contexts))
 
 
 @contextmanager
-def _association(pacs: Pacs, sop_classes: Iterable[str]) -> Iterator[Association]:
+def _association(pacs: Pacs, sop_class: str) -> Iterator[Association]:
+    """It is not established if the PACS answers, but rejects this class."""
     entity = AE(pacs.calling_ae_title)
     entity.connection_timeout, entity.acse_timeout, entity.dimse_timeout = 5, TIMEOUT_S, TIMEOUT_S
-    for sop_class in sop_classes:
-        entity.add_requested_context(sop_class, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+    entity.add_requested_context(sop_class, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
     fix = f"Check gateway.pacs, and that the PACS knows the AE title {pacs.calling_ae_title}."
     try:
         association = entity.associate(pacs.host, pacs.port, ae_title=pacs.ae_title)
     except OSError as error:
         raise FogError(f"The PACS host {pacs.host} is not found", fix) from error
-    if not association.is_established:
+    if not association.is_established and not association.rejected_contexts:
         raise FogError(f"The PACS at {pacs.host}:{pacs.port} takes no association", fix)
     try:
         yield association

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pandfog.fog.messages import Fleet
 from pandfog_edge.data_folder import DataFolder
 from pandfog_edge.finding import Finding
-from pandfog_edge.journal import Job, State
+from pandfog_edge.job import Job, State
 
 
 class Running(BaseModel, frozen=True):
@@ -46,6 +46,7 @@ class JobStatus(BaseModel, frozen=True):
     delivery_error: str | None
     supersedes: str | None
     superseded_by: str | None
+    withdrawn: bool
     finding: Finding | None
 
 
@@ -75,7 +76,7 @@ def job_status(job: Job, pulse: Pulse) -> JobStatus:
         state=job.state,
         urgent=job.urgent,
         received_at=datetime.fromtimestamp(job.received_at, UTC),
-        seconds=job.ended_at and round(job.ended_at - job.received_at, 2),
+        seconds=job.seconds,
         slabs=running.slabs if running else sum(job.slabs_by.values()) or None,
         slabs_by=(running or job).slabs_by,
         reason=(running or job).reason,
@@ -84,5 +85,6 @@ def job_status(job: Job, pulse: Pulse) -> JobStatus:
         delivery_error=job.delivery_error,
         supersedes=job.supersedes,
         superseded_by=job.superseded_by,
+        withdrawn=job.withdrawn,
         finding=job.finding,
     )

@@ -3,6 +3,7 @@
 import hmac
 from base64 import b64encode
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime
 from time import time
 from typing import Literal, Self
@@ -10,9 +11,10 @@ from typing import Literal, Self
 import urllib3
 from pydantic import BaseModel
 
+from pandfog.errors import JobStateError
 from pandfog.fog.settings import Webhook
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.journal import Job, State
+from pandfog_edge.job import Job, State
 from pandfog_edge.loops import Retries
 from pandfog_edge.telemetry import log, log_error
 
@@ -56,8 +58,9 @@ class Webhooks:
                 left = tuple(
                     url for url in job.hooks_due if url in self._hooks and not self._told(self._hooks[url], job)
                 )
-                if left != job.hooks_due and self._journal.get(job.id):
-                    self._journal.update(job.id, hooks_due=left)
+                if left != job.hooks_due:
+                    with suppress(JobStateError):  # it was deleted meanwhile
+                        self._journal.note(job.id, hooks_due=left)
 
     def _told(self, hook: Webhook, job: Job) -> bool:
         if not self._retries.is_due(hook.url):

@@ -20,14 +20,15 @@ import boto3
 from botocore.exceptions import ClientError
 
 from pandfog.bundle import Bundle, load_bundle
-from pandfog.errors import InternalError, PandfogError, ScanError, ScanTooLargeError
+from pandfog.errors import InternalError, NotAScanError, PandfogError, ScanError, ScanTooLargeError
 from pandfog.fog import names
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import INBOX_MAX_BYTES, INBOX_MAX_SLICES, INBOX_TRIES
 from pandfog.inference import proven_bundle
 from pandfog.pipeline import segment
-from pandfog.results.folder import REPORT
-from pandfog.results.refusal import save_refusal
+from pandfog.privacy import silence_pydicom
+from pandfog.results.folder import ERROR, FILES, REPORT
+from pandfog.results.refusal import error_json, save_refusal
 from pandfog.results.report import Placement
 from pandfog.scans import read_scan
 from pandfog_functions.environment import InboxEnvironment
@@ -37,6 +38,8 @@ from pandfog_functions.records import Batch, Record, count, drop, logger
 NAME_BYTES = 700
 """Of a file's name, what its results' key can hold."""
 TOO_LARGE_FIX = "Send the chest series alone, or send the scan through a gateway."
+
+silence_pydicom()
 
 
 @dataclass(frozen=True)
@@ -101,9 +104,10 @@ def _answer(file: Dropped) -> None:
     try:
         body = inbox.client.get_object(**version)["Body"]
     except ClientError as error:
-        if error.response["Error"]["Code"] in ("NoSuchVersion", "NoSuchKey"):  # S3 may tell of a file twice
-            return
-        raise
+        if error.response["Error"]["Code"] not in ("NoSuchVersion", "NoSuchKey"):
+            raise
+        _answer_missing(inbox, file)
+        return
     scratch = Path(gettempdir(), "pandfog-inbox")
     shutil.rmtree(scratch, ignore_errors=True)  # a call that was killed leaves its files
     out, scan = scratch / "out", scratch / "in" / _local_name(file.name)
@@ -121,13 +125,22 @@ def _answer(file: Dropped) -> None:
                 inbox.client.delete_object(**mark, VersionId=marked["VersionId"])
         if refusal:
             save_refusal(out, str(refusal).replace(f"{scan.parent}/", ""), None)
-        for path in sorted(out.iterdir(), key=lambda path: path.name == REPORT):  # the report says "complete"
+        for path in filter(Path.exists, (out / name for name in FILES)):  # the report is last, and says "complete"
             inbox.put(file.results_prefix + path.name, path.read_bytes())
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     inbox.client.delete_object(**version)
     logger.info("answered", site=file.site, file=file.id, error=type(refusal).__name__ if refusal else None)
     count(Metric.INBOX_REFUSALS if refusal else Metric.INBOX_RESULTS)
+
+
+def _answer_missing(inbox: Bucket, file: Dropped) -> None:
+    """S3 may tell of a file twice. But one that is gone with no answer was removed by someone else."""
+    if {file.results_prefix + name for name in (REPORT, ERROR)}.isdisjoint(inbox.keys(file.results_prefix)):
+        reason = str(NotAScanError("The file was removed from the inbox before it was measured", "Drop it again."))
+        inbox.put(file.results_prefix + ERROR, error_json(reason))
+        logger.warning("removed unanswered", site=file.site, file=file.id)
+        count(Metric.INBOX_REFUSALS)
 
 
 def _refusal_unread(inbox: Bucket, file: Dropped) -> PandfogError | None:

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from pandfog.errors import SettingsError, first_problem
+from pandfog.errors import SettingsError, list_problems
 from pandfog.fog import DEFAULT_FLEET
 from pandfog.fog.names import Name
 from pandfog.fog.policy import SitePolicy
@@ -66,4 +66,6 @@ class TierConfig(BaseModel, frozen=True, extra="forbid"):
         try:
             return cls.model_validate_json(context) if isinstance(context, str) else cls.model_validate(context)
         except ValidationError as error:
-            raise SettingsError(f"cdk.json, context.pandfog: {first_problem(error)}", "See docs/cloud.md.") from error
+            raise SettingsError(
+                f"cdk.json, context.pandfog: {list_problems(error.errors())}", "See docs/cloud.md."
+            ) from error

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from pandfog.bundle import Archive
-from pandfog.errors import SettingsError, first_problem
+from pandfog.errors import SettingsError, list_problems
 from pandfog.preprocess import Preprocessing
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -143,7 +143,7 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[A
         fix = (
             "docs/training.md and docs/xray.md list the settings." if "name" in tables else "This recipe needs --from."
         )
-        raise SettingsError(f"Recipe {name_or_path}: {first_problem(error)}", fix) from error
+        raise SettingsError(f"Recipe {name_or_path}: {list_problems(error.errors())}", fix) from error
 
 
 def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
@@ -151,7 +151,8 @@ def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
         return _validate(bundle.manifest.provenance.get("recipe"))
     except ValidationError as error:
         raise SettingsError(
-            f"The starting model's recipe can't be read ({first_problem(error)})", "Give one made by `pandfog export`."
+            f"The starting model's recipe can't be read ({list_problems(error.errors())})",
+            "Give one made by `pandfog export`.",
         ) from error
 
 

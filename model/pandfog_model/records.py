@@ -1,12 +1,14 @@
 """What all manifests share: a CSV as spreadsheets save it, whose rows are images of patients, split by patient."""
 
 import csv
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path, PureWindowsPath
 
 from pandfog.errors import ScanError, SettingsError
+from pandfog.ownership import write_output
 
 SPLITS = ("train", "val", "test")
 
@@ -94,10 +96,13 @@ def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, str]], columns: Iterable[str]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(columns))
-        writer.writeheader()
-        writer.writerows(records)
+    """A table with no record of its hash counts as ours if it is how this one begins, as in a run that goes on."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns))
+    writer.writeheader()
+    writer.writerows(records)
+    content = text.getvalue().encode()
+    write_output(path, content, lambda earlier: content.startswith(earlier.read_bytes()))
 
 
 def require_one_split_each(rows: Iterable[Entry]) -> None:

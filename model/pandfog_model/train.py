@@ -12,7 +12,7 @@ import numpy as np
 
 from pandfog.bundle import Archive, Bundle
 from pandfog.errors import TrainingError
-from pandfog.results.folder import require_writable
+from pandfog.ownership import require_writable
 from pandfog_model.checkpoint import CHECKPOINT, Run, load_checkpoint, save_checkpoint
 from pandfog_model.curves import Curves
 from pandfog_model.devices import require_agreement, whole_batch

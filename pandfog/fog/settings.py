@@ -3,10 +3,13 @@
 import re
 import socket
 import tomllib
+from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import reduce
 from ipaddress import IPv4Address
+from operator import getitem
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -19,8 +22,9 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
-from pandfog.errors import SettingsError, first_problem
+from pandfog.errors import SettingsError, list_problems
 from pandfog.fog import DEFAULT_FLEET
 from pandfog.fog.names import Name, agent_queue
 
@@ -36,17 +40,7 @@ AeTitle = Annotated[str, Field(pattern=r"^[!-\[\]-~]([ -\[\]-~]{0,14}[!-\[\]-~])
 
 
 class Section(BaseModel, frozen=True, extra="forbid", validate_default=True):
-    @model_validator(mode="before")
-    @classmethod
-    def _keys_are_known(cls, values: object) -> object:
-        for key in values if isinstance(values, dict) else ():
-            if key in cls.model_fields:
-                continue
-            if homes := [f"[{name}]" for name, section in SECTIONS.items() if key in section.model_fields]:
-                raise ValueError(f"the key {key} belongs under {' or '.join(homes)}; is that line commented out?")
-            near = get_close_matches(key, list(cls.model_fields), 1)
-            raise ValueError(f"there is no key {key}" + (f"; did you mean {near[0]}?" if near else ""))
-        return values
+    """A table of the settings file."""
 
 
 class Sender(Section, frozen=True):
@@ -171,28 +165,35 @@ class AgentSettings(Section, frozen=True):
     cloud: CloudSettings | None = None
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        if not (self.gateway or (self.worker and self.cloud)):
-            raise ValueError("a box needs a [gateway] section, or else both [worker] and [cloud]")
+    def _parts_agree(self) -> Self:
+        if mistakes := [*self._nested_folders(), *self._shared_ports()]:
+            raise ValueError("; ".join(mistakes))
+        return self
+
+    def _nested_folders(self) -> Iterator[str]:
         if self.gateway and (watch := self.gateway.watch):
             for key, path in (("data", self.data), ("gateway.results", self.gateway.results)):
                 if path and (path.is_relative_to(watch) or watch.is_relative_to(path)):
-                    raise ValueError(f"gateway.watch and {key} must not lie inside one another")
+                    yield f"gateway.watch and {key} must not lie inside one another"
+
+    def _shared_ports(self) -> Iterator[str]:
         ports = [self.metrics_port]
         if self.gateway:
             ports += [getattr(self.gateway.dicom, "port", None), self.gateway.lan_port if self.cloud else None]
             ports.append(self.gateway.web.port if self.gateway.web.enabled else None)
         if len(used := list(filter(None, ports))) > len(set(used)):
-            raise ValueError("metrics_port and the gateway's lan_port, dicom.port and web.port must differ")
-        return self
+            yield "metrics_port and the gateway's lan_port, dicom.port and web.port must differ"
 
 
 SECTIONS: dict[str, type[Section]] = {
+    "": AgentSettings,
     "gateway": GatewaySettings,
     "gateway.dicom": DicomNode,
+    "gateway.dicom.senders": Sender,
     "gateway.pacs": Pacs,
     "gateway.web": Web,
     "gateway.web.openid": OpenId,
+    "gateway.webhooks": Webhook,
     "worker": WorkerSettings,
     "cloud": CloudSettings,
     "cloud.device": DeviceSettings,
@@ -200,13 +201,66 @@ SECTIONS: dict[str, type[Section]] = {
 
 
 def load_settings(path: Path) -> AgentSettings:
-    """Read and check a settings file. Relative paths in it start from its folder."""
-    fix = "`pandfog agent --example` prints every key with its meaning."
+    """Read and check a settings file. Relative paths in it start from its folder.
+
+    Raises `SettingsError`, which lists every mistake.
+    """
+    values, problems = _read_toml(path), list[ErrorDetails]()
+    if not ("gateway" in values or {"worker", "cloud"} <= set(values)):
+        role = "a box needs a [gateway] section, or else both [worker] and [cloud]"
+        problems.append(ErrorDetails(type="value_error", loc=(), msg=role, input=None))
+    # Pydantic checks keys against each other only once each is right. So wrong ones are left out, and it looks again.
+    left_out: set[tuple[str, ...]] = set()
+    while True:
+        try:
+            settings = AgentSettings.model_validate(values, context=path.absolute().parent)
+        except ValidationError as error:
+            found = error.errors()
+            problems += [_with_advice(p) for p in found if not _follows_from_another(p, left_out)]
+            if wrong := {_keys_to(values, problem["loc"]) for problem in found} - {()}:
+                for *tables, key in sorted(wrong, key=len, reverse=True):
+                    del reduce(getitem, tables, values)[key]
+                left_out |= wrong
+                continue
+        if problems:
+            raise SettingsError(
+                f"{path}: {list_problems(problems)}", "`pandfog agent --example` prints every key with its meaning."
+            )
+        return settings
+
+
+def _follows_from_another(problem: ErrorDetails, left_out: set[tuple[str, ...]]) -> bool:
+    """A key that was left out is not missing, nor is a list empty whose items are wrong."""
+    if problem["type"] == "missing":
+        return problem["loc"] in left_out
+    return problem["type"] == "too_short" and isinstance(problem["input"], list) and bool(problem["input"])
+
+
+def _keys_to(table: Any, location: tuple[int | str, ...]) -> tuple[str, ...]:
+    """The keys that lead as near to this location as the file does, without going into a list."""
+    if location and isinstance(key := location[0], str) and isinstance(table, dict) and key in table:
+        return key, *_keys_to(table[key], location[1:])
+    return ()
+
+
+def _with_advice(problem: ErrorDetails) -> ErrorDetails:
+    if problem["type"] != "extra_forbidden":
+        return problem
+    *table, key = problem["loc"]
+    known = SECTIONS[".".join(part for part in table if isinstance(part, str))].model_fields
+    message = f"there is no key {key}"
+    if homes := [f"[{name}]" for name, section in SECTIONS.items() if name and key in section.model_fields]:
+        message = f"the key {key} belongs under {' or '.join(homes)} (is that line commented out?)"
+    elif key in AgentSettings.model_fields:
+        message = f"the key {key} belongs at the top, above every section"
+    elif near := get_close_matches(str(key), list(known), 1):
+        message += f" (did you mean {near[0]}?)"
+    return problem | {"loc": tuple(table), "msg": message}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return AgentSettings.model_validate(values, context=path.absolute().parent)
-    except ValidationError as error:
-        raise SettingsError(f"{path}: {first_problem(error)}", fix) from error
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         where = "Name it with --settings, or make one with `pandfog agent --example`."
         raise SettingsError(f"The settings file {path} can't be read ({error.strerror})", where) from error

@@ -2,14 +2,14 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from pandfog.errors import OutputError, PandfogError, one_line
-from pandfog.files import write_whole
+from pandfog.errors import PandfogError, one_line
+from pandfog.ownership import is_ours, require_replaceable, write_output
 from pandfog.results import folder as files
 from pandfog.results.report import LungFigures, Lungs, Report, read_report
 
@@ -76,24 +76,49 @@ def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
     return [Outcome(report.source.identity.name, folder, report) for folder, report in found if report]
 
 
+def require_summary_replaceable(out: Path) -> None:
+    require_replaceable([out / SUMMARY], is_summary)
+
+
 def write_summary(out: Path, outcomes: Sequence[Outcome]) -> None:
+    write_output(out / SUMMARY, _table(map(_cells, outcomes)), is_summary)
+
+
+def _table(rows: Iterable[Mapping[str, str]]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS)
     writer.writeheader()
-    for outcome in outcomes:
-        writer.writerow({key: _as_text(v) if isinstance(v, str) else v for key, v in _row(outcome).items()})
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        write_whole(out / SUMMARY, text.getvalue().encode())
-    except OSError as error:
-        raise OutputError(f"Can't write {out / SUMMARY} ({error.strerror})", "Close it, and run again.") from error
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def _cells(outcome: Outcome) -> dict[str, str]:
+    row = {key: value for key, value in _row(outcome).items() if value is not None}
+    return {key: _as_text(value) if isinstance(value, str) else str(value) for key, value in row.items()}
+
+
+def is_summary(path: Path) -> bool:
+    """Whether it is laid out exactly as we write it, and each row still says what its result says."""
+    with suppress(ValueError, csv.Error):
+        content = path.read_bytes()
+        rows = list(csv.DictReader(io.StringIO(content.decode(), newline="")))
+        return _table(rows) == content and all(_agrees(row, path.parent / row["folder"]) for row in rows)
+    return False
+
+
+def _agrees(row: dict[str, str], folder: Path) -> bool:
+    report = earlier_report(folder) if row["folder"] and row["status"] == "measured" else None
+    if not report or report.model.sha256 != row["model"]:  # its result was removed, or made again
+        return row["status"] in ("measured", "refused")
+    expected = _cells(Outcome("", folder, report)) | {"scan": row["scan"]}
+    return row == dict.fromkeys(COLUMNS, "") | expected
 
 
 def _is_free_for(folder: Path, fingerprint: str) -> bool:
     with suppress(PandfogError):
         return read_report(folder / files.REPORT).source.fingerprint == fingerprint
     return not folder.exists() or (
-        folder.is_dir() and all(f.name in files.FILES or f.name.startswith(".") for f in folder.iterdir())
+        folder.is_dir() and all(f.name.startswith(".") or is_ours(f, files.is_result_file) for f in folder.iterdir())
     )
 
 

@@ -88,21 +88,19 @@ def _change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
 
 
 def _same_patient(earlier: Identity, later: Identity) -> list[str]:
-    unchecked = []
-    for field, words in (("patient_id", "ids"), ("issuer", "issuers of their ids"), ("birth_date", "birth dates")):
-        values = getattr(earlier, field), getattr(later, field)
-        if all(values) and values[0] != values[1]:
-            raise ComparisonError(f"These are two patients: the {words} differ", "Give two results of one patient.")
-        if not all(values) and (any(values) or field == "patient_id"):
-            unchecked.append(words)
+    if conflicts := earlier.conflicts_with(later):
+        raise ComparisonError(
+            f"These are two patients: the {' and the '.join(conflicts)} differ", "Give two results of one patient."
+        )
     moments = [
         (who.study_date, who.study_time if earlier.study_time and later.study_time else "") for who in (earlier, later)
     ]
     if earlier.study_date and later.study_date and moments[0] > moments[1]:
         raise ComparisonError("The first result is from the later study", "Give the earlier one first.")
-    if not unchecked:
+    if earlier.is_same_as(later):
         return []
-    return [f"It is not certain that these are one patient: the {' and '.join(unchecked)} are not in both results."]
+    missing = "issuers of their ids" if earlier.patient_id and later.patient_id else "ids"
+    return [f"It is not certain that these are one patient: the {missing} are not in both results."]
 
 
 def _differences(earlier: Report, later: Report) -> list[str]:

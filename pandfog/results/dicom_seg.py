@@ -1,9 +1,10 @@
 """The masks as a DICOM segmentation of four binary segments. Those of the lungs include their lesions."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -17,9 +18,9 @@ from pandfog.arrays import Bytes, Indices
 from pandfog.labels import LESION_OF, SIDE_OF, Lesion, Side
 from pandfog.masks import Masks
 from pandfog.results.dicom_items import code, decimals, item
-from pandfog.results.dicom_study import SOFTWARE, Study, new_uid, release
+from pandfog.results.dicom_study import Study, compression_history, is_uid, new_uid, release
 from pandfog.results.report import Report
-from pandfog.source import PlaneReference
+from pandfog.source import SOFTWARE, PlaneReference, Source
 from pandfog.volume import Geometry
 
 ORGAN, ABNORMAL = code("91772007", "SCT", "Organ"), code("49755003", "SCT", "Morphologically Abnormal Structure")
@@ -75,16 +76,15 @@ SEGMENTS = (
 )
 
 
-def write_segmentation(
-    path: Path, masks: Masks, references: Sequence[PlaneReference], report: Report, study: Study
-) -> Dataset:
+def write_segmentation(path: Path, masks: Masks, source: Source, report: Report, study: Study) -> Dataset:
     """Only frames that hold something are written, and they are never all in memory."""
     planes = [np.flatnonzero(masks.voxels_per_label @ segment.covers) for segment in SEGMENTS]
     geometry, organisation = masks.volume.geometry, new_uid()
-    sources = [
-        item(ReferencedSOPClassUID=reference.sop_class_uid, ReferencedSOPInstanceUID=instance)
-        for instance, reference in {r.sop_instance_uid: r for r in references}.items()
-    ]
+    by_series = defaultdict(list)
+    for instance, reference in {r.sop_instance_uid: r for r in source.references}.items():
+        by_series[reference.series_uid if is_uid(reference.series_uid) else study.identity.series_uid].append(
+            item(ReferencedSOPClassUID=reference.sop_class_uid, ReferencedSOPInstanceUID=instance)
+        )
     dimensions = [
         item(
             DimensionOrganizationUID=organisation,
@@ -108,10 +108,11 @@ def write_segmentation(
             ContentDescription="",
             ContentCreatorName="",
             FrameOfReferenceUID=study.identity.frame_of_reference_uid,
-            PositionReferenceIndicator="",
-            SourceImageSequence=sources,
+            PositionReferenceIndicator=study.identity.position_reference,
+            SourceImageSequence=list(chain.from_iterable(by_series.values())),
             ReferencedSeriesSequence=[
-                item(SeriesInstanceUID=study.identity.series_uid, ReferencedInstanceSequence=sources)
+                item(SeriesInstanceUID=series, ReferencedInstanceSequence=images)
+                for series, images in by_series.items()
             ],
             DimensionOrganizationSequence=[item(DimensionOrganizationUID=organisation)],
             DimensionIndexSequence=dimensions,
@@ -119,7 +120,7 @@ def write_segmentation(
             SegmentsOverlap="YES",
             SegmentSequence=list(_descriptions(report)),
             SharedFunctionalGroupsSequence=[_shared_group(geometry)],
-            PerFrameFunctionalGroupsSequence=list(_frame_groups(planes, references)),
+            PerFrameFunctionalGroupsSequence=list(_frame_groups(planes, source.references)),
             NumberOfFrames=sum(map(len, planes)),
             Rows=geometry.shape[1],
             Columns=geometry.shape[2],
@@ -129,8 +130,8 @@ def write_segmentation(
             BitsStored=1,
             HighBit=0,
             PixelRepresentation=0,
-            LossyImageCompression="00",
             PresentationLUTShape="IDENTITY",
+            **compression_history(source.lossy),
         )
 
 

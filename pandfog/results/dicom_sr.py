@@ -1,6 +1,7 @@
 """The figures as a TID 1500 measurement report. No clinician has verified it, and it says so."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from pydicom.dataset import Dataset
 
 from pandfog.results.dicom_items import Value, code, decimals, item
 from pandfog.results.dicom_seg import SEGMENTS
-from pandfog.results.dicom_study import SOFTWARE, Study, new_uid
+from pandfog.results.dicom_study import Study, new_uid
 from pandfog.results.report import LungFigures, Report
+from pandfog.source import SOFTWARE
 
 SCHEME = "99PANDFOG"
 DEVICE_UID = "2.25.231841702937746160451871243598311502913"
@@ -32,7 +34,9 @@ VALUE_KEYWORDS = {
 }
 
 
-def write_measurements(path: Path, report: Report, segmentation: Dataset, study: Study, replaces: Path | None) -> None:
+def write_measurements(
+    path: Path, report: Report, segmentation: Dataset, study: Study, replaces: Sequence[Path]
+) -> None:
     groups = [*_each_lung(report, segmentation, study), _both_lungs(report)]
     language = code("en-US", "RFC5646", "English (United States)")
     content = [
@@ -41,7 +45,7 @@ def write_measurements(path: Path, report: Report, segmentation: Dataset, study:
         _entry("UIDREF", _dcm("121012", "Device Observer UID"), DEVICE_UID, CONTEXT),
         _entry("TEXT", _dcm("121013", "Device Observer Name"), SOFTWARE, CONTEXT),
         _entry("CODE", _dcm("121058", "Procedure reported"), code("24627-2", "LN", "CT Chest"), MODIFIER),
-        item(RelationshipType=CONTAINS, **_container(_dcm("126010", "Imaging Measurements"), None, groups)),
+        item(RelationshipType=CONTAINS, **container(_dcm("126010", "Imaging Measurements"), None, groups)),
     ]
     study.write(
         path,
@@ -57,15 +61,15 @@ def write_measurements(path: Path, report: Report, segmentation: Dataset, study:
         ],
         ReferencedPerformedProcedureStepSequence=[],
         PerformedProcedureCodeSequence=[],
-        CurrentRequestedProcedureEvidenceSequence=_citing(segmentation),
-        PredecessorDocumentsSequence=_citing(pydicom.dcmread(replaces)) if replaces else None,
-        **_container(_dcm("126000", "Imaging Measurement Report"), "1500", content),
+        CurrentRequestedProcedureEvidenceSequence=citing([segmentation]),
+        PredecessorDocumentsSequence=citing(map(pydicom.dcmread, replaces)) or None,
+        **container(_dcm("126000", "Imaging Measurement Report"), "1500", content),
     )
 
 
 def _each_lung(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:
     for number, (segment, lung) in enumerate(zip(SEGMENTS, (report.lungs.right, report.lungs.left), strict=False), 1):
-        outline = [item(ReferencedSegmentNumber=number, **_reference(segmentation))]
+        outline = [item(ReferencedSegmentNumber=number, **reference(segmentation))]
         where = (
             _entry("IMAGE", _dcm("121191", "Referenced Segment"), outline),
             _entry("UIDREF", _dcm("121232", "Source Series for Segmentation"), study.identity.series_uid),
@@ -93,11 +97,11 @@ def _group(template: str, name: str, finding: list[bytes], lung: LungFigures, *m
             measured = item(MeasurementUnitsCodeSequence=unit, FloatingPointValue=value, NumericValue=decimals(value))
             content.append(_entry("NUM", measure, [measured]))
     return item(
-        RelationshipType=CONTAINS, **_container(_dcm("125007", "Measurement Group"), template, [*content, *more])
+        RelationshipType=CONTAINS, **container(_dcm("125007", "Measurement Group"), template, [*content, *more])
     )
 
 
-def _container(name: list[bytes], template: str | None, content: list[bytes]) -> dict[str, Any]:
+def container(name: list[bytes], template: str | None, content: list[bytes]) -> dict[str, Any]:
     return {
         "ValueType": "CONTAINER",
         "ConceptNameCodeSequence": name,
@@ -113,12 +117,16 @@ def _entry(kind: str, name: list[bytes], value: Value, relationship: str = CONTA
     )
 
 
-def _citing(other: Dataset) -> list[bytes]:
-    series = item(SeriesInstanceUID=other.SeriesInstanceUID, ReferencedSOPSequence=[item(**_reference(other))])
-    return [item(StudyInstanceUID=other.StudyInstanceUID, ReferencedSeriesSequence=[series])]
+def citing(objects: Iterable[Dataset]) -> list[bytes]:
+    """References by study, series and instance. Each of our objects is a series of its own."""
+    by_study = defaultdict(list)
+    for other in objects:
+        series = item(SeriesInstanceUID=other.SeriesInstanceUID, ReferencedSOPSequence=[item(**reference(other))])
+        by_study[other.StudyInstanceUID].append(series)
+    return [item(StudyInstanceUID=study, ReferencedSeriesSequence=series) for study, series in by_study.items()]
 
 
-def _reference(other: Dataset) -> dict[str, str]:
+def reference(other: Dataset) -> dict[str, str]:
     return {"ReferencedSOPClassUID": other.SOPClassUID, "ReferencedSOPInstanceUID": other.SOPInstanceUID}
 
 

@@ -13,10 +13,9 @@ from typing import Any
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
-from pandfog.results.dicom_items import CHARACTER_SET, ENCODINGS, Value, element
-from pandfog.source import IDENTITY_KEYWORDS, Identity
+from pandfog.results.dicom_items import CHARACTER_SET, ENCODINGS, Value, decimals, element
+from pandfog.source import IDENTITY_KEYWORDS, SOFTWARE, Identity, LossyCompression
 
-SOFTWARE = "PANDFOG"
 IMPLEMENTATION_UID = uid.UID("2.25.148310586410593285021364707190428816355")
 COPIED = (
     "patient_name",
@@ -29,6 +28,7 @@ COPIED = (
     "study_id",
     "study_description",
     "accession_number",
+    "referring_physician",
     "study_uid",
 )
 OPTIONAL = ("issuer", "study_description")
@@ -40,7 +40,7 @@ class Study:
 
     def __init__(self, identity: Identity) -> None:
         uids = {key: getattr(identity, key) for key in ("study_uid", "series_uid", "frame_of_reference_uid")}
-        unusable = [key for key, value in uids.items() if not re.fullmatch(r"[!-\[\]-~]+", value)]
+        unusable = [key for key, value in uids.items() if not is_uid(value)]
         self.identity = identity.model_copy(update={key: new_uid() for key in unusable})
 
     def write(self, path: Path, pixels: Any = None, **values: Value) -> Dataset:
@@ -56,7 +56,6 @@ class Study:
             "InstanceCreationTime": time,
             "ContentDate": day,
             "ContentTime": time,
-            "ReferringPhysicianName": "",
             "Manufacturer": SOFTWARE,
             "ManufacturerModelName": SOFTWARE,
             "DeviceSerialNumber": "0",
@@ -78,9 +77,25 @@ class Study:
         return dataset
 
 
+def compression_history(lossy: LossyCompression | None) -> dict[str, Any]:
+    """An image derived from lossy ones must say so too."""
+    if not lossy:
+        return {"LossyImageCompression": "00"}
+    return {
+        "LossyImageCompression": "01",
+        "LossyImageCompressionRatio": decimals(*lossy.ratios) or None,
+        "LossyImageCompressionMethod": lossy.methods or None,
+    }
+
+
 @cache
 def release() -> str:
     return version("pandfog")
+
+
+def is_uid(value: str) -> bool:
+    """Whether it can be written as one UID, however it bends the standard."""
+    return bool(re.fullmatch(r"[!-\[\]-~]+", value))
 
 
 def new_uid() -> str:

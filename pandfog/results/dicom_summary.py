@@ -4,20 +4,24 @@ import textwrap
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pydicom import uid
 
-from pandfog.results.dicom_study import Study
+from pandfog.results.dicom_study import Study, compression_history
 from pandfog.results.pictures import LEGEND, Picture
 from pandfog.results.report import NOTICE, Report
 from pandfog.results.wording import millilitres, percent
+from pandfog.source import LossyCompression
 
 WIDTH, MARGIN, TILE = 1200, 24, (376, 320)
 WHITE, GREY, AMBER = (255, 255, 255), (185, 192, 200), (255, 196, 64)
 
 
-def write_summary(path: Path, report: Report, pictures: Sequence[Picture], study: Study) -> None:
+def write_summary(
+    path: Path, report: Report, pictures: Sequence[Picture], study: Study, lossy: LossyCompression | None
+) -> None:
     sheet = _Sheet()
     sheet.write(f"Lung opacity, from series {study.identity.series_number or '(unnumbered)'}", 22, GREY)
     sheet.write(report.severity.headline, 38, AMBER if report.severity.withheld else WHITE)
@@ -28,7 +32,7 @@ def write_summary(path: Path, report: Report, pictures: Sequence[Picture], study
     for caution in report.cautions():
         sheet.write(caution, 19, AMBER if caution in (report.severity.withheld, *report.warnings) else GREY)
     sheet.gallery(pictures)
-    _save(path, sheet, study, "PANDFOG summary (research)", may_name=False)
+    _save(path, sheet, study, "PANDFOG summary (research)", may_name=False, **compression_history(lossy))
 
 
 def write_not_analysed(path: Path, reason: str, study: Study) -> None:
@@ -41,7 +45,19 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)  # a reason may quote a file's name
 
 
-def _save(path: Path, sheet: _Sheet, study: Study, description: str, *, may_name: bool) -> None:
+def write_withdrawn(path: Path, study: Study) -> None:
+    sheet = _Sheet()
+    sheet.write("Lung opacity", 22, GREY)
+    sheet.write("Withdrawn", 56, AMBER)
+    sheet.write("The images of this study were sent again with other patient details.", 26, WHITE)
+    sheet.write("Do not use the PANDFOG results that were filed under the earlier details.", 26, WHITE)
+    sheet.write(NOTICE, 19, GREY)
+    _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
+
+
+def _save(
+    path: Path, sheet: _Sheet, study: Study, description: str, *, may_name: bool, number: int = 9003, **more: Any
+) -> None:
     filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
     study.write(
         path,
@@ -49,7 +65,7 @@ def _save(path: Path, sheet: _Sheet, study: Study, description: str, *, may_name
         SOPClassUID=uid.SecondaryCaptureImageStorage,
         Modality="OT",
         ConversionType="DI",
-        SeriesNumber=9003,
+        SeriesNumber=number,
         SeriesDescription=description,
         ImageType=("DERIVED", "SECONDARY", "OTHER"),
         BodyPartExamined="CHEST",
@@ -64,6 +80,7 @@ def _save(path: Path, sheet: _Sheet, study: Study, description: str, *, may_name
         BitsStored=8,
         HighBit=7,
         PixelRepresentation=0,
+        **more,
     )
 
 

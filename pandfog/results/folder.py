@@ -1,39 +1,45 @@
 """A result folder is written whole or not at all."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from pandfog.errors import OutputError
-from pandfog.files import flush
+from pandfog.ownership import may_replace, move_in, scratch_in
 
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
 SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm", "error.json"
 DICOM_FILES = (SEGMENTATION, MEASUREMENTS, SUMMARY)
 FILES = (LUNGS, LESIONS, PAGE, *DICOM_FILES, ERROR, REPORT)
+REFUSAL_FILES = (SUMMARY, ERROR)
 NAME_LENGTH = 60
 WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)", re.IGNORECASE)
 
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A place to write files, which move into `folder` together if the block ends well.
+    """A place to write a result or a refusal, whose files move into `folder` together if the block ends well.
 
-    They replace an earlier result. `report.json` goes first and comes last, so a folder that has it is whole.
+    A result replaces an earlier one, and raises `OccupiedError` if a user's file is in the way. `report.json` goes
+    first and comes last, so a folder that has it is whole. A refusal leaves a result and a user's files as they are.
     """
     with scratch_in(folder) as stage:
         yield stage
         written = sorted(stage.iterdir(), key=lambda file: file.name == REPORT)
-        for file in written:
-            flush(file)
-        for name in reversed(FILES) if written else ():
-            (folder / name).unlink(missing_ok=True)
-        for file in written:
-            file.replace(folder / file.name)
-        flush(folder)
+        if (stage / REPORT).exists():
+            move_in(written, folder, outdated=FILES[::-1], recognise=is_result_file)
+        elif not holds_result(folder):
+            free = [name for name in REFUSAL_FILES if may_replace(folder / name, is_result_file)]
+            move_in([file for file in written if file.name in free], folder, outdated=free, recognise=is_result_file)
+
+
+def holds_result(folder: Path) -> bool:
+    """Whether it has a report of ours, edited or not."""
+    with suppress(OSError, ValueError, TypeError):
+        return {"schema_version", "lungs", "severity"} <= set(json.loads((folder / REPORT).read_bytes()))
+    return False
 
 
 def copy_result(source: Path, folder: Path) -> None:
@@ -50,27 +56,8 @@ def folder_name(scan_name: str) -> str:
     return f"{safe}_" if WINDOWS_DEVICES.fullmatch(safe) else safe
 
 
-def require_writable(folder: Path) -> None:
-    """Find out before the work, not after."""
-    with scratch_in(folder) as stage:
-        (stage / "probe").write_bytes(b"probe")
+def is_result_file(path: Path) -> bool:
+    """By its content. The code for that is loaded only when a file is met that no record lists."""
+    from pandfog.results import recognition
 
-
-@contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`. Folders made for it are removed again if they stay empty."""
-    made: list[Path] = []
-    try:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-            yield Path(name)
-    except OSError as error:
-        cause = "a file has that name" if isinstance(error, FileExistsError) else error.strerror or error
-        raise OutputError(
-            f"Can't write to {folder} ({cause})", "Choose a folder that you may write to, on a disk with room."
-        ) from error
-    finally:
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
+    return recognition.is_result_file(path)

@@ -7,10 +7,14 @@ from pandfog.results import folder as files
 from pandfog.source import Identity
 
 
+def error_json(reason: str) -> bytes:
+    return (json.dumps({"schema_version": 1, "error": reason}, indent=2) + "\n").encode()
+
+
 def save_refusal(folder: Path, reason: str, study: Identity | None) -> None:
     """`error.json`, and for a scan of a known DICOM study a picture that says "Not analysed"."""
     with files.staging(folder) as stage:
-        (stage / files.ERROR).write_text(json.dumps({"schema_version": 1, "error": reason}, indent=2) + "\n")
+        (stage / files.ERROR).write_bytes(error_json(reason))
         if study:
             from pandfog.results.dicom_study import Study
             from pandfog.results.dicom_summary import write_not_analysed

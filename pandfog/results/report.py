@@ -57,7 +57,8 @@ class SourceSummary(BaseModel, frozen=True):
     slice_thickness_mm: float | None
     kernel: str
     tube_kv: float | None
-    contrast: bool
+    contrast: bool | None
+    """None where the scan does not say."""
     choice: str
     fingerprint: str
 

@@ -46,14 +46,15 @@ class Result:
         """Takes the masks' indices to RAS millimetres."""
         return np.array(self._masks.volume.geometry.affine)
 
-    def save(self, folder: str | PathLike[str], *, deidentify: bool = False, replaces: Path | None = None) -> None:
+    def save(self, folder: str | PathLike[str], *, deidentify: bool = False, replaces: Sequence[Path] = ()) -> None:
         """Write the result folder, whole or not at all. The scan's files must still be in place.
 
-        `deidentify` leaves out all that names the patient. `replaces` is the `sr.dcm` that this result supersedes.
+        `deidentify` leaves out all that names the patient. `replaces` are the `sr.dcm` files that this supersedes.
+        Raises `OccupiedError` if a file that PANDFOG did not write, or that was edited, would be overwritten.
         """
         report, source = self.report, self._masks.volume.source
         if deidentify:
-            report, source, replaces = report.deidentified(), source.deidentified(), None
+            report, source, replaces = report.deidentified(), source.deidentified(), ()
         with files.staging(Path(folder)) as stage, thread_pool() as pool:
             masks = [
                 pool.submit(write_mask, stage / name, self._masks, values)
@@ -77,16 +78,19 @@ class Result:
         return key_slices
 
     def _write_dicom(
-        self, stage: Path, report: Report, source: Source, drawn: Future[list[pictures.Picture]], replaces: Path | None
+        self,
+        stage: Path,
+        report: Report,
+        source: Source,
+        drawn: Future[list[pictures.Picture]],
+        replaces: Sequence[Path],
     ) -> None:
         from pandfog.results import dicom_seg, dicom_sr, dicom_study, dicom_summary
 
         study = dicom_study.Study(source.identity)
-        segmentation = dicom_seg.write_segmentation(
-            stage / files.SEGMENTATION, self._masks, source.references, report, study
-        )
+        segmentation = dicom_seg.write_segmentation(stage / files.SEGMENTATION, self._masks, source, report, study)
         dicom_sr.write_measurements(stage / files.MEASUREMENTS, report, segmentation, study, replaces)
-        dicom_summary.write_summary(stage / files.SUMMARY, report, drawn.result(), study)
+        dicom_summary.write_summary(stage / files.SUMMARY, report, drawn.result(), study, source.lossy)
 
     def _whole(self, values: Sequence[int]) -> Bytes:
         planes, *plane_shape = self._masks.volume.geometry.shape

@@ -4,21 +4,14 @@ import re
 from collections.abc import Sequence
 from hashlib import sha256
 
-import cc3d
 import numpy as np
-from PIL import Image
 
-from pandfog.arrays import Hounsfield
-from pandfog.cores import thread_pool
-from pandfog.errors import NoSuchSeriesError, ScanError, ScanTooLargeError, UnsuitableScanError
-from pandfog.hounsfield import require_hounsfield
+from pandfog.errors import NoSuchSeriesError, ScanTooLargeError, UnsuitableScanError
+from pandfog.patient import count_patients
+from pandfog.scans.coverage import best_covering
 from pandfog.scans.stacks import Stack
-from pandfog.volume import Volume
 
 MAX_STACKS = 200
-SAMPLES = 16
-SAME_COVERAGE = 0.85
-"""Sixteen samples measure lung only roughly; within this share of the most, stacks count as equal."""
 BEST_STEP_MM = (0.9, 3.1)
 SHARP_KERNEL = re.compile(r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE)
 
@@ -28,7 +21,7 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
     named = _names(stacks)
     if series is not None:
         wanted = series.strip()
-        stacks = [s for name, s in named.items() if wanted in (name, _number(s), s.frames[0].instance.series_uid)]
+        stacks = [s for name, s in named.items() if wanted in (name, _number(s), *s.series_uids)]
         if not stacks:
             options = ", ".join(f"{name} ({len(stack.frames)} slices)" for name, stack in list(named.items())[:30])
             raise NoSuchSeriesError(f"There is no CT series {wanted}", f"Pick one of {options}.")
@@ -38,8 +31,9 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
     longest = sorted(stacks, key=lambda stack: -len(stack.frames))[:MAX_STACKS]
     if len(longest[-1].frames) > 1 and len(stacks) > MAX_STACKS:
         raise ScanTooLargeError(f"The study has more than {MAX_STACKS} series", "Pick one with --series.")
-    lung_ml = [_rough_lung_ml(stack) for stack in longest]
-    equals = [stack for stack, ml in zip(longest, lung_ml, strict=True) if ml >= SAME_COVERAGE * max(lung_ml)]
+    # Of stacks that tie, the first by name wins, so that a series which arrives later does not displace its equal.
+    covering = set(map(id, best_covering(longest)))
+    equals = [stack for stack in named.values() if id(stack) in covering]
     best, *rivals = sorted(equals, key=lambda stack: list(_merits(stack).values()), reverse=True)
     reason = "covers the most lung"
     if rivals:
@@ -64,7 +58,7 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
     """A series' number, followed by /1, /2 and so on where several stacks share it."""
     by_number: dict[str, list[Stack]] = {}
     for stack in sorted(
-        stacks, key=lambda s: (_number(s).zfill(12), s.frames[0].instance.series_uid, s.frames[0].order)
+        stacks, key=lambda s: (_number(s).zfill(12), s.acquisitions, s.frames[0].instance.series_uid, s.frames[0].order)
     ):
         by_number.setdefault(_number(stack), []).append(stack)
     return {
@@ -76,7 +70,7 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
 
 def _require_one_study(stacks: Sequence[Stack]) -> None:
     instances = [stack.frames[0].instance for stack in stacks]
-    if (patients := len({instance.patient[0] or instance.patient for instance in instances})) > 1:
+    if (patients := count_patients(instance.patient for instance in instances)) > 1:
         raise UnsuitableScanError(
             f"The export holds scans of {patients} patients", "Give each study as its own scan, as in FOLDER/*."
         )
@@ -94,31 +88,10 @@ def _merits(stack: Stack) -> dict[str, float]:
     step_mm = max(stack.usual_step_mm, frame.thickness_mm or 0, 0.01)
     return {
         "has no missing slices": len(stack.frames) < 2 or stack.steps_mm.max() < 1.5 * stack.usual_step_mm,
+        "is one acquisition": stack.acquisitions == 1,
         "is axial": abs(np.cross(frame.orientation[:3], frame.orientation[3:])[2]) > 0.8,
         "has slices nearest to 1 to 3 mm": -round(max(low / step_mm, step_mm / high, 1), 1),
         "is an original": image_type.startswith("ORIGINAL"),
         "has the softer kernel": not SHARP_KERNEL.search(kernel),
         "has the most slices": len(stack.frames),
     }
-
-
-def _rough_lung_ml(stack: Stack) -> float:
-    """Air inside the body, on a few slices. A damaged stack still competes, so that its fault is told, not hidden."""
-    count = len(stack.frames)
-    try:
-        volume = Volume(stack.planes, stack.geometry)
-        with thread_pool() as pool:
-            reads = [pool.submit(volume.plane, i) for i in {int((k + 0.5) * count / SAMPLES) for k in range(SAMPLES)}]
-            sample = [read.result() for read in reads if not read.exception()] or [reads[0].result()]
-        require_hounsfield(sample)
-    except ScanError:
-        return 0.0
-    geometry = volume.geometry
-    share = float(np.mean([_enclosed_air_share(plane) for plane in sample]))
-    return share * geometry.shape[1] * geometry.shape[2] * geometry.pixel_area_mm2 * sum(geometry.thickness_mm) / 1000
-
-
-def _enclosed_air_share(plane: Hounsfield) -> float:
-    air = np.asarray(Image.fromarray(plane.astype(np.float32)).resize((64, 64), Image.Resampling.BOX)) < -300
-    pieces = cc3d.connected_components(np.pad(air, 1, constant_values=True), connectivity=8)
-    return float(np.count_nonzero((pieces > 0) & (pieces != pieces[0, 0])) / air.size)

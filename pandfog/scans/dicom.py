@@ -1,8 +1,6 @@
 """A DICOM export in."""
 
-import logging
 import re
-import warnings
 from collections import Counter
 from contextlib import suppress
 from datetime import date
@@ -19,20 +17,19 @@ from pandfog.errors import (
     UnsuitableScanError,
     one_line,
 )
+from pandfog.patient import count_patients
 from pandfog.scans.choice import choose
 from pandfog.scans.headers import Frame, Unusable, damage_named, looks_like_dicom, read_dataset, read_frames
 from pandfog.scans.members import MAX_FILES, Member, list_members
 from pandfog.scans.nifti import SUFFIXES
 from pandfog.scans.stacks import Stack, sort_into_stacks
-from pandfog.scans.tags import number, text
-from pandfog.source import IDENTITY_KEYWORDS, Identity, PlaneReference, Source
+from pandfog.scans.tags import number, text, values
+from pandfog.source import IDENTITY_KEYWORDS, SOFTWARE, Identity, LossyCompression, PlaneReference, Source
 from pandfog.volume import Volume
 
-# pydicom's complaints quote tag values, which may name the patient. What matters of them becomes an error here.
-warnings.filterwarnings("ignore", module=r"pydicom\.")
-logging.getLogger("pydicom").propagate = False
-
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
+NO_CONTRAST = re.compile(r"(NO|NONE|NON|WITHOUT)([ -]?CONTRAST)?|NATIVE?")
+NO_STATEMENT = ("", "-", "0", "NA", "N/A", "UNKNOWN")
 YEARS_PER_UNIT = {"D": 1 / 365, "W": 1 / 52, "M": 1 / 12, "Y": 1, "": 1}
 
 
@@ -50,9 +47,12 @@ def read_dicom(path: Path, series: str | None) -> Volume:
     if not frames:
         raise next((u.error for u in unusable if u.error), None) or _nothing_to_read(path, members, unusable)
     stack, choice = choose(sort_into_stacks(frames), series)
+    series_uids = {frame.instance.series_uid for frame in frames}
     faults = [u for u in unusable if u.error]
     for fault in faults:
-        if fault.error and fault.series_uid in ("", stack.frames[0].instance.series_uid):
+        # Where each file has its own series UID, a damaged one's can't say that it belongs elsewhere.
+        may_belong = len(stack.series_uids) > 1 and fault.series_uid not in series_uids
+        if fault.error and (may_belong or fault.series_uid in {"", *stack.series_uids}):
             raise fault.error
     stack.require_sound()
     notes = stack.warnings()
@@ -60,10 +60,10 @@ def read_dicom(path: Path, series: str | None) -> Volume:
         notes.append(
             f"{len(faults)} images of other series are damaged or lack their geometry, and were not considered."
         )
-    return Volume(stack.planes, stack.geometry, _source(path, stack, choice, notes))
+    return Volume(stack.planes, stack.geometry, _source(path, stack, choice, notes, series_uids))
 
 
-def study_of(path: Path, error: Exception) -> Identity | None:
+def study_of(path: Path, error: Exception | None = None) -> Identity | None:
     """Whose study a refused export is, so that the refusal can be filed in it; None unless its files agree."""
     if isinstance(error, NoSuchSeriesError | ScanTooLargeError):  # no verdict on the study; no time to look
         return None
@@ -73,9 +73,15 @@ def study_of(path: Path, error: Exception) -> Identity | None:
         for member in members[:: max(1, len(members) // 24)]:
             with suppress(PandfogError), damage_named(member), member.open() as file:
                 if looks_like_dicom(file, member):
-                    found.append(identity_of(read_dataset(file, member, pixels=False), path))
+                    header = read_dataset(file, member, pixels=False)
+                    found += [] if is_our_own(header) else [identity_of(header, path)]
     found = [identity for identity in found if identity.study_uid]
-    return found[0] if len({(identity.study_uid, identity.patient_id) for identity in found}) == 1 else None
+    return found[0] if len({identity.study_uid for identity in found}) == count_patients(found) == 1 else None
+
+
+def is_our_own(header: Dataset) -> bool:
+    """Whether this object is part of a result, as when a PACS forwards all that it is sent."""
+    return text(header, "Manufacturer") == SOFTWARE
 
 
 def identity_of(header: Dataset, path: Path) -> Identity:
@@ -84,15 +90,18 @@ def identity_of(header: Dataset, path: Path) -> Identity:
     )
 
 
-def _source(path: Path, stack: Stack, choice: str, notes: list[str]) -> Source:
+def _source(path: Path, stack: Stack, choice: str, notes: list[str], series_uids: set[str]) -> Source:
     first = stack.frames[0]
+    lossy = next((frame.instance for frame in stack.frames if frame.instance.lossy), None)
     with damage_named(member := first.instance.member), member.open() as file:
         header = read_dataset(file, member, pixels=False)
         identity, age_years = identity_of(header, path), _age_years(header)
-    if text(header, "LossyImageCompression") == "01":
+        contrast = _contrast(header)
+    if lossy:
         notes.append("The images were compressed with loss, which can hide faint opacity.")
     references = tuple(
         PlaneReference(
+            series_uid=frame.instance.series_uid,
             sop_class_uid=frame.instance.sop_class_uid,
             sop_instance_uid=frame.instance.sop_instance_uid or generate_uid(None),
             frame_number=frame.index + 1 if frame.instance.frames > 1 else None,
@@ -106,12 +115,33 @@ def _source(path: Path, stack: Stack, choice: str, notes: list[str]) -> Source:
         age_years=age_years,
         kernel=first.kind[1],
         slice_thickness_mm=first.thickness_mm,
-        tube_kv=number(header, "KVP") or None,
-        contrast=text(header, "ContrastBolusAgent").upper() not in ("", "NO", "NONE"),
+        tube_kv=first.instance.tube_kv or None,
+        contrast=contrast,
+        lossy=_lossy_compression(lossy.member) if lossy else None,
+        series_uids=tuple(sorted(series_uids - {""})),
         choice=choice,
         warnings=tuple(notes),
         references=references,
     )
+
+
+def _contrast(header: Dataset) -> bool | None:
+    """None where the header says neither: scanners and anonymisers leave these tags out either way."""
+    agent = text(header, "ContrastBolusAgent").upper()
+    if NO_CONTRAST.fullmatch(agent):
+        return False
+    given = values(header, "ContrastBolusAgentSequence") or number(header, "ContrastBolusVolume") > 0
+    return True if given or agent not in NO_STATEMENT else None
+
+
+def _lossy_compression(member: Member) -> LossyCompression:
+    with damage_named(member), member.open() as file:
+        header = read_dataset(file, member, pixels=False)
+    with suppress(ValueError):  # a garbled ratio is no reason to refuse a scan
+        return LossyCompression(
+            ratios=values(header, "LossyImageCompressionRatio"), methods=values(header, "LossyImageCompressionMethod")
+        )
+    return LossyCompression()
 
 
 def _age_years(header: Dataset) -> float | None:

@@ -16,12 +16,17 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from pandfog.errors import DamagedScanError, PandfogError, ScanTooLargeError, UnreadableError, UnsuitableScanError
+from pandfog.patient import Patient
 from pandfog.scans.members import Member
 from pandfog.scans.tags import number, single, text, values
+from pandfog.source import IDENTITY_KEYWORDS
 from pandfog.volume import MAX_SIDE
 
 CT_CLASSES = {uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage}
 PROJECTIONS = {"LOCALIZER", "SCOUT", "MIP", "MINIP", "MIN IP", "MAXIMUM", "MINIMUM", "PROJECTION IMAGE", "SCREEN SAVE"}
+ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+LOSSY_SYNTAXES = (*ALWAYS_LOSSY, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
+"""The last three can also be used without loss."""
 MAX_INFLATED_BYTES = 256 * 2**20
 PIXEL_OPTIONS = {
     "rows": "Rows",
@@ -34,6 +39,7 @@ PIXEL_OPTIONS = {
 }
 
 _uid = lru_cache(maxsize=32)(uid.UID)
+_patient = lru_cache(maxsize=32)(Patient)
 
 
 @dataclass(frozen=True)
@@ -65,13 +71,15 @@ class Instance:
     member: Member
     sop_class_uid: str
     sop_instance_uid: str
-    patient: tuple[str, str, str]
+    patient: Patient
     study_uid: str
     series_uid: str
     series_number: str
     frames: int
     size: tuple[int, int]
     coding: Coding
+    lossy: bool
+    tube_kv: float
     pixels_at: int | None
     """Where in the file the pixels' element starts; None in a deflated one."""
 
@@ -202,6 +210,16 @@ def not_a_ct_slice(header: Dataset) -> str:
     return "colour image" if number(header, "SamplesPerPixel") > 1 else ""
 
 
+def patient_of(header: Dataset) -> Patient:
+    return _patient(**{field: text(header, IDENTITY_KEYWORDS[field]) for field in Patient.model_fields})
+
+
+def _is_lossy(header: Dataset) -> bool:
+    """Converters often leave the flag out, and then the transfer syntax decides."""
+    flag, syntax = text(header, "LossyImageCompression"), text(header.file_meta, "TransferSyntaxUID")
+    return flag == "01" or syntax in (ALWAYS_LOSSY if flag else LOSSY_SYNTAXES)
+
+
 def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Frame]:
     if (count := int(single(header, "NumberOfFrames") or 1)) > MAX_SIDE:
         raise ScanTooLargeError(f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest.")
@@ -209,13 +227,15 @@ def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Fram
         member=member,
         sop_class_uid=text(header, "SOPClassUID") or uid.CTImageStorage,
         sop_instance_uid=text(header, "SOPInstanceUID"),
-        patient=(text(header, "PatientID"), text(header, "PatientName"), text(header, "PatientBirthDate")),
+        patient=patient_of(header),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         series_number=text(header, "SeriesNumber"),
         frames=count,
         size=(int(single(header, "Rows")), int(single(header, "Columns"))),
         coding=Coding.of(header),
+        lossy=_is_lossy(header),
+        tube_kv=number(header, "KVP"),
         pixels_at=pixels_at,
     )
     shared, own = (

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ MAX_ZIP_RATIO = 200
 MAX_DEPTH = 32
 SPOOL_BYTES = 128 * 2**20
 """What unpacks to more than this goes to a nameless temporary file."""
+SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 FIX = "Export only the chest study."
 
 
@@ -66,10 +67,16 @@ def walk(folder: Path) -> Iterator[Path]:
                     yield Path(entry)
 
 
-def fingerprint(path: Path) -> str:
+def fingerprint(path: Path, ignored: Callable[[Path], bool] = lambda file: False) -> str:
     """Changes when a file of the scan does, and reveals nothing: a hash of sizes, times and one file's first bytes."""
     root = export_root(path)
-    files = sorted(islice(walk(root), MAX_FILES)) if root.is_dir() else [root] if root.is_file() else []
+    files = (
+        sorted(islice(filterfalse(ignored, walk(root)), MAX_FILES))
+        if root.is_dir()
+        else [root]
+        if root.is_file()
+        else []
+    )
     digest = hashlib.sha256(repr([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]).encode())
     for file in files[len(files) // 2 :][:1]:
         with file.open("rb") as opened:
@@ -78,7 +85,7 @@ def fingerprint(path: Path) -> str:
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"))
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
 def _folder_members(folder: Path) -> list[Member]:

@@ -67,9 +67,13 @@ def _geometry(image: nib.Nifti1Image, path: Path) -> Geometry:
             f"{path} does not say how the patient lies (no sform or qform), so left and right are unknown",
             "Convert the DICOM series again, with dcm2niix for example, or give the series itself.",
         )
-    affine = np.array(image.affine)
-    affine[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
-    return Geometry.checked((planes, rows, columns), affine)
+    return Geometry.checked((planes, rows, columns), affine_mm(image))
+
+
+def affine_mm(image: nib.Nifti1Image) -> NDArray[np.float64]:
+    affine = np.array(image.affine, np.float64)
+    affine[:3] *= MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
+    return affine
 
 
 class _Planes:

@@ -1,14 +1,16 @@
 """Sorting frames into stacks: parallel slices of one reconstruction, in order of position."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pandfog.errors import DamagedScanError, UnsuitableScanError
+from pandfog.errors import DamagedScanError, ScanError, UnsuitableScanError
+from pandfog.patient import count_patients
 from pandfog.scans.headers import Frame
 from pandfog.scans.pixels import DicomPlanes
 from pandfog.volume import Geometry
@@ -17,6 +19,8 @@ SAME_PLACE_MM = 0.02
 HOLE_MM = 10.0
 UNEVEN_SHARE = 0.1
 OFF_LINE_MM = 3.0
+SEAM_STEPS = (0.4, 1.4)
+"""Where two acquisitions are joined, the step between them is this many usual steps."""
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
@@ -24,6 +28,13 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 class Stack:
     frames: Sequence[Frame]
     duplicates: int = 0
+    acquisitions: int = 1
+    """How many overlapping acquisitions it was joined from."""
+
+    @cached_property
+    def series_uids(self) -> set[str]:
+        """Several only where each file was given its own."""
+        return {frame.instance.series_uid for frame in self.frames}
 
     @cached_property
     def planes(self) -> DicomPlanes:
@@ -61,7 +72,7 @@ class Stack:
         return Geometry.checked((count, *first.instance.size), LPS_TO_RAS @ affine, thickness_mm)
 
     def require_sound(self) -> None:
-        if len({frame.instance.patient for frame in self.frames}) > 1:
+        if count_patients(frame.instance.patient for frame in self.frames) > 1:
             raise UnsuitableScanError("One series holds images of two patients", "Export each patient's scan again.")
         if len({frame.intercept is None for frame in self.frames}) > 1:
             raise DamagedScanError("Some slices of the series lack RescaleIntercept", "Export the whole series again.")
@@ -88,21 +99,85 @@ class Stack:
                 f"Slices lie unevenly, {self.steps_mm.min():.3g} to {self.steps_mm.max():.3g} mm apart; some may be "
                 "missing. The figures use the true positions, and the NIfTI masks the mean step."
             )
+        if self.acquisitions > 1:
+            warnings.append(
+                f"{self.acquisitions} overlapping acquisitions were joined. If the patient breathed between them, "
+                "some lung is counted twice or not at all."
+            )
+        if len(self.series_uids) > 1:
+            warnings.append("Each file has its own series UID. They agree in all else, and were read as one series.")
         if self.duplicates:
             warnings.append(f"Repeated images that were left out: {self.duplicates}.")
         return warnings
 
 
-def sort_into_stacks(frames: Iterable[Frame]) -> list[Stack]:
+def sort_into_stacks(frames: Sequence[Frame]) -> list[Stack]:
+    """Every stack that could be measured. Acquisitions that overlap count both alone and joined."""
+    series_of = _series_key(frames)
     by_layout: dict[Hashable, list[list[Frame]]] = defaultdict(list)
     for frame in frames:
-        instance = frame.instance
-        groups = by_layout[instance.study_uid, instance.series_uid or instance.series_number, instance.size]
+        groups = by_layout[frame.instance.study_uid, series_of(frame), frame.instance.size]
         if group := next((g for g in groups[-8:] if _parallel(g[0], frame)), None):
             group.append(frame)
         else:
             groups.append([frame])
-    return [stack for groups in by_layout.values() for group in groups for stack in _separate(group)]
+    stacks = []
+    for group in chain.from_iterable(by_layout.values()):
+        passes = _separate(group)
+        stacks += passes
+        if len(passes) > 1:
+            stacks += [joined for joined in _joined(group) if all(joined.frames != p.frames for p in passes)]
+    return stacks
+
+
+def _series_key(frames: Sequence[Frame]) -> Callable[[Frame], Hashable]:
+    """What the frames of one series share.
+
+    Some anonymisers give each file its own series UID, and some its own series number too. Such files are one series
+    if they agree in patient and in acquisition settings.
+    """
+    images = {(f.instance.series_uid, f.instance.series_number, f.position_mm) for f in frames}
+    per_uid = Counter(series_uid for series_uid, _, _ in images)
+    per_number = Counter(number for _, number, _ in images)
+
+    def key(frame: Frame) -> Hashable:
+        instance = frame.instance
+        if per_uid[instance.series_uid] > 1:
+            return instance.series_uid or instance.series_number
+        number = instance.series_number if per_number[instance.series_number] > 1 else None
+        return number, instance.patient, instance.tube_kv, frame.kind, frame.thickness_mm
+
+    return key
+
+
+def _joined(frames: list[Frame]) -> list[Stack]:
+    """For each reconstruction whose acquisitions each cover only a part, one stack of all the ground they cover."""
+    acquisitions = defaultdict(list)
+    reconstructions: dict[Hashable, list[Stack]] = defaultdict(list)
+    for frame in frames:
+        acquisitions[frame.kind, frame.thickness_mm, frame.acquisition].append(frame)
+    for ((_, kernel), thickness_mm, _), acquired in acquisitions.items():
+        reconstructions[kernel, thickness_mm] += [part for part in _by_repeat(acquired) if len(part.frames) > 1]
+    return [stack for parts in reconstructions.values() if len(parts) > 1 and (stack := _join(parts))]
+
+
+def _join(parts: list[Stack]) -> Stack | None:
+    """From the lowest part up, each time with the part that reaches furthest. None if they form no longer volume."""
+    like, step_mm = parts[0].frames[0], parts[0].usual_step_mm
+    nearest_mm, furthest_mm = (steps * step_mm for steps in SEAM_STEPS)
+    spans = [(_heights(part.frames, like), part) for part in parts]
+    frames: list[Frame] = []
+    count, top = 0, min(heights[0] for heights, _ in spans) - step_mm
+    while onward := [span for span in spans if span[0][0] <= top + furthest_mm and span[0][-1] > top + nearest_mm]:
+        heights, part = max(onward, key=lambda span: span[0][-1])
+        frames += compress(part.frames, heights > top + nearest_mm)
+        count, top = count + 1, heights[-1]
+    joined = Stack(frames, acquisitions=count)
+    try:
+        joined.require_sound()
+    except ScanError:
+        return None
+    return joined if count > 1 else None
 
 
 def _parallel(a: Frame, b: Frame) -> bool:
@@ -115,7 +190,7 @@ def _separate(frames: list[Frame]) -> list[Stack]:
     passes = [sorted(unique.values(), key=lambda frame: frame.order)]
     keys: tuple[Callable[[Frame], Hashable], ...] = (lambda f: (f.kind, f.thickness_mm), lambda f: f.acquisition)
     for key in keys:
-        passes = [chain for group in passes for chain in _chains(group, key)]
+        passes = list(chain.from_iterable(_chains(group, key) for group in passes))
     stacks = [stack for group in passes for stack in _by_repeat(group)]
     return [Stack(stack.frames, stack.duplicates + len(frames) - len(unique)) for stack in stacks]
 

@@ -21,6 +21,9 @@ def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
     raw = dataset._dict.get(tag)  # `get_item` alone takes longer than all the rest
     if raw is None:
         return ()
+    if usual_vr == "DS" and isinstance(raw, RawDataElement) and raw.value and b"," in raw.value:
+        # Software in many locales writes a decimal comma. Values are separated by backslashes, so it is nothing else.
+        return _converted(tag, usual_vr, raw.value.replace(b",", b"."), raw.is_little_endian)
     if isinstance(raw, RawDataElement) and raw.VR in (usual_vr, None) and usual_vr in PLAIN_VRS:
         short = raw.value if raw.value and len(raw.value) <= LONGEST_KEPT_BYTES else None
         if short and (kept := _converted(tag, usual_vr, short, raw.is_little_endian)):

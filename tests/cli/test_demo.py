@@ -6,8 +6,9 @@ import sys
 import psutil
 import pytest
 
+from pandfog.children import free_port
 from pandfog.results.report import read_report
-from support import cli, eventually, has_masks_of
+from support import cli, eventually, has_masks_of, names_in
 
 
 def test_a_burst_spills_to_the_cloud(tmp_path):
@@ -33,7 +34,7 @@ def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(phantom_n
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
     assert read_report(tmp_path / "out" / "phantom").placement.model_dump() == {"edge": 0, "cloud": 40}
     assert has_masks_of(tmp_path / "out" / "phantom", phantom_result)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"phantom", "summary.csv"}
+    assert names_in(tmp_path / "out") == {"phantom", "summary.csv"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -46,3 +47,22 @@ def test_no_process_is_left_behind(tmp_path, number):
     assert demo.returncode != 0
     eventually(lambda: not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE], 30)
     assert number == signal.SIGKILL or not list(tmp_path.iterdir())
+
+
+def test_up_restarts_a_worker_that_dies(tmp_path):
+    command = [sys.executable, "-m", "pandfog_cli", "up", "--port", str(free_port()), "--workers", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
+
+        def workers():
+            return [c for c in psutil.Process(up.pid).children() if c.cmdline()[-1].endswith("worker-1.toml")]
+
+        try:
+            assert any("Ctrl-C stops it" in line for line in up.stdout)
+            (first,) = workers()
+            first.kill()
+            assert up.stdout.readline() == "worker-1 stopped, and was started again.\n"
+            (second,) = workers()
+            assert second.pid != first.pid
+        finally:
+            up.terminate()
+    assert up.returncode == 0

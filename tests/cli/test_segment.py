@@ -7,7 +7,7 @@ import pytest
 
 from exports import write_nifti, write_series
 from pandfog.results import folder as files
-from support import all_bytes, cli, has_masks_of, run
+from support import all_bytes, cli, has_masks_of, names_in, run
 
 
 def summary(folder):
@@ -19,7 +19,7 @@ def test_one_scan_writes_into_the_folder_and_changes_no_source(phantom_series, p
     before = all_bytes(phantom_series)
     done = cli("segment", phantom_series, "-o", tmp_path)
     assert ("Grade 1" in done.stdout, done.stderr) == (True, "")
-    assert {path.name for path in tmp_path.iterdir()} == set(files.FILES) - {files.ERROR}
+    assert names_in(tmp_path) == set(files.FILES) - {files.ERROR}
     assert has_masks_of(tmp_path, phantom_result)
     assert all_bytes(phantom_series) == before
 
@@ -61,7 +61,7 @@ def test_a_batch_survives_a_bad_scan_and_skips_what_is_done(phantom, tmp_path):
         ("scan-2", "measured"),
     ]
     assert (rows[0]["patient_id"], rows[0]["ct_grade"], rows[1]["total_involved_percent"]) == ("'=1+1", "1", "")
-    assert {path.name for path in (out / "knee").iterdir()} == {"error.json", "summary.dcm"}
+    assert names_in(out / "knee") == {"error.json", "summary.dcm"}
 
     written = (out / "scan" / "report.json").stat().st_mtime_ns
     write_nifti(second, phantom[0][::-1], phantom[1])
@@ -82,7 +82,15 @@ def test_a_name_that_is_not_utf8_and_garbled_uids_are_no_obstacle(phantom, tmp_p
 
 def test_deidentify_leaves_identity_out_of_every_file(phantom, tmp_path):
     tags = dict.fromkeys(
-        ("PatientName", "PatientID", "AccessionNumber", "StudyDescription", "SeriesDescription"), "SECRET"
+        (
+            "PatientName",
+            "PatientID",
+            "AccessionNumber",
+            "StudyDescription",
+            "SeriesDescription",
+            "ReferringPhysicianName",
+        ),
+        "SECRET",
     )
     good = write_series(tmp_path / "SECRET", *phantom, **tags, StudyInstanceUID="2.25.777000777")
     bad = write_series(tmp_path / "SECRET-2", *phantom, **tags, Modality="MR")
@@ -120,3 +128,8 @@ def test_help_loads_no_imaging_code():
 
 def test_help_is_plain_text():
     assert "  [required]" in cli("segment", "--help").stdout
+
+
+def test_the_command_never_shows_pydicoms_complaints_which_quote_tags(phantom, tmp_path):
+    scan = write_series(tmp_path / "scan", *phantom, PatientID="SECRET" * 20, StudyInstanceUID="SECRET")
+    assert cli("segment", scan, "-o", tmp_path / "out").stderr == ""

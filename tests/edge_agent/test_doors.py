@@ -1,69 +1,20 @@
 """The watched folder and the DICOM node, with DCMTK as the scanner and Orthanc as the PACS."""
 
-import json
 import shutil
-import subprocess
-from contextlib import contextmanager, suppress
 from time import sleep
 
 import numpy as np
 import pydicom
-import urllib3
+from pydicom.uid import generate_uid
 
-from exports import datasets, save
+import pandfog
+from exports import datasets, save, write_series
 from pandfog.children import free_port
 from pandfog.results.report import read_report
 from pandfog_edge.agent import running
 from pandfog_edge.doctor import examine
-from support import dicom_errors, eventually, four_masks, has_masks_of, program, run, segments_by_itk
-
-
-def ended(data, count, *, delivered=True):
-    def found():
-        jobs = data.journal.recent(99)
-        return len(jobs) >= count and all(job.delivered if delivered else job.copied for job in jobs) and jobs
-
-    return eventually(found)
-
-
-def node(port, host="127.0.0.1"):
-    return {"listen": "127.0.0.1", "port": port, "senders": [{"ae_title": "CT1", "host": host}]}
-
-
-def dcmtk(tool, port, *files, title="CT1", check=True):
-    """By its folder, because pynetdicom installs scripts of the same names."""
-    path = program("dcmdump").removesuffix("dcmdump") + tool
-    options = ["-xs"] if files else []
-    return run(
-        path,
-        *options,
-        "-aet",
-        title,
-        "-aec",
-        "PANDFOG",
-        "127.0.0.1",
-        port,
-        *files,
-        check=check,
-        env={"TCP_NODELAY": "1"},
-    )
-
-
-@contextmanager
-def orthanc(folder, dicom_port):
-    settings = {"HttpPort": free_port(), "DicomPort": dicom_port, "DicomAet": "PACS", "RemoteAccessAllowed": False}
-    (folder / "orthanc.json").write_text(json.dumps(settings | {"StorageDirectory": str(folder / "orthanc")}))
-
-    def get(path):
-        with suppress(urllib3.exceptions.HTTPError):
-            return urllib3.request("GET", f"http://127.0.0.1:{settings['HttpPort']}{path}", retries=False)
-
-    with subprocess.Popen([program("Orthanc"), folder / "orthanc.json"], stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(lambda: get("/system"))
-            yield get
-        finally:
-            process.kill()
+from peers import dcmtk, ended, node, orthanc
+from support import cli, dicom_errors, eventually, four_masks, has_masks_of, segments_by_itk
 
 
 def test_from_the_scanner_to_a_pacs_that_was_down(box, chest, chest_result, tmp_path):
@@ -138,3 +89,44 @@ def test_the_watched_folder_waits_for_copies_and_takes_each_scan_once(
     with running(settings):
         shutil.copy(phantom_nifti, inbox / "new.nii.gz")
         assert [job.name for job in ended(data, 5)[4:]] == ["new.nii.gz"]
+
+
+def test_the_watched_folder_goes_by_whole_names(box, phantom, tmp_path):
+    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
+    names = ["DICOMDIR", "lost+found again", "patient-DICOMDIR"]
+    for name in names:
+        write_series(inbox / name, *phantom, StudyInstanceUID=generate_uid())
+    (inbox / "Thumbs.db").write_text("an index")
+    with running(settings):
+        assert sorted((job.name, job.state) for job in ended(data, 3)) == [(name, "done") for name in names]
+
+
+def test_results_that_land_in_the_watched_folder_are_no_scans(box, phantom, phantom_nifti, tmp_path):
+    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
+    scan = write_series(inbox / "scan", *phantom)
+    with running(settings):
+        (job,) = ended(data, 1)
+        result, aside = data.delivered_copy(job), tmp_path / "aside"
+        shutil.copytree(result, aside / "copied", ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(result, aside / "inside")
+        shutil.copy(result / "summary.dcm", aside / "forwarded-by-the-pacs")
+        cli("segment", scan, phantom_nifti, "-o", aside / "batch")
+        (aside / "inside").rename(scan / "result")
+        for path in list(aside.iterdir()):
+            path.rename(inbox / path.name)
+        (inbox / "linked").symlink_to(data.results)
+        pandfog.segment(phantom_nifti).save(inbox)
+        sleep(1)
+        shutil.copy(phantom_nifti, inbox / "last.nii.gz")
+        eventually(lambda: data.journal.recent(1)[-1].name == "last.nii.gz")
+        assert [job.name for job in data.journal.recent(99)] == ["scan", "last.nii.gz"]
+
+
+def test_images_that_share_one_instance_uid_are_all_kept(box, phantom, phantom_result, tmp_path):
+    images = list(datasets(*phantom))
+    for image in images:
+        image.SOPInstanceUID = "2.25.5"
+    settings, data = box(dicom=node(port := free_port()))
+    with running(settings):
+        dcmtk("storescu", port, *save(tmp_path / "scan", images).iterdir())
+        assert has_masks_of(data.delivered_copy(ended(data, 1)[-1]), phantom_result)

@@ -4,7 +4,8 @@ import shutil
 import sqlite3
 import sys
 from contextlib import suppress
-from time import sleep, time
+from functools import partial
+from time import monotonic, sleep
 
 import pytest
 
@@ -18,11 +19,13 @@ from pandfog_edge import lan_client
 from pandfog_edge.delivery import Courier
 from pandfog_edge.gateway import Gateway
 from pandfog_edge.intake import take_in
+from pandfog_edge.job import Job
 from pandfog_edge.job_files import JobFiles
-from pandfog_edge.journal import Job, Journal
+from pandfog_edge.journal import Journal
 from pandfog_edge.lan_server import LanServer
+from pandfog_edge.retention import DAY_S, remove_old
 from pandfog_edge.studies import Studies
-from support import has_masks_of
+from support import has_masks_of, names_in
 
 
 def run_dry(gateway):
@@ -66,12 +69,12 @@ def test_a_slab_that_fails_everywhere_fails_its_job_and_the_scan_is_kept(box, ph
     job = take_in(data, phantom_series)
     run_dry(gateway)
     Courier(data).deliver()
-    Courier(data).remove_old()
+    remove_old(data)
     ended = data.journal.get(job.id)
     assert (ended.state, ended.delivered) == ("failed", True)
     assert "ZeroDivisionError" in ended.error
     assert (data.job(job.id) / job.input).exists()
-    assert {path.name for path in data.delivered_copy(job).iterdir()} == {"error.json", "summary.dcm"}
+    assert names_in(data.delivered_copy(job)) == {"error.json", "summary.dcm"}
 
 
 def test_a_job_that_is_stuck_holds_up_no_other(gateway, phantom_nifti):
@@ -130,12 +133,13 @@ def test_only_delivered_jobs_grow_old(box, phantom_nifti, tmp_path):
     job = take_in(data, phantom_nifti)
     run_dry(gateway)
     (tmp_path / "out").write_text("in the way")
-    for ended_at, blocked, kept in ((time() - 1e6, True, True), (time(), False, True), (time() - 1e6, False, False)):
-        data.journal.update(job.id, ended_at=ended_at)
+    ended = data.journal.clock()
+    for days, blocked, kept in ((10, True, True), (0, False, True), (10, False, False)):
+        data.journal.clock = partial(float, ended + days * DAY_S)
         if not blocked and (tmp_path / "out").is_file():
             (tmp_path / "out").unlink()
         Courier(data).deliver()
-        Courier(data).remove_old()
+        remove_old(data)
         assert data.job(job.id).exists() == bool(data.journal.get(job.id)) == kept
     assert (data.delivered_copy(job) / "report.json").exists()
 
@@ -201,7 +205,7 @@ class TestLan:
         failure = SlabResult(job=assign.job, slab=0, model=assign.model, by="v", error="MemoryError")
         lan_client.put_result(assign, 0, failure.to_bytes())
         lan_client.put_result(assign, 0, good.to_bytes())
-        (offered,) = gateway.board.offered(time())
+        (offered,) = gateway.board.offered(monotonic())
         assert (offered.waiting, offered.failed_on) == ((1, 2), ("v",))
         with pytest.raises(lan_client.RefusedError, match="410"):
             lan_client.get_slab(assign, 0)

@@ -12,7 +12,8 @@ from pandfog.fog.messages import Address, Assign, Heartbeat, Invoke, Offer, Plan
 from pandfog.fog.names import CLOUD
 from pandfog.fog.policy import CloudSpeed, SitePolicy
 from pandfog_edge.board import Board, Progress
-from pandfog_edge.journal import Job, Journal
+from pandfog_edge.job import Job
+from pandfog_edge.journal import Journal
 from pandfog_functions.broker.adjudication import Site, adjudicate
 from pandfog_functions.broker.schedule import Schedule
 
@@ -32,7 +33,7 @@ class Fog(RuleBasedStateMachine):
 
     @rule(slabs=st.integers(1, 9), urgent=st.booleans())
     def accept_scan(self, slabs, urgent):
-        self.journal.add(job := Job(name="", state="computing", model="0" * 64, urgent=urgent, received_at=self.now))
+        job = self.journal.start_computing(self.journal.add(Job(name="", urgent=urgent)).id, "0" * 64)
         self.slabs[job.id], self.results[job.id] = slabs, {}
         self.board.add(Progress(job, slabs, 1, 1000, self.now))
 
@@ -107,7 +108,7 @@ class Fog(RuleBasedStateMachine):
     def finish(self):
         for progress in self.board.jobs():
             if not progress.waiting:
-                self.journal.update(progress.job.id, state="done")
+                self.journal.end(progress.job.id, "done")
                 self.board.remove(progress.job.id)
 
     @invariant()

@@ -131,3 +131,11 @@ def test_a_message_about_anything_else_gets_nothing_done(bucket, key, old, new):
     record = bucket.drop(key, b"")
     assert not failures(record | {"body": record["body"].replace(old, new)})
     assert (bucket.inputs(), bucket.keys("results/")) == (1, [])
+
+
+def test_a_file_that_is_gone_before_its_turn_gets_an_error(bucket):
+    record = bucket.drop("inbox/north/a.zip", b"a scan")
+    (version,) = bucket.client.list_object_versions(Bucket=bucket.name, Prefix="inbox/")["Versions"]
+    bucket.client.delete_object(Bucket=bucket.name, Key=version["Key"], VersionId=version["VersionId"])
+    assert not failures(record)
+    assert "removed from the inbox before it was measured" in bucket.error()

@@ -1,7 +1,7 @@
 """People and programs, and their tokens. Secrets and tokens are stored only as hashes."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from secrets import token_urlsafe
 from threading import Lock
@@ -36,8 +36,8 @@ class Caller:
 
 
 class Accounts:
-    def __init__(self, database: Database) -> None:
-        self._run = database.run
+    def __init__(self, database: Database, clock: Callable[[], float] = time) -> None:
+        self._run, self._clock = database.run, clock
         # OWASP's setting, and one hash at a time, so that a flood of logins can't exhaust a Pi.
         self._hasher, self._hashing = PasswordHasher(time_cost=2, memory_cost=19_456, parallelism=1), Lock()
         self._nobody = self._hasher.hash(token_urlsafe())
@@ -51,16 +51,40 @@ class Accounts:
 
     def issue(self, account: Account) -> str:
         """Make or replace an account, and return its secret. A person's must be replaced at its first use."""
-        secret, one_time = token_urlsafe(12 if account.kind == "person" else 32), account.kind == "person"
-        values = account.name, account.kind, " ".join(account.scopes), self._hasher.hash(secret), one_time
+        secret = _new_secret(account)
+        values = (
+            account.name,
+            account.kind,
+            " ".join(account.scopes),
+            self._hasher.hash(secret),
+            account.kind == "person",
+        )
         self._run("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", *values)
         self._sign_out(account.name)
         return secret
 
-    def first_password(self) -> str | None:
-        """A new one at each start, until a person has a password of their own."""
-        if self._run("SELECT 1 FROM accounts WHERE kind = 'person' AND (NOT one_time OR name != ?)", FIRST_ACCOUNT):
-            return None
+    def renew(self, account: Account) -> str | None:
+        """A new secret for an account, whose scopes stay. None if there is no longer such an account."""
+        secret = _new_secret(account)
+        renewed = self._run(
+            "UPDATE accounts SET secret = ?, one_time = kind = 'person' WHERE name = ? AND kind = ? RETURNING name",
+            *(self._hasher.hash(secret), account.name, account.kind),
+        )
+        self._sign_out(account.name)
+        return secret if renewed else None
+
+    def first_password(self, *, provider_has_admins: bool = False) -> str | None:
+        """A new one for `admin` at each start, until some person can administer the gateway.
+
+        An account of that name that is in use is left as it is.
+        """
+        rows = self._run("SELECT name, kind, scopes, one_time FROM accounts")
+        in_use = [
+            (name, kind, scopes) for name, kind, scopes, one_time in rows if name != FIRST_ACCOUNT or not one_time
+        ]
+        for name, kind, scopes in in_use:
+            if name == FIRST_ACCOUNT or (kind == "person" and (provider_has_admins or "admin" in scopes.split())):
+                return None
         return self.issue(Account(name=FIRST_ACCOUNT, scopes=SCOPES))
 
     def remove(self, name: str) -> bool:
@@ -79,6 +103,8 @@ class Accounts:
                 self._hasher.verify(hashed, secret)
         except VerificationError:
             return None
+        if not self._run("SELECT 1 FROM accounts WHERE secret = ?", hashed):  # it ended while its hash waited its turn
+            return None
         return () if one_time else tuple(scopes.split())
 
     def set_password(self, name: str, password: str) -> None:
@@ -86,11 +112,15 @@ class Accounts:
         self._sign_out(name)
 
     def grant(self, token: str, name: str, scopes: Iterable[str], lifetime_s: float) -> None:
-        self._run("DELETE FROM tokens WHERE expires_at < ?", time())
-        self._run("INSERT INTO tokens VALUES (?, ?, ?, ?)", _digest(token), name, " ".join(scopes), time() + lifetime_s)
+        self._run("DELETE FROM tokens WHERE expires_at < ?", self._clock())
+        self._run(
+            "INSERT INTO tokens VALUES (?, ?, ?, ?)", _digest(token), name, " ".join(scopes), self._clock() + lifetime_s
+        )
 
     def caller(self, token: str) -> Caller | None:
-        found = self._run("SELECT name, scopes FROM tokens WHERE digest = ? AND expires_at > ?", _digest(token), time())
+        found = self._run(
+            "SELECT name, scopes FROM tokens WHERE digest = ? AND expires_at > ?", _digest(token), self._clock()
+        )
         return Caller(found[0][0], tuple(found[0][1].split()), _digest(token)) if found else None
 
     def withdraw(self, token: str) -> None:
@@ -98,6 +128,10 @@ class Accounts:
 
     def _sign_out(self, name: str) -> bool:
         return bool(self._run("DELETE FROM tokens WHERE name = ? COLLATE NOCASE RETURNING name", name))
+
+
+def _new_secret(account: Account) -> str:
+    return token_urlsafe(12 if account.kind == "person" else 32)
 
 
 def _digest(token: str) -> str:

@@ -35,6 +35,17 @@ def issue_account(account: Account, here: Here, visit: Administrator) -> Issued:
     return Issued(account=account, secret=secret)
 
 
+@router.post("/accounts/{name}/secret")
+def renew_secret(name: Annotated[str, Path(max_length=64)], here: Here, visit: Administrator) -> Issued:
+    """Give an account a new secret: its old one and its tokens end. This never makes an account."""
+    _require_another(name, visit)
+    account = here.accounts.get(name)
+    if not account or not (secret := here.accounts.renew(account)):
+        raise HTTPException(404, "There is no such account. It may just have been removed.")
+    visit.did("issued account", account.name)
+    return Issued(account=account, secret=secret)
+
+
 @router.delete("/accounts/{name}", status_code=204)
 def remove_account(name: Annotated[str, Path(max_length=300)], here: Here, visit: Administrator) -> None:
     """Given the audit log's name for someone from the hospital's provider, it ends their sessions."""

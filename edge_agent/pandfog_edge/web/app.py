@@ -22,6 +22,7 @@ from pandfog_edge.telemetry import log
 from pandfog_edge.web import administration, events, images, jobs, login, problems, stow, thing, tokens
 from pandfog_edge.web.accounts import FIRST_PASSWORD
 from pandfog_edge.web.context import Context
+from pandfog_edge.web.uploads import FOLDER_PREFIX
 
 PAGE = Path(__file__).with_name("page")
 STREAMED = ("/jobs", "/slices", "/dicomweb/studies")
@@ -42,12 +43,14 @@ def serving(gateway: Gateway, studies: Studies, pulse: Callable[[], Pulse]) -> I
     """Gives the port."""
     here = Context(gateway, studies, pulse)
     settings = here.settings
-    shutil.rmtree(here.uploads, ignore_errors=True)  # what a crash left was never acknowledged
-    here.uploads.mkdir(mode=0o700)
+    here.uploads.mkdir(mode=0o700, exist_ok=True)
+    for left_by_a_crash in here.uploads.glob(f"{FOLDER_PREFIX}*"):  # it was never acknowledged
+        shutil.rmtree(left_by_a_crash, ignore_errors=True)
     address, keys = (str(settings.listen), settings.port), "gateway.web.port or gateway.web.listen"
     server = HttpServer(_Hardened(create_app(here)), address, keys, settings.certificate, settings.key)
     with ExitStack() as stack:
-        if password := here.accounts.first_password():
+        groups = settings.openid.groups if settings.openid else {}
+        if password := here.accounts.first_password(provider_has_admins=any("admin" in s for s in groups.values())):
             print(f"{FIRST_PASSWORD} {password}", flush=True)
         server.start()
         stack.callback(server.stop)

@@ -6,6 +6,7 @@ from time import time
 from limits import parse, storage, strategies
 from pydantic import BaseModel
 
+from pandfog_edge.clock import clock_setting
 from pandfog_edge.database import Database
 
 LOOKS = parse("1 per 10 minutes")
@@ -29,7 +30,7 @@ class Audit:
 
     def note_look(self, who: str, address: str, action: str, subject: str = "") -> None:
         """Scrolling through a scan is one entry, not hundreds."""
-        if self._looks.hit(LOOKS, who, address, action, subject):
+        if self._looks.hit(LOOKS, clock_setting(), who, address, action, subject):
             self.note(who, address, action, subject)
 
     def entries(self, before: int, limit: int, subject: str | None) -> list[Entry]:

@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import count
-from time import time
 from typing import Annotated
 
 from anyio import CapacityLimiter
 from fastapi import Depends, Request
 
 from pandfog_edge.gateway import Gateway
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
 from pandfog_edge.status import JobStatus, Pulse, job_status
 from pandfog_edge.studies import Studies
 from pandfog_edge.web.access_file import open_access
@@ -28,14 +27,14 @@ class Context:
         self.gateway, self.studies, self.pulse = gateway, studies, pulse
         self.data, self.journal, self.settings = gateway.data, gateway.data.journal, gateway.data.settings.web
         database = open_access(self.data.root)
-        self.accounts, self.audit, self._attempts = Accounts(database), Audit(database), Attempts()
+        self.accounts, self.audit, self._attempts = Accounts(database, self.journal.clock), Audit(database), Attempts()
         self.viewer, self.uploads = Viewer(self.data), self.data.root / "uploads"
         self.reading, self.labelling = CapacityLimiter(1), CapacityLimiter(1)
         """Scans are opened one at a time, and so are single slices, so that memory does not grow with the uploads."""
         self.ends: deque[tuple[int, Ended]] = deque(maxlen=REMEMBERED_ENDS)
         self.heard: dict[str, int] = {}
         """The number of the last end that each long-polling account was given."""
-        numbers = count(round(1000 * time()))  # so that they go on rising after a restart
+        numbers = count(round(1000 * self.journal.clock()))  # so that they go on rising after a restart
         gateway.on_end.append(lambda job: self.ends.append((next(numbers), Ended.of(job))))
 
     def verify(self, address: str, name: str, kind: str, secret: str) -> tuple[str, ...] | None:

@@ -8,7 +8,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Header, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from pandfog_edge.journal import ENDED
+from pandfog_edge.job import ENDED, UNFINISHED
 from pandfog_edge.status import JobStatus
 from pandfog_edge.web.context import Context, Here
 from pandfog_edge.web.guard import Reader, TheJob, Visit
@@ -41,9 +41,7 @@ async def events(
     await to_thread.run_sync(visit.saw, "listed")
     heard, last = min(_latest(here), _latest(here) if last_event_id is None else last_event_id), None
     while await _still_allowed(here, visit):
-        jobs = await to_thread.run_sync(
-            lambda: here.journal.undelivered("receiving", "received", "computing", limit=PENDING_SHOWN)
-        )
+        jobs = await to_thread.run_sync(lambda: here.journal.undelivered(*UNFINISHED, limit=PENDING_SHOWN))
         if (pending := here.statuses(jobs)) != last:
             yield ServerSentEvent(event="pending", data=(last := pending))
         for number, ended in _after(here, heard):

@@ -7,7 +7,7 @@ from fastapi import Depends, HTTPException, Path, Request, Security
 from fastapi.openapi.models import OAuthFlowClientCredentials, OAuthFlows
 from fastapi.security import OAuth2, SecurityScopes
 
-from pandfog_edge.journal import Job
+from pandfog_edge.job import Job
 from pandfog_edge.web.accounts import Caller
 from pandfog_edge.web.audit import Audit
 from pandfog_edge.web.context import Here

@@ -12,7 +12,7 @@ from pandfog.pipeline import prepare
 from pandfog.results import folder as files
 from pandfog.scans import read_scan
 from pandfog_edge import intake
-from pandfog_edge.journal import ENDED, Job
+from pandfog_edge.job import ENDED, Job
 from pandfog_edge.status import JobStatus
 from pandfog_edge.telemetry import log
 from pandfog_edge.web.context import Context, Here
@@ -120,8 +120,7 @@ def status(here: Here, visit: Reader, job: TheJob) -> JobStatus:
 @router.get("/jobs/{job}/trend")
 def trend(here: Here, visit: Reader, job: TheJob) -> list[JobStatus]:
     """The results of this job's patient, by study date, less those that were replaced."""
-    same = here.journal.of_patient(job.finding.patient) if job.finding and job.finding.patient else []
-    jobs = [other for other in same if not other.superseded_by]
+    jobs = here.journal.trend(job) if job.finding else []
     for other in jobs:
         visit.saw("saw", other.id)
     return here.statuses(sorted(jobs, key=lambda j: (j.finding.study_date, j.finding.study_time) if j.finding else ()))
@@ -144,8 +143,6 @@ def result_file(here: Here, visit: Reader, job: TheJob, name: Literal[*files.FIL
 @router.post("/jobs/{job}/cancel", status_code=202)
 def cancel(here: Here, visit: Submitter, job: TheJob) -> None:
     """The job ends as `cancelled`, with a "Not analysed" picture for the PACS. Its scan is kept, for a redo."""
-    if job.state in ENDED:
-        raise HTTPException(409, "The job has already ended.")
     here.gateway.cancel(job.id)
     visit.did("cancelled", job.id)
 
@@ -155,13 +152,7 @@ def redo(
     response: Response, here: Here, visit: Submitter, job: TheJob, urgent: Urgent = False, series: Series = None
 ) -> JobStatus:
     """A new job for the same scan, with today's model. It supersedes this one."""
-    if job.state not in ENDED:
-        raise HTTPException(409, "The job has not ended yet.")
-    if job.superseded_by or any(
-        other.supersedes == job.id for other in here.journal.undelivered("received", "computing")
-    ):
-        raise HTTPException(409, "The job has been redone already. Redo the later one.")
-    again = intake.redo(here.data, job, urgent=urgent, series=series)
+    again = intake.redo(here.data, job.id, urgent=urgent, series=series)
     visit.did("redid", job.id)
     visit.did("sent", again.id)
     response.headers["Location"] = f"/jobs/{again.id}"
@@ -171,13 +162,18 @@ def redo(
 
 @router.delete("/jobs/{job}", status_code=204)
 def delete(here: Here, visit: Administrator, job: TheJob) -> None:
-    """Removes the scan, its result and the copy in the results folder. What the PACS has taken stays there."""
-    if job.state not in ENDED or not (job.copied or job.delivery_error):
-        raise HTTPException(409, "The job is still under way. Cancel it, or wait.")
+    """Removes the job and those that it replaced: their scans, their results and the copies in the results folder.
+
+    What the PACS has taken stays there.
+    """
     here.viewer.forget()
-    with here.data.delivering:
-        here.data.delete(job)
-    visit.did("deleted", job.id)
+    removed = here.data.remove(
+        job.id, lambda it: it.copied or it.withdrawn or bool(it.delivery_error), keep_copies=False
+    )
+    if not removed:
+        raise HTTPException(409, "The job is still being delivered. Try again in a moment.")
+    for other in removed:
+        visit.did("deleted", other.id)
 
 
 @router.get("/fleet", tags=["fleet"])

@@ -18,6 +18,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.ScanTooLargeError: 413,
     errors.NotAScanError: 415,
     errors.ScanError: 422,
+    errors.JobStateError: 409,
     errors.OutputError: 507,
     errors.StoreError: 410,
 }

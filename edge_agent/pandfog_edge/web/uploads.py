@@ -23,6 +23,7 @@ from pandfog_edge.web.context import Context
 
 ROOM_EVERY_BYTES = 2**26
 NAME_LENGTH = 200
+FOLDER_PREFIX = "pandfog-upload-"
 BINARY = {"type": "string", "format": "binary"}
 Base64 = Annotated[bool, Query(description="The body is the file in base64, for clients that send only text")]
 
@@ -70,7 +71,7 @@ async def received(
     _require_within(size := int(declared) if declared.isdecimal() else 0, limit_bytes)
     here.data.require_room(size)
     kind = _header("content-type", request.headers.get("content-type", ""))
-    async with TemporaryDirectory(dir=str(here.uploads)) as folder:
+    async with TemporaryDirectory(prefix=FOLDER_PREFIX, dir=str(here.uploads)) as folder:
         sink, size = _Sink(Path(folder)), 0
         try:
             write = (

@@ -11,9 +11,9 @@ import boto3
 
 from pandfog.bundle import Bundle
 from pandfog.errors import TrainingError
-from pandfog.files import write_whole
 from pandfog.fog.bucket import Bucket
 from pandfog.inference import check_known_answer
+from pandfog.ownership import write_output
 from pandfog_infra.account import BUCKET_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT, QUEUE_OUTPUT, stack_outputs
 from pandfog_infra.batch import run_folder
 from pandfog_infra.batch.own_wheel import own_wheel
@@ -74,7 +74,7 @@ class CloudTraining:
         for key in self._bucket.keys(prefix + run_folder.STATE):
             self._bucket.client.download_file(self._bucket.name, key, str(folder / key.rpartition("/")[2]))
         check_known_answer(bundle := Bundle.from_bytes(self._bucket.get(prefix + run_folder.BUNDLE)))
-        write_whole(path := folder / run_folder.BUNDLE, bundle.content)
+        write_output(path := folder / run_folder.BUNDLE, bundle.content)
         return path
 
     def _store(self, content: bytes, suffix: str) -> str:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, Self
@@ -31,6 +32,8 @@ from pandfog_infra.publish import publish
 FLEET, SITE, TABLE, BUCKET = DEFAULT_FLEET, "demo", "pandfog-schedules", "pandfog-loopback"
 LOOPBACK_CLOUD = CloudSpeed(cold_start_s=0.2, overhead_s=0.5, concurrency=2)
 START_TIMEOUT_S = 120
+EMULATOR = "aws"
+MOST_RESTARTS, RESTART_WINDOW_S = 5, 60
 AGENT = f"{__name__.rpartition('.')[0]}.agent:run"
 
 
@@ -43,12 +46,13 @@ class LoopbackStack:
         self.folder, self._policy, self._heartbeat_s = folder, policy, heartbeat_s
         self.children: dict[str, Child] = {}
         self.endpoint = "http://127.0.0.1:1"
+        self._restarts: dict[str, list[float]] = defaultdict(list)
         self._clients: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         try:
             port_file = self.folder / "aws.port"
-            self.spawn("aws", self.emulator, str(port_file))
+            self.spawn(EMULATOR, self.emulator, str(port_file))
             self.endpoint = (
                 f"http://127.0.0.1:{self.wait_for('moto', lambda: port_file.exists() and port_file.read_text())}"
             )
@@ -127,6 +131,27 @@ class LoopbackStack:
     def require_alive(self) -> None:
         for child in self.children.values():
             child.require_alive()
+
+    def restart_stopped(self, say: Callable[[str], None], essential: Collection[str]) -> None:
+        """Start again each process that has stopped, as a service manager would.
+
+        moto is not restarted, since its queues went with it, nor is a process that keeps stopping. For those, this
+        raises `FogError` if they are `essential`, and otherwise goes on without them.
+        """
+        for name, child in list(self.children.items()):
+            if child.process.poll() is None:
+                continue
+            recent = [at for at in self._restarts[name] if monotonic() - at < RESTART_WINDOW_S]
+            if name != EMULATOR and len(recent) < MOST_RESTARTS:
+                self._restarts[name] = [*recent, monotonic()]
+                child.kill()  # which closes its pipe
+                child.start()
+                say(f"{name} stopped, and was started again.")
+            elif name in essential:
+                child.require_alive()
+            else:
+                self.children.pop(name).kill()
+                say(f"{name} stopped, and the rest goes on without it. Its log is {child.log}")
 
     def deploy(self) -> None:
         """Make what the CDK stack would, and start its functions."""

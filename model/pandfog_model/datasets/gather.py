@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pandfog.errors import SettingsError
-from pandfog.results.folder import require_writable
+from pandfog.ownership import require_writable, write_output
 from pandfog_model.datasets import covid_ct_seg, medseg, mosmed, nnunet
 from pandfog_model.datasets.case import Case
 from pandfog_model.manifest import write_manifest
@@ -45,10 +45,9 @@ def gather(
     for case in cases:
         split = splits.get((case.site, case.patient), "train")
         record = {"site": case.site, "patient": case.patient or UNKNOWN_PATIENT, "split": split}
-        (out / case.site).mkdir(parents=True, exist_ok=True)
         for column, content in case.load().as_nifti().items():
             record[column] = f"{case.site}/{case.name}{'' if column == 'image' else '_' + column}.nii.gz"
-            (out / record[column]).write_bytes(content)
+            write_output(out / record[column], content)
         records.append(record)
         on_case(len(records))
     write_manifest(out / MANIFEST, records)

@@ -16,13 +16,13 @@ from pandfog.arrays import Floats
 from pandfog.bundle import Archive
 from pandfog.classifier import load_either
 from pandfog.errors import TrainingError
-from pandfog.files import write_whole
+from pandfog.ownership import require_replaceable, write_output
 from pandfog_model.checkpoint import Run, load_checkpoint, new_learner
-from pandfog_model.federation.ledger import Attempt, Ledger
+from pandfog_model.federation.ledger import ROUNDS, Attempt, Ledger
 from pandfog_model.federation.plan import CHECK, FEWEST_SITES, FINISH, Answer, Order, Plan, packed, unpacked
 from pandfog_model.federation.secure_sum import CLIPPING_RANGE, secure_mean
 from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
-from pandfog_model.federation.site import MODEL
+from pandfog_model.federation.site import MODEL, write_bundle
 from pandfog_model.recipe import Recipe
 from pandfog_model.train import train
 from pandfog_model.weights import start_from
@@ -48,6 +48,8 @@ class Coordinator:
     ) -> None:
         """Goes on from the last kept round in `folder`, if there is one."""
         self._plan, self._folder, self._start, self._timeout_s, self._say = plan, folder, start, timeout_s, say
+        if not Ledger.is_in(folder):
+            require_replaceable([folder / MODEL, folder / ROUNDS])
         self._learner = new_learner(plan.recipe, pretrained=not start and not Ledger.is_in(folder))
         if start:
             start_from(start, self._learner, plan.recipe)
@@ -194,7 +196,7 @@ class Coordinator:
         )
         load_shared(self._learner, self.ledger.vector)
         remarks = {"federation": {"run": history.run, "rounds": plan.rounds, "own_layers": None}}
-        write_whole(self._folder / MODEL, export(run, self._learner, licence=plan.licence, remarks=remarks).content)
+        write_bundle(self._folder, export(run, self._learner, licence=plan.licence, remarks=remarks), history.run)
 
 
 def public_start(manifest: Path, plan: Plan, folder: Path, start: Archive[Any] | None) -> Archive[Any]:
@@ -203,7 +205,7 @@ def public_start(manifest: Path, plan: Plan, folder: Path, start: Archive[Any] |
 
     train(manifest, plan.recipe, home := folder / "public", start=start)
     if not (home / MODEL).exists():
-        write_whole(home / MODEL, export(*load_checkpoint(home), licence=plan.licence).content)
+        write_output(home / MODEL, export(*load_checkpoint(home), licence=plan.licence).content)
     return load_either(home / MODEL)
 
 

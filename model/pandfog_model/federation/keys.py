@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from pandfog.errors import OutputError, SettingsError
+from pandfog.ownership import require_replaceable, write_output
 
 NAME = r"\w[\w.-]{0,63}"
 MAKE_ONE = "`pandfog federate key NAME` makes NAME.key, which stays at the site, and NAME.pub for the coordinator."
@@ -23,10 +24,11 @@ def make_key(stem: Path) -> tuple[Path, Path]:
     try:
         stem.parent.mkdir(parents=True, exist_ok=True)
         if not private.exists():
+            require_replaceable([public])
             form = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
             write_secret(private, key.private_bytes(*form))
-        public.write_bytes(
-            key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+        write_output(
+            public, key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
         )
     except OSError as error:
         raise OutputError(f"Can't write {private} ({error.strerror})", "Choose another folder.") from error

@@ -20,6 +20,7 @@ from flwr.superlink.grid import HttpGrid
 from pandfog.certificates import self_signed
 from pandfog.children import LOOPBACK, Child
 from pandfog.errors import SettingsError
+from pandfog.ownership import write_output
 from pandfog.results.folder import folder_name
 from pandfog_model.federation.keys import write_secret
 from pandfog_model.federation.runtime import POLL_S, Runtime
@@ -45,8 +46,13 @@ def certify(folder: Path, host: str) -> Path:
     if not (identity := folder / f"tls-{folder_name(host)}.pem").exists():
         write_secret(identity, b"".join(self_signed("pandfog-coordinator", sorted({host, LOOPBACK}))))
     certificate, end, _ = identity.read_bytes().partition(b"-----END CERTIFICATE-----\n")
-    (folder / CERTIFICATE).write_bytes(certificate + end)
+    write_output(folder / CERTIFICATE, certificate + end, _is_one_of_ours)
     return identity
+
+
+def _is_one_of_ours(certificate: Path) -> bool:
+    content = certificate.read_bytes()
+    return any(identity.read_bytes().startswith(content) for identity in certificate.parent.glob("tls-*.pem"))
 
 
 class _Grid(HttpGrid):
@@ -97,7 +103,7 @@ def superlink(
             f"Can't listen on port {port} ({error.strerror})", "Choose another in --address."
         ) from error
     identity, certificate = certify(folder, host), (folder / CERTIFICATE).read_bytes()
-    (sites := folder / "sites.json").write_text(json.dumps(keys))
+    (sites := folder / ".superlink-keys.json").write_text(json.dumps(keys))
     runtime = Runtime(port, folder, certificate)
     tls = (f"--ssl-{name}={identity}" for name in ("certfile", "keyfile", "ca-certfile"))
     arguments = str(sites), f"--host={interface}", *runtime.arguments, *tls

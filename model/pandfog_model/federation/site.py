@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from pydantic import BaseModel, ValidationError
 
 from pandfog.arrays import Floats
-from pandfog.bundle import Bundle
+from pandfog.bundle import Archive, Bundle
 from pandfog.classifier import either
 from pandfog.errors import PandfogError, TrainingError, explained
 from pandfog.files import write_whole
+from pandfog.ownership import require_replaceable, write_output
 from pandfog_model.checkpoint import Run, flatten, new_learner, pack, stored_arrays, unflatten
 from pandfog_model.devices import Tree, replicated, whole_batch
 from pandfog_model.examples import (
@@ -114,6 +115,7 @@ class _Trainer:
         self._checks = check_batches(load_examples(held_out, recipe) if held_out else self._examples, recipe)
         data_sha256 = fingerprint(self._examples)
         if not (folder / STATE).exists():
+            require_replaceable([folder / MODEL])
             if first:
                 start_from(first, self.learner, recipe)
             self.state, self._before = _State(run=order.run, data_sha256=data_sha256), _copy(self.learner.state)
@@ -164,7 +166,7 @@ class _Trainer:
         )
         remarks = {"federation": {"run": order.run, "rounds": self._plan.rounds, "own_layers": order.site}}
         bundle = export(run, self.learner, licence=self._plan.licence, remarks=remarks)
-        write_whole(self._folder / MODEL, bundle.content)
+        write_bundle(self._folder, bundle, order.run)
         return RecordDict()
 
     def _fit_own_layers(self, order: Order) -> None:
@@ -210,6 +212,11 @@ class _Trainer:
             both = unflatten(arrays, dict.fromkeys(("now", "before"), self.learner.state))
             self.learner.state, self._before = both["now"], both["before"]
             return bytes(arrays["start"])
+
+
+def write_bundle(folder: Path, bundle: Archive[Any], run: str) -> None:
+    """One that this very run exported before is ours, with or without a record of its hash."""
+    write_output(folder / MODEL, bundle.content, lambda earlier: run.encode() in earlier.read_bytes())
 
 
 def _copy(tree: Tree) -> Tree:

@@ -155,3 +155,24 @@ def test_the_hospitals_provider_signs_in_its_groups_alone(issuer, tmp_path):
 def test_unsafe_settings_are_refused(settings, reason):
     with pytest.raises(ValidationError, match=reason):
         GatewaySettings(**settings)
+
+
+def test_accounts_made_before_the_first_start_leave_the_gateway_an_administrator(tmp_path):
+    gateway = WebGateway(tmp_path)
+    cli("access", "ana", "-s", gateway.settings)
+    with gateway:
+        assert FIRST_PASSWORD in gateway.log.read_text()
+    assert [(account.name, "admin" in account.scopes) for account in gateway.accounts.all()] == [
+        ("admin", True),
+        ("ana", False),
+    ]
+    cli("access", "admin", "--remove", "-s", gateway.settings)
+    cli("access", "ana", "--scopes", "admin", "-s", gateway.settings)
+    assert gateway.accounts.first_password() is None
+
+
+def test_a_new_secret_keeps_the_scopes_and_ends_the_old_one(gateway, client):
+    old = gateway.program("renewed", "read")
+    issued = client.post("/accounts/renewed/secret").json()
+    assert old.get("/jobs").status_code == 401
+    assert gateway.accounts.verify("renewed", "program", issued["secret"]) == ("read",)

@@ -2,9 +2,9 @@ import gzip
 import io
 import json
 import socket
-import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import starmap
 from threading import Thread
 from urllib.parse import urlsplit
 
@@ -20,8 +20,9 @@ from pandfog.results.pictures import SIDE_COLOURS
 from pandfog_edge.finding import Finding
 from pandfog_edge.gateway import Gateway
 from pandfog_edge.intake import take_in
-from pandfog_edge.journal import Job
-from support import eventually
+from pandfog_edge.job import Job
+from pandfog_edge.job_files import JobFiles
+from support import eventually, names_in
 from web_client import WebGateway, measured, statuses
 
 pytestmark = pytest.mark.xdist_group("web")
@@ -120,66 +121,50 @@ def test_a_cancelled_job_says_not_analysed_even_after_a_restart(box, phantom_ser
     gateway = Gateway("box", data) if steps == 2 else gateway
     assert gateway.store_next() or gateway.finish_next()
     assert (data.journal.get(job.id).state, gateway.board.jobs()) == ("cancelled", [])
-    assert {path.name for path in data.result(job.id).iterdir()} == {"error.json", "summary.dcm"}
+    assert names_in(data.result(job.id)) == {"error.json", "summary.dcm"}
 
 
 def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(box, phantom_result):
     journal, finding = box()[1].journal, Finding.of(phantom_result.report)
 
     def graded(**changes):
-        return {
-            "state": "done",
-            "finding": finding.model_copy(update={"right_percent": 0, "left_percent": 0, "ct_grade": 1} | changes),
-        }
+        return "done", {"finding": finding.model_copy(update={"right_percent": 0, "left_percent": 0} | changes)}
 
     order = [
-        {"state": "failed"},
-        {"state": "refused"},
+        ("failed", {}),
+        ("refused", {}),
         graded(ct_grade=None),
         graded(left_percent=100),
-        graded(right_percent=9) | {"patient": "ÖZ%"},
+        graded(right_percent=9),
         graded(),
-        {"state": "computing"},
-        graded(left_percent=90) | {"superseded_by": "x"},
+        None,
+        graded(left_percent=90),
     ]
-    for number in (3, 7, 1, 5, 2, 0, 6, 4):
-        journal.add(Job(name=str(number), **order[number]))
+    for number in map(str, (3, 7, 1, 5, 2, 0, 6, 4)):
+        patient = {"patient_name": "ÖZ%" * (number == "4")}
+        journal.add(Job(id=number, name=number, patient=patient, supersedes="7" if number == "5" else None))
+        journal.start_computing(number, "model")
+        if end := order[int(number)]:
+            journal.end(number, end[0], **end[1])
     assert [job.name for job in journal.worklist("", 0, 50)[0]] == list("01234567")
     assert [
         (job.name, total) for jobs, total in (journal.worklist("öz%", 0, 9), journal.worklist("", 3, 1)) for job in jobs
     ] == [("4", 1), ("3", 8)]
 
 
-def test_only_a_result_hides_a_result_and_deleting_it_brings_that_back(box):
+def test_only_a_result_hides_a_result(box):
     journal, previous = box()[1].journal, None
     for name in "abcd":
-        journal.add(previous := Job(id=name, name=name, state="computing", supersedes=previous and previous.id))
-
-    def replaced():
-        return {job.id: job.superseded_by for job in journal.recent(9) if job.superseded_by}
-
-    for name, state, expected in (("b", "refused", {}), ("a", "done", {}), ("c", "failed", {"b": "c"})):
-        journal.update(name, state=state)
-        assert replaced() == expected
-    last = journal.update("d", state="done")
-    assert replaced() == {"a": "d", "b": "c", "c": "d"}
-    journal.remove(last, restore=True)
-    assert replaced() == {"b": "c"}
-
-
-def test_a_journal_of_version_1_gains_its_worklist(box, phantom_result):
-    data = box()[1]
-    phantom_result.save(data.result("a"))
-    with closing(sqlite3.connect(data.root / "journal.sqlite")) as old, old:
-        old.executescript(
-            "CREATE TABLE jobs (id TEXT PRIMARY KEY, state, delivered, study, job); PRAGMA user_version = 1"
-        )
-        for name, state in (("b", "failed"), ("a", "done")):
-            old.execute(
-                "INSERT INTO jobs VALUES (?, ?, 1, NULL, ?)",
-                (name, state, json.dumps({"id": name, "name": name, "state": state})),
-            )
-    assert [job.finding for job in data.journal.worklist("", 0, 9)[0]] == [None, Finding.of(phantom_result.report)]
+        previous = journal.add(Job(id=name, name=name, supersedes=previous and previous.id))
+        journal.start_computing(name, "model")
+    for name, state, expected in (
+        ("b", "refused", {}),
+        ("a", "done", {}),
+        ("c", "failed", {"b": "c"}),
+        ("d", "done", {"a": "d", "b": "c", "c": "d"}),
+    ):
+        journal.end(name, state)
+        assert {job.id: job.superseded_by for job in journal.recent(9) if job.superseded_by} == expected
 
 
 def test_each_plane_lies_as_radiologists_expect(client, done, phantom, phantom_result):
@@ -232,3 +217,42 @@ def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped)
     Webhook(secret.encode()).verify(body, headers)
     assert (json.loads(body)["job"], headers["webhook-id"], status, body) == (job, job, 204, heard[0][0])
     assert b"onerror" not in body
+
+
+def test_the_trend_keeps_apart_two_people_with_one_placeholder_id(client, zipped):
+    def scan(number, name, sex):
+        tags = {"PatientID": "UNKNOWN", "PatientBirthDate": "", "PatientName": name, "PatientSex": sex}
+        return measured(client, zipped(**tags, StudyInstanceUID=f"2.25.7{number}"))["job"]
+
+    first, other, again, nameless = starmap(
+        scan, [(1, "Doe^Jo", "F"), (2, "Roe^Al", "M"), (3, "DOE^JO^^", ""), (4, "", "")]
+    )
+    trends = [{job["job"] for job in client.get(f"/jobs/{job}/trend").json()} for job in (first, other, nameless)]
+    assert [trend - {nameless} for trend in trends] == [{first, again}, {other}, set()]
+
+
+def test_a_redo_clicked_many_times_makes_one_job_and_deleting_that_leaves_nothing(gateway, client, zipped):
+    first = measured(client, zipped(PatientID="redone", StudyInstanceUID="2.25.80"))["job"]
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda _: client.post(f"/jobs/{first}/redo"), range(6)))
+    assert sorted(answer.status_code for answer in answers) == [201, *[409] * 5]
+    (second,) = (answer.json()["job"] for answer in answers if answer.status_code == 201)
+    statuses(client, second)
+    eventually(lambda: client.delete(f"/jobs/{second}").status_code == 204)
+    assert client.post("/jobs/search", json={"text": "redone"}).json()["total"] == 0
+    assert not [path for job in (first, second) for path in gateway.data.root.rglob(f"*{job[:8]}*")]
+
+
+def test_a_cancellation_that_is_accepted_holds_however_late(box, phantom_nifti, monkeypatch):
+    gateway = Gateway("box", data := box()[1])
+    job, write_result = take_in(data, phantom_nifti), JobFiles.write_result
+
+    def cancel_at_the_last_moment(*arguments):
+        report = write_result(*arguments)
+        gateway.cancel(job.id)
+        return report
+
+    monkeypatch.setattr(JobFiles, "write_result", cancel_at_the_last_moment)
+    while gateway.store_next() or gateway.finish_next() or gateway.take_over():
+        pass
+    assert (data.journal.get(job.id).state, names_in(data.result(job.id))) == ("cancelled", {"error.json"})

@@ -145,3 +145,20 @@ def test_names_stay_text_and_out_of_addresses(page, gateway, client, done, zippe
     expect(page.locator("canvas[data-slice]")).to_have_count(3)
     look(page, "phantom")
     assert not [url for url in asked if "zo" in url.lower() or "first" in url]
+
+
+def test_a_new_secret_does_not_bring_back_an_account_that_was_just_removed(gateway):
+    program("chromium")
+    gateway.secret("leaver", "read")
+    with chromium() as browser:
+        page, cookies = browser.new_page(), gateway.person("boss", "admin", "read").cookies
+        page.context.add_cookies([{"name": n, "value": v, "url": gateway.url} for n, v in cookies.items()])
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(gateway.url)
+        page.get_by_role("link", name="Administration").click()
+        button = page.get_by_role("row", name="leaver").get_by_role("button", name="New secret")
+        button.wait_for()
+        gateway.accounts.remove("leaver")
+        with page.expect_response(lambda response: response.request.method == "POST" and "/accounts" in response.url):
+            button.click()
+    assert gateway.accounts.get("leaver") is None

@@ -27,7 +27,7 @@ def test_the_example_works_as_it_is_and_shows_every_key(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("[gateway]\nquiet = 3", "gateway: .*quiet; did you mean quiet_s"),
+        ("[gateway]\nquiet = 3", "gateway: .*quiet \\(did you mean quiet_s"),
         ("[gateway]\nlan_port = 99999", "gateway.lan_port"),
         ("[gateway]\nport = 11112", r"belongs under \[gateway.dicom\]"),
         ("name = 'My Box'\n[gateway]", "name"),
@@ -40,3 +40,35 @@ def test_the_example_works_as_it_is_and_shows_every_key(tmp_path):
 def test_a_mistake_names_its_key(tmp_path, text, named):
     with pytest.raises(SettingsError, match=named):
         load(tmp_path, text)
+
+
+def test_every_mistake_is_listed_at_once(tmp_path):
+    text = """
+    metrics_port = "many"
+    data = "in/data"
+    [gateway]
+    watch = "in"
+    quiet = 3
+    keep = 4
+    lan_port = 99999
+    [gateway.dicom]
+    senders = [{ ae_title = "CT1", hots = "10.0.0.1" }]
+    [gateway.web]
+    listen = "0.0.0.0"
+    max_upload_gb = -1
+    """
+    with pytest.raises(SettingsError) as raised:
+        load(tmp_path, text)
+    expected = [
+        "metrics_port:",
+        "key quiet",
+        "key keep",
+        "lan_port",
+        "senders.0.host",
+        "key hots",
+        "max_upload_gb",
+        "needs TLS",
+    ]
+    expected.append("gateway.watch and data")
+    assert [words for words in expected if words not in raised.value.cause] == []
+    assert raised.value.cause.count("; ") == len(expected) - 1

@@ -5,7 +5,14 @@ from pandfog.results.comparison import compare
 from pandfog.results.report import Severity
 from pandfog.source import Identity
 
-WHO = {"patient_id": "P1", "issuer": "A", "birth_date": "19600101", "study_date": "20200301"}
+WHO = {
+    "patient_id": "P1",
+    "issuer": "A",
+    "birth_date": "19600101",
+    "study_date": "20200301",
+    "patient_name": "Phantom^Chest",
+    "sex": "F",
+}
 
 
 @pytest.fixture
@@ -35,7 +42,15 @@ def test_a_change_is_judged_against_the_noise(result, later, verdict):
 
 
 @pytest.mark.parametrize(
-    "other", [{"patient_id": "P2"}, {"issuer": "B"}, {"birth_date": "19600102"}, {"study_date": "20190101"}]
+    "other",
+    [
+        {"patient_id": "P2"},
+        {"issuer": "B"},
+        {"birth_date": "19600102"},
+        {"patient_name": "Phantom^Other"},
+        {"sex": "M"},
+        {"study_date": "20190101"},
+    ],
 )
 def test_another_patient_or_the_wrong_order_is_refused(result, other):
     with pytest.raises(ComparisonError):

@@ -124,3 +124,22 @@ def test_a_new_result_leaves_no_file_of_the_old_one(phantom_series, phantom_resu
 def test_the_segments_have_the_colours_of_the_pictures():
     for segment in SEGMENTS:
         assert segment.colour == hd.color.CIELabColor.from_rgb(*LEGEND[segment.label]).value
+
+
+@pytest.mark.parametrize("lossy_slices", [(), (7,), range(40)], ids=["none", "one", "all"])
+def test_the_objects_say_what_the_source_says_of_loss_and_of_who_referred(phantom, tmp_path, lossy_slices):
+    images = list(datasets(*phantom, ReferringPhysicianName="Referrer^Rö", PositionReferenceIndicator="SN"))
+    loss = {
+        "LossyImageCompression": "01",
+        "LossyImageCompressionRatio": 8.5,
+        "LossyImageCompressionMethod": "ISO_15444_1",
+    }
+    for index in lossy_slices:
+        images[index].update(loss)
+    pandfog.segment(save(tmp_path / "scan", images)).save(tmp_path)
+    segmentation, report, picture = (pydicom.dcmread(tmp_path / name) for name in files.DICOM_FILES)
+    expected = list(loss.values()) if lossy_slices else ["00", None, None]
+    assert [[dataset.get(keyword) for keyword in loss] for dataset in (segmentation, picture)] == [expected] * 2
+    assert [dataset.ReferringPhysicianName for dataset in (segmentation, report, picture)] == ["Referrer^Rö"] * 3
+    assert segmentation.PositionReferenceIndicator == "SN"
+    assert [dicom_errors(tmp_path / name) for name in files.DICOM_FILES] == [[], [], []]

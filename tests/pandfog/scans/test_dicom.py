@@ -1,5 +1,7 @@
 import copy
+import re
 import shutil
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +17,10 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.fileset import FileSet
 
 import pandfog
-from exports import ENCODERS, SYNTAXES, datasets, enhanced, save, voxels_of, write_series
+from exports import ENCODERS, SYNTAXES, datasets, enhanced, restack, save, voxels_of, write_series
 from pandfog.errors import DamagedScanError, NotAScanError, ScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.scans import members
-from support import canonical
+from support import canonical, run
 
 
 def assert_reads_as(path, phantom):
@@ -165,14 +167,67 @@ class TestChoice:
             image.AcquisitionNumber = k // 4
         assert_reads_as(save(tmp_path, images), phantom)
 
+    @settings(max_examples=12)
+    @given(seam=st.integers(12, 24), overlap=st.integers(2, 8), downwards=st.booleans())
+    def test_acquisitions_that_overlap_are_joined(self, phantom, tmp_path_factory, seam, overlap, downwards):
+        lower = list(datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=1 + downwards))[: seam + overlap]
+        upper = list(datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=2 - downwards))[seam:]
+        folder = save(tmp_path_factory.mktemp("scan"), [*lower, *upper])
+        assert_reads_as(folder, phantom)
+        assert "2 overlapping acquisitions were joined" in pandfog.read_scan(folder).source.warnings[0]
+
+    def test_three_acquisitions_off_each_others_grid_measure_as_one(self, phantom, phantom_result, tmp_path):
+        images = []
+        for number, part in enumerate((slice(0, 17), slice(13, 27), slice(24, 40))):
+            shifted = phantom[1] + np.outer([0, 0, 1, 0], [0, 0, 0, 2 * (number % 2)])
+            images += list(datasets(phantom[0], shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=number))[part]
+        report = pandfog.segment(save(tmp_path, images)).report
+        assert report.severity == phantom_result.report.severity
+        assert report.lungs.total.volume_ml == pytest.approx(phantom_result.report.lungs.total.volume_ml, rel=0.01)
+
+    def test_an_acquisition_that_has_all_the_lung_is_not_joined_to_the_abdomen(self, phantom, tmp_path):
+        voxels, affine = phantom
+        lower = affine - np.outer([0, 0, 1, 0], [0, 0, 0, 75])
+        belly = np.dstack([*[voxels[:, :, :1]] * 10, voxels[:, :, :12]]) + 40
+        chest = datasets(voxels, affine, SeriesInstanceUID="2.25.9", AcquisitionNumber=1)
+        abdomen = datasets(belly, lower, SeriesInstanceUID="2.25.9", AcquisitionNumber=2)
+        assert_reads_as(save(tmp_path, [*chest, *abdomen]), phantom)
+
+    @pytest.mark.parametrize("kept", [slice(8, None), slice(None, 33)], ids=["bases", "apices"])
+    def test_a_better_suited_series_that_stops_short_loses(self, phantom, tmp_path, kept):
+        save(tmp_path / "short", list(datasets(*phantom, SeriesNumber=2, ConvolutionKernel="B30f"))[kept])
+        write_series(tmp_path / "whole", *phantom, SeriesNumber=3, ConvolutionKernel="B70f")
+        assert pandfog.read_scan(tmp_path).source.identity.series_number == "3"
+
+    @pytest.mark.parametrize("missing", [6, 12])
+    def test_a_real_thick_series_that_stops_short_of_the_bases_loses_to_a_thin_one(self, chest, tmp_path, missing):
+        lowest = np.flatnonzero(pandfog.segment(chest).lungs.any(axis=(0, 1)))[0]
+        thick = restack(tmp_path / "thick", range(124), 2.5, uid.ExplicitVRLittleEndian)
+        thin = restack(tmp_path / "thin", np.arange(493) // 4, 0.625, uid.ExplicitVRLittleEndian)
+        for file in sorted(thick.iterdir())[: lowest + missing]:
+            file.unlink()
+        study = pydicom.dcmread(next(thin.iterdir())).StudyInstanceUID
+        for file in thick.iterdir():
+            (image := pydicom.dcmread(file)).StudyInstanceUID = study
+            image.save_as(file)
+        assert pandfog.read_scan(tmp_path).geometry.shape[0] == 493
+        alone = pandfog.segment(thick).report
+        assert re.search("cuts them off|ends before the lungs do", " ".join(alone.cautions()))
+
+    def test_of_two_equal_series_the_first_wins_whatever_its_files_are_called(self, phantom, tmp_path):
+        write_series(tmp_path / "z", *phantom, SeriesNumber=2)
+        write_series(tmp_path / "a", *phantom, SeriesNumber=3)
+        assert pandfog.read_scan(tmp_path).source.identity.series_number == "2"
+
     def test_two_patients_or_studies_in_one_export_are_refused(self, phantom, tmp_path):
         write_series(tmp_path / "a", *phantom)
         write_series(tmp_path / "b", *phantom, StudyInstanceUID="2.25.7")
         with pytest.raises(UnsuitableScanError, match="2 studies"):
             pandfog.read_scan(tmp_path)
-        write_series(tmp_path / "b", *phantom, PatientID="P2")
-        with pytest.raises(UnsuitableScanError, match="2 patients"):
-            pandfog.read_scan(tmp_path)
+        for other in ({"PatientID": "P2"}, {"PatientName": "Other^Name"}, {"PatientSex": "F"}):
+            write_series(tmp_path / "b", *phantom, **other)
+            with pytest.raises(UnsuitableScanError, match="2 patients"):
+                pandfog.read_scan(tmp_path)
 
 
 class TestRefusals:
@@ -273,3 +328,94 @@ def test_a_padding_limit_left_at_zero_does_not_erase_the_lungs(phantom, tmp_path
         image.add_new("PixelPaddingValue", "SS", -2000)
         image.add_new("PixelPaddingRangeLimit", "SS", 0)
     assert_reads_as(save(tmp_path, images), phantom)
+
+
+class TestFilesWithTheirOwnSeriesUids:
+    def anonymised(self, phantom, **tags):
+        images = list(datasets(*phantom, KVP=120, ConvolutionKernel="B30f", **tags))
+        for image in images:
+            image.SeriesInstanceUID = uid.generate_uid()
+        return images
+
+    @pytest.mark.parametrize("numbered", [False, True])
+    def test_they_read_as_one_series(self, phantom, tmp_path, numbered):
+        images = self.anonymised(phantom)
+        for number, image in enumerate(images if numbered else ()):
+            image.SeriesNumber = number
+        assert_reads_as(save(tmp_path / "scan", images), phantom)
+        pandfog.segment(tmp_path / "scan").save(tmp_path / "out")
+        cited = pydicom.dcmread(tmp_path / "out" / "seg.dcm").ReferencedSeriesSequence
+        assert {s.SeriesInstanceUID: s.ReferencedInstanceSequence[0].ReferencedSOPInstanceUID for s in cited} == {
+            image.SeriesInstanceUID: image.SOPInstanceUID for image in images
+        }
+
+    @pytest.mark.parametrize(
+        ("keyword", "value"),
+        [
+            ("KVP", 80),
+            ("ConvolutionKernel", "B70f"),
+            ("SliceThickness", 5),
+            ("PixelSpacing", [2, 2]),
+            ("SeriesNumber", 7),
+        ],
+    )
+    def test_those_with_other_settings_stay_apart(self, phantom, tmp_path, keyword, value):
+        images = self.anonymised(phantom)
+        for image in images[30:]:
+            setattr(image, keyword, value)
+        assert pandfog.read_scan(save(tmp_path, images)).geometry.shape[0] == 30
+
+    @pytest.mark.parametrize(("keyword", "cause"), [("PatientID", "2 patients"), ("StudyInstanceUID", "2 studies")])
+    def test_another_patient_or_study_is_refused(self, phantom, tmp_path, keyword, cause):
+        images = self.anonymised(phantom)
+        setattr(images[-1], keyword, "2.25.77")
+        with pytest.raises(UnsuitableScanError, match=cause):
+            pandfog.read_scan(save(tmp_path, images))
+
+    def test_a_damaged_one_is_not_passed_over(self, phantom, tmp_path):
+        last = save(tmp_path, self.anonymised(phantom)) / "0039.dcm"
+        last.write_bytes(last.read_bytes().partition(b"\xe0\x7f\x10\x00")[0])
+        with pytest.raises(DamagedScanError, match=last.name):
+            pandfog.read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+@pytest.mark.parametrize("multi_frame", [False, True])
+def test_decimal_commas_read_as_points(phantom, tmp_path, syntax, multi_frame):
+    images = list(datasets(*phantom, syntax=syntax, rescale=lambda k: (0.5, -1024.0)))
+    for file in save(tmp_path, [enhanced(images, syntax)] if multi_frame else images).iterdir():
+        header, tag, pixels = file.read_bytes().partition(b"\xe0\x7f\x10\x00")
+        header = re.sub(rb"(?<![\d.])(\d+)\.(\d+)(?![\d.])", rb"\1,\2", header)
+        assert b"2,25\\2,25" in header
+        file.write_bytes(header + tag + pixels)
+    assert_reads_as(tmp_path, phantom)
+    assert pandfog.read_scan(tmp_path).source.slice_thickness_mm == 7.5
+
+
+@pytest.mark.parametrize(
+    ("tags", "contrast"),
+    [
+        ({}, None),
+        ({"ContrastBolusAgent": ""}, None),
+        ({"ContrastBolusAgent": "N/A"}, None),
+        ({"ContrastBolusAgent": "None"}, False),
+        ({"ContrastBolusAgent": "no contrast"}, False),
+        ({"ContrastBolusAgent": "Iohexol"}, True),
+        ({"ContrastBolusAgent": "", "ContrastBolusVolume": 80}, True),
+    ],
+)
+def test_contrast_is_unknown_unless_the_header_says(phantom, tmp_path, tags, contrast):
+    write_series(tmp_path, phantom[0][:, :, 20:21], phantom[1], **tags)
+    assert pandfog.segment(tmp_path).report.source.contrast is contrast
+
+
+def test_the_library_leaves_pydicoms_warnings_and_log_to_its_user(phantom_series):
+    script = f"""
+import logging, pandfog, pydicom
+logging.basicConfig(format="logged: %(message)s")
+pandfog.segment({str(phantom_series)!r})
+pydicom.Dataset().StudyInstanceUID = "not a uid"
+"""
+    said = run(sys.executable, "-c", script).stderr
+    assert "UserWarning: Invalid value for VR UI" in said
+    assert "logged: Invalid value for VR UI" in said

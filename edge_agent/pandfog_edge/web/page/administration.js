@@ -2,12 +2,18 @@ import { get, send } from "./api.js";
 import { button, field, fill, form, h, panel, table } from "./dom.js";
 import { link, moment } from "./words.js";
 
+const mayEndSecret = (name) => confirm(`The present secret of ${name} will stop working. Go on?`);
+
 export async function showAdministration(main, context, issued) {
   const [accounts, entries] = await Promise.all(["/accounts", "/audit"].map((path) => get(path, context.signal)));
   const issue = async (account) => {
-    const taken = accounts.some(({ name }) => name === account.name.toLowerCase());
-    if (taken && !confirm(`The present secret of ${account.name} will stop working. Go on?`)) return;
+    const taken = (await get("/accounts", context.signal)).some(({ name }) => name === account.name.toLowerCase());
+    if (taken && !mayEndSecret(account.name)) return;
     await showAdministration(main, context, await send("POST", "/accounts", account));
+  };
+  const renew = async ({ name }) => {
+    if (!mayEndSecret(name)) return;
+    await showAdministration(main, context, await send("POST", `/accounts/${encodeURIComponent(name)}/secret`));
   };
   const remove = async ({ name }) => {
     if (!confirm(`Remove ${name}?`)) return;
@@ -15,7 +21,7 @@ export async function showAdministration(main, context, issued) {
     await showAdministration(main, context);
   };
   const actions = (account) =>
-    account.name !== context.session.name && h("div", { class: "row" }, button("New secret", () => issue(account)), button("Remove", () => remove(account)));
+    account.name !== context.session.name && h("div", { class: "row" }, button("New secret", () => renew(account)), button("Remove", () => remove(account)));
   const scope = (value) => h("label", {}, h("input", { type: "checkbox", name: "scopes", value, checked: value !== "admin" }), value);
   const subject = (entry) => (/^[0-9a-f]{32}$/.test(entry.subject) ? link({ job: entry.subject }, entry.subject.slice(0, 8)) : entry.subject);
   fill(

@@ -7,6 +7,8 @@ import { Viewer } from "./viewer.js";
 import { badge, hasEnded, link, moment, percent, ranOn, title } from "./words.js";
 
 const GRADES = ["No opacity above 0.5 %", ...["under 25 %", "25 to 50 %", "50 to 75 %", "75 % or more"].map((share) => `Opacity in ${share} of the worse lung`)];
+const REPLACED = "A later job has replaced this one. ";
+const WITHDRAWN = "Withdrawn: another job has these images under other patient details. ";
 const FILES = { "report.json": "Figures", "lungs.nii.gz": "Lung masks", "lesions.nii.gz": "Lesion masks" };
 const DICOM_FILES = { "seg.dcm": "DICOM SEG", "sr.dcm": "DICOM SR" };
 
@@ -15,7 +17,7 @@ export async function showJob(main, { session, signal, id, again }) {
   const job = await get(path, signal);
   const redo = async () => (location.hash = `#/job/${(await send("POST", `${path}/redo`)).job}`);
   const remove = async () => {
-    if (!confirm("Delete this scan and its result from the gateway? This can't be undone.")) return;
+    if (!confirm("Delete this job, and those that it replaced, with their scans and results? This can't be undone.")) return;
     await send("DELETE", path);
     location.hash = "#/";
   };
@@ -34,7 +36,7 @@ export async function showJob(main, { session, signal, id, again }) {
         session.may("admin") && hasEnded(job) && button("Delete", remove),
       ),
     ),
-    job.superseded_by && h("p", { class: "panel caution" }, "A later job has replaced this one. ", link({ job: job.superseded_by }, "Open it")),
+    job.superseded_by && h("p", { class: `panel ${job.withdrawn ? "alarm" : "caution"}` }, job.withdrawn ? WITHDRAWN : REPLACED, link({ job: job.superseded_by }, "Open it")),
     job.error && h("p", { class: "panel alarm" }, `Not analysed. ${job.error}`),
     !hasEnded(job) && h("p", { class: "panel" }, "The result appears here when it is ready."),
   );

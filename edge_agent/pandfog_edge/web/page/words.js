@@ -16,7 +16,7 @@ export const percent = (value) => (value == null ? "not found" : `${value.toFixe
 
 export function badge(job) {
   const grade = job.finding?.ct_grade;
-  const [text, style] = job.superseded_by ? ["Replaced"]
+  const [text, style] = job.superseded_by ? [job.withdrawn ? "Withdrawn" : "Replaced"]
     : STATES[job.state] ? [STATES[job.state]]
     : job.state !== "done" ? ["Not analysed", "alarm"]
     : grade == null ? ["No grade", "caution"]

@@ -1,0 +1,97 @@
+"""What users stored with release 0.1.0 opens whole. That release's own code writes it, taken from the git history."""
+
+import json
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import pydicom
+import pytest
+
+from exports import save
+from manual import ROOT
+from pandfog_edge.intake import take_in
+from peers import ended
+from support import cli, contents, has_masks_of, missing, program, run
+from web_client import OWN_PAGE, PASSWORD, WebGateway, statuses
+
+RELEASE = "152ae2c"
+PACKAGES = (".", "cli", "edge_agent", "functions", "infra", "model", "benchmarks")
+
+pytestmark = pytest.mark.xdist_group("released")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Runs Python with the released code in place of today's."""
+    folder = tmp_path_factory.mktemp("released")
+    if run(program("git"), "archive", "-o", folder / "code.tar", RELEASE, cwd=ROOT, check=False).returncode:
+        missing(f"the commit {RELEASE} in the git history")
+    with tarfile.open(folder / "code.tar") as archive:
+        archive.extractall(folder)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder / package) for package in PACKAGES)}
+    return lambda *arguments, **options: run(sys.executable, "-P", *arguments, env=environment, **options)
+
+
+def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
+    (tmp_path / "inbox").mkdir()
+    (tmp_path / "pandfog.toml").write_text('[gateway]\nwatch = "inbox"\nquiet_s = 0.1\nmin_free_gb = 0')
+    stored = json.loads(released(Path(__file__).with_name("write_data.py"), tmp_path).stdout)
+    old, copies = stored["jobs"], contents(tmp_path / "pandfog-data" / "results")
+    assert [old[name]["state"] for name in ("computing", "received", "receiving")] == [
+        "computing",
+        "received",
+        "receiving",
+    ]
+    ids = {name: status["job"] for name, status in old.items()}
+
+    with WebGateway(tmp_path, watch="inbox") as gateway:
+        client, data = gateway.stranger(), gateway.data
+        assert client.get("/jobs", headers={"authorization": "Bearer a token"}).status_code == 200
+        login = gateway.stranger(headers=OWN_PAGE).post("/login", json={"name": "ana", "password": PASSWORD})
+        assert login.json()["scopes"] == ["read", "admin"]
+        token = client.post("/oauth/token", data={"grant_type": "client_credentials"}, auth=("ris", stored["secret"]))
+        client.headers["authorization"] = f"Bearer {token.json()['access_token']}"
+        assert client.get("/audit", params={"subject": ids["first"]}).json()[-1]["who"] == "ana"
+
+        jobs = {job.id: job for job in ended(data, len(old))}
+        assert set(jobs) == set(ids.values())
+        for name in ("watched", "first", "refused", "sent", "redo"):
+            now = client.get(f"/jobs/{ids[name]}").json()
+            assert {key: now[key] for key in old[name]} == old[name]
+        for name, job in ids.items():
+            if name != "refused":
+                assert has_masks_of(data.delivered_copy(jobs[job]), phantom_result), name
+                for part in ("view/coronal/80/image", "view/axial/20/overlay", "files/report.html"):
+                    client.get(f"/jobs/{job}/{part}").raise_for_status()
+        assert copies.items() <= contents(data.results).items()
+        assert [job["job"] for job in client.get(f"/jobs/{ids['redo']}/trend").json()] == [
+            ids["redo"],
+            ids["computing"],
+        ]
+        assert client.post("/jobs/search", json={"text": "chest p2"}).json()["total"] == 1
+
+        # Its jobs go on as any others do.
+        third = statuses(client, client.post(f"/jobs/{ids['redo']}/redo").json()["job"])[-1]
+        images = [pydicom.dcmread(path) for path in (tmp_path / "sent").iterdir()]
+        for image in images:
+            image.PatientID = "corrected"
+        correction = take_in(data, save(tmp_path / "corrected", images))
+        ended(data, len(old) + 2)
+        assert data.journal.get(ids["sent"]).superseded_by == correction.id
+        assert client.delete(f"/jobs/{third['job']}").status_code == 204
+        assert not [path for name in ("first", "redo") for path in data.root.rglob(f"*{ids[name][:8]}*")]
+
+
+def test_results_and_summaries_count_as_ours(released, phantom_series, phantom_nifti, phantom_result, tmp_path):
+    (tmp_path / "junk.txt").write_text("no scan")
+    batch = "segment", phantom_series, phantom_nifti, "junk.txt", "-o", "out"
+    assert "2 measured" in released("-m", "pandfog_cli", *batch, cwd=tmp_path, check=False).stdout
+    assert not list(tmp_path.rglob(".*"))
+    assert "too small" in cli("compare", "out/series", "out/phantom", "-o", ".", cwd=tmp_path).stdout
+    assert (tmp_path / "comparison.html").read_text().count("<img") == 12
+    assert cli(*batch, cwd=tmp_path, check=False).stdout.count("Done before") == 2
+    for name in ("series", "phantom"):
+        phantom_result.save(tmp_path / "out" / name)
+        assert json.loads((tmp_path / "out" / name / "report.json").read_text())["source"]["format"] == "array"
