@@ -29,7 +29,9 @@ def recording(moto):
     log = Path(os.environ[LOG_VARIABLE]).open("a", buffering=1)  # noqa: SIM115 - for the server's life
 
     def application(environ, start_response):
-        signed = re.search(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/", environ.get("HTTP_AUTHORIZATION", ""))
+        signed = re.search(
+            r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/", environ.get("HTTP_AUTHORIZATION", "")
+        )
         if not signed:
             return moto(environ, start_response)
         key, region, service = signed.groups()
@@ -43,7 +45,9 @@ def recording(moto):
         )
         environ["wsgi.input"] = io.BytesIO(body)
         answer = list(moto(environ, start_response))
-        for number, (action, resource, context) in enumerate(requests(environ, body, service, region)):
+        for number, (action, resource, context) in enumerate(
+            requests(environ, body, service, region)
+        ):
             call = {
                 "key": key,
                 "action": f"{service}:{action}",
@@ -52,7 +56,14 @@ def recording(moto):
                 "at": time.time(),
             }
             log.write(
-                json.dumps(call | {"billed": number == 0, "bytes_in": len(body), "bytes_out": sum(map(len, answer))})
+                json.dumps(
+                    call
+                    | {
+                        "billed": number == 0,
+                        "bytes_in": len(body),
+                        "bytes_out": sum(map(len, answer)),
+                    }
+                )
                 + "\n"
             )
         return answer
@@ -67,16 +78,26 @@ def requests(environ, body, service, region):
         return
     action = environ.get("HTTP_X_AMZ_TARGET", "").rpartition(".")[2].removesuffix("Batch")
     given = json.loads(body) if action else {}
-    name = given.get("QueueName") or given.get("QueueUrl", "").rpartition("/")[2] or f"table/{given.get('TableName')}"
+    name = (
+        given.get("QueueName")
+        or given.get("QueueUrl", "").rpartition("/")[2]
+        or f"table/{given.get('TableName')}"
+    )
     yield action, f"arn:aws:{service}:{region}:{ACCOUNT}:{name}", {}
 
 
 def s3_requests(environ, body):
-    method, query = environ["REQUEST_METHOD"], parse_qs(environ["QUERY_STRING"], keep_blank_values=True)
+    method, query = (
+        environ["REQUEST_METHOD"],
+        parse_qs(environ["QUERY_STRING"], keep_blank_values=True),
+    )
     bucket, _, key = unquote(environ["RAW_URI"].partition("?")[0]).lstrip("/").partition("/")
     arn = f"arn:aws:s3:::{bucket}"
     if "delete" in query:
-        yield from (("DeleteObject", f"{arn}/{name}", {}) for name in re.findall("<Key>(.*?)</Key>", body.decode()))
+        yield from (
+            ("DeleteObject", f"{arn}/{name}", {})
+            for name in re.findall("<Key>(.*?)</Key>", body.decode())
+        )
     elif key:
         yield S3_ACTIONS[method] + "Version" * ("versionId" in query), f"{arn}/{key}", {}
     else:
@@ -88,4 +109,8 @@ def s3_requests(environ, body):
 
 
 def read_calls(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines(keepends=True) if line.endswith("\n")]
+    return [
+        json.loads(line)
+        for line in Path(path).read_text().splitlines(keepends=True)
+        if line.endswith("\n")
+    ]

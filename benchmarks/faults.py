@@ -25,11 +25,11 @@ import nibabel as nib
 import numpy as np
 
 import pandfog
-from exports import write_nifti
+from builders.scans import write_nifti
 from pandfog.fog.policy import SitePolicy
 from pandfog.phantom import chest_phantom
-from pandfog.slab_store import SlabResult
-from pandfog_edge.intake import take_in
+from pandfog.storage.slab_store import SlabResult
+from pandfog_edge.ingest.intake import take_in
 from pandfog_infra.loopback import stack as loopback
 from uplink import Uplink
 
@@ -66,7 +66,9 @@ class Chaos:
 
     @contextmanager
     def wipe_table(self):
-        self.stack.client("dynamodb").delete_item(TableName=loopback.TABLE, Key={"site": {"S": loopback.SITE}})
+        self.stack.client("dynamodb").delete_item(
+            TableName=loopback.TABLE, Key={"site": {"S": loopback.SITE}}
+        )
         yield
 
     @contextmanager
@@ -98,13 +100,18 @@ class Chaos:
     def fill_disk(self):
         """Past a file size limit, writes fail part of the way through, as on a full disk."""
         pid, unlimited = self.child(GATEWAYS).process.pid, resource.RLIM_INFINITY
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (self.rng.choice((0, 3_000, 100_000)), unlimited))
+        resource.prlimit(
+            pid, resource.RLIMIT_FSIZE, (self.rng.choice((0, 3_000, 100_000)), unlimited)
+        )
         yield
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
 
     @contextmanager
     def damage_chunks(self):
-        self.spoil("scan.zarr/*/c.*", lambda content: self.rng.choice((None, content[:-9], content[:-40] + bytes(40))))
+        self.spoil(
+            "scan.zarr/*/c.*",
+            lambda content: self.rng.choice((None, content[:-9], content[:-40] + bytes(40))),
+        )
         yield
 
     @contextmanager
@@ -133,12 +140,16 @@ class Chaos:
         return None
 
 
-FAULTS = [name for name in vars(Chaos) if name not in ("child", "killed", "spoil") and not name.startswith("_")]
+FAULTS = [
+    name
+    for name in vars(Chaos)
+    if name not in ("child", "killed", "spoil") and not name.startswith("_")
+]
 
 
 def run_agent(settings):
     """An agent, with the hooks for `unplug_worker` and `--sabotage`."""
-    from pandfog_edge import lan_client
+    from pandfog_edge.fog import lan_client
     from pandfog_infra.loopback.agent import run
 
     request = lan_client._request
@@ -150,17 +161,21 @@ def run_agent(settings):
 
     lan_client._request = through_the_cable
     if os.environ["SABOTAGE"] == "verification":
-        from pandfog_edge.job_files import JobFiles
+        from pandfog_edge.jobs.job_files import JobFiles
 
         verify = JobFiles.verify
         JobFiles.verify = lambda self, result, slab: verify(
-            self, result.model_copy(update={"input_sha256": self.store.contents.slab_sha256[slab]}), slab
+            self,
+            result.model_copy(update={"input_sha256": self.store.contents.slab_sha256[slab]}),
+            slab,
         )
     elif os.environ["SABOTAGE"] == "journal":
-        from pandfog_edge.journal import Journal
+        from pandfog_edge.jobs.journal import Journal
 
         undelivered = Journal.undelivered
-        Journal.undelivered = lambda self, *states, **_: [] if states == ("computing",) else undelivered(self, *states)
+        Journal.undelivered = lambda self, *states, **_: (
+            [] if states == ("computing",) else undelivered(self, *states)
+        )
     run(settings)
 
 
@@ -182,7 +197,8 @@ def wreak(chaos, hold_s, stop, done):
     # Faults that act on the same process or link share a lane.
     aimed_at_agents = [name for name in FAULTS if name.endswith(("worker", "gateway", "disk"))]
     lanes = [
-        threading.Thread(target=lane, args=(n,)) for n in (aimed_at_agents, sorted(set(FAULTS) - set(aimed_at_agents)))
+        threading.Thread(target=lane, args=(n,))
+        for n in (aimed_at_agents, sorted(set(FAULTS) - set(aimed_at_agents)))
     ]
     for thread in lanes:
         thread.start()
@@ -192,7 +208,9 @@ def wreak(chaos, hold_s, stop, done):
 def make_scans(folder, count):
     scans = {}
     for seed in range(count):
-        path = write_nifti(folder / f"phantom-{seed}.nii.gz", *chest_phantom(seed, slices=34 + 3 * seed, side=160))
+        path = write_nifti(
+            folder / f"phantom-{seed}.nii.gz", *chest_phantom(seed, slices=34 + 3 * seed, side=160)
+        )
         scans[path] = pandfog.segment(path)
     return scans
 
@@ -203,7 +221,8 @@ def wrong(data, job_id, expected):
         return f"lost: {job and (job.state, job.error)}"
     folder = data.delivered_copy(job)
     same = (
-        np.array_equal(nib.load(folder / f"{m}.nii.gz").dataobj, getattr(expected, m)) for m in ("lungs", "lesions")
+        np.array_equal(nib.load(folder / f"{m}.nii.gz").dataobj, getattr(expected, m))
+        for m in ("lungs", "lesions")
     )
     return None if all(same) else "masks differ"
 
@@ -215,9 +234,17 @@ def main():
     parser.add_argument("--sabotage", choices=("verification", "journal"), default="")
     arguments = parser.parse_args()
     count, hold_s, patience_s = (12, (0.7, 1.5), 60) if arguments.quick else (200, (1, 8), 120)
-    os.environ |= {"SABOTAGE": arguments.sabotage, "PYTHONPATH": str(Path(__file__).resolve().parent)}
+    os.environ |= {
+        "SABOTAGE": arguments.sabotage,
+        "PYTHONPATH": str(Path(__file__).resolve().parent),
+    }
     loopback.AGENT = "faults:run_agent"
-    rng, started, injected, stop = random.Random(arguments.seed), monotonic(), Counter(), threading.Event()
+    rng, started, injected, stop = (
+        random.Random(arguments.seed),
+        monotonic(),
+        Counter(),
+        threading.Event(),
+    )
     with (
         TemporaryDirectory() as name,
         loopback.LoopbackStack(Path(name), SitePolicy(target_s=0.7), heartbeat_s=1) as stack,
@@ -241,7 +268,9 @@ def main():
             return True
 
         try:
-            while (len(jobs) < count or len(injected) < len(FAULTS)) and wait_until_undelivered(IN_FLIGHT - 1):
+            while (len(jobs) < count or len(injected) < len(FAULTS)) and wait_until_undelivered(
+                IN_FLIGHT - 1
+            ):
                 data, path = rng.choice(gateways), rng.choice(list(scans))
                 jobs.append((data, take_in(data, path, urgent=rng.random() < 0.1).id, scans[path]))
         finally:
@@ -249,12 +278,18 @@ def main():
             for thread in lanes:
                 thread.join()
         wait_until_undelivered(0)
-        problems = [(job, problem) for data, job, expected in jobs if (problem := wrong(data, job, expected))]
+        problems = [
+            (job, problem)
+            for data, job, expected in jobs
+            if (problem := wrong(data, job, expected))
+        ]
         slabs = sum((Counter(data.journal.get(job).slabs_by) for data, job, _ in jobs), Counter())
     print(f"faults: {dict(sorted(injected.items()))}\nslabs by: {dict(sorted(slabs.items()))}")
     for job, problem in problems:
         print(f"{job}: {problem}")
-    print(f"{len(jobs)} scans, {len(problems)} lost or wrong, {injected.total()} faults, {monotonic() - started:.0f} s")
+    print(
+        f"{len(jobs)} scans, {len(problems)} lost or wrong, {injected.total()} faults, {monotonic() - started:.0f} s"
+    )
     return bool(problems) or len(jobs) < count
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic, sleep
 
-from exports import SHARED_DATA
+from builders.scans import SHARED_DATA
 
 TARGET, ROUNDS = 0.3, 1
 BEGUN, ENDED = ": training", "Its loss here"
@@ -22,7 +22,9 @@ BEGUN, ENDED = ": training", "Its loss here"
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps-a-round", type=int, default=160, help="so that a round trains for about 120 s")
+    parser.add_argument(
+        "--steps-a-round", type=int, default=160, help="so that a round trains for about 120 s"
+    )
     steps = ROUNDS * parser.parse_args().steps_a_round
     with TemporaryDirectory() as name:
         options = f"--steps={steps}", f"--rounds={ROUNDS}", "--set=training.site_share=0,0"
@@ -42,17 +44,27 @@ def main():
                 assert federation.poll() is None
                 sleep(0.1)
                 for home in Path(name).glob("sites/*"):
-                    log = (home / f"{home.name}.log").read_text() if (home / f"{home.name}.log").exists() else ""
+                    log = (
+                        (home / f"{home.name}.log").read_text()
+                        if (home / f"{home.name}.log").exists()
+                        else ""
+                    )
                     for mark in (BEGUN, ENDED):
                         seen.setdefault((log.count(mark), mark, home.name), monotonic())
-                rounds = list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
+                rounds = (
+                    list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
+                )
             federation.terminate()
     shares = []
     for number, row in enumerate(rounds, 1):
-        begun, ended = ([at for key, at in seen.items() if key[:2] == (number, mark)] for mark in (BEGUN, ENDED))
+        begun, ended = (
+            [at for key, at in seen.items() if key[:2] == (number, mark)] for mark in (BEGUN, ENDED)
+        )
         training_s = max(ended) - min(begun)
         shares.append(float(row["seconds"]) / training_s - 1)
-        print(f"Round {number}: {training_s:.0f} s of training in {float(row['seconds']):.0f} s: {shares[-1]:.0%} more")
+        print(
+            f"Round {number}: {training_s:.0f} s of training in {float(row['seconds']):.0f} s: {shares[-1]:.0%} more"
+        )
     return max(shares) > TARGET
 
 

@@ -21,15 +21,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import pandfog
-from exports import COVID_CHEST
-from pandfog.children import free_port
-from pandfog.cores import available_cores
+from builders.scans import COVID_CHEST
 from pandfog.fog.messages import Address, Heartbeat, Offer, OfferedJob
 from pandfog.fog.policy import CloudSpeed, SitePolicy
 from pandfog.fog.settings import load_settings
-from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.intake import take_in
-from pandfog_edge.worker import IDLE_AFTER_S
+from pandfog.process.children import free_port
+from pandfog.process.cores import available_cores
+from pandfog_edge.fog.worker import IDLE_AFTER_S
+from pandfog_edge.ingest.intake import take_in
+from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_functions.broker.adjudication import Site, adjudicate
 from pandfog_functions.broker.table import ScheduleTable
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
@@ -41,18 +41,27 @@ TARGET_MS, TARGET_RATIO, TARGET_MB = 20, 1.2, 150
 def moved_bytes(port):
     with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
         families = text_string_to_metric_families(page.read().decode())
-    return {s.labels["link"]: s.value for f in families for s in f.samples if s.name == "pandfog_network_bytes_total"}
+    return {
+        s.labels["link"]: s.value
+        for f in families
+        for s in f.samples
+        if s.name == "pandfog_network_bytes_total"
+    }
 
 
 def events(child, message):
-    records = (json.loads(line) for line in child.log.read_text().splitlines() if line.startswith("{"))
+    records = (
+        json.loads(line) for line in child.log.read_text().splitlines() if line.startswith("{")
+    )
     return [record for record in records if record.get("message") == message]
 
 
 def start(stack, workers, port):
     if workers is None:
         settings = stack.start_agent(
-            "gateway", {"gateway": {"min_free_gb": 0, "web": {"enabled": False}}, "metrics_port": port}, alone=True
+            "gateway",
+            {"gateway": {"min_free_gb": 0, "web": {"enabled": False}}, "metrics_port": port},
+            alone=True,
         )
         data = DataFolder(load_settings(settings))
         stack.wait_for("the gateway", lambda: events(stack.children["gateway"], "started"))
@@ -72,12 +81,17 @@ def timed(step):
 
 def measure(scan, workers, runs):
     """In-process runs alternate with those through the fog, so that both meet the same machine."""
-    with TemporaryDirectory() as name, LoopbackStack(Path(name), SitePolicy(), heartbeat_s=30) as stack:
+    with (
+        TemporaryDirectory() as name,
+        LoopbackStack(Path(name), SitePolicy(), heartbeat_s=30) as stack,
+    ):
         data, rounds = start(stack, workers, port := free_port()), []
         for _ in range(runs + 1):
             before, started = moved_bytes(port), time()
             job_id = take_in(data, scan).id
-            job = stack.wait_for("the result", lambda job_id=job_id: (j := data.journal.get(job_id)).delivered and j)
+            job = stack.wait_for(
+                "the result", lambda job_id=job_id: (j := data.journal.get(job_id)).delivered and j
+            )
             assert job.state == "done", job.error
             offered_at = datetime.fromisoformat(
                 events(stack.children["gateway"], "computing")[-1]["timestamp"]
@@ -97,9 +111,13 @@ def measure(scan, workers, runs):
             )
         sleep(IDLE_AFTER_S + 1 if workers else 0)
         idle_mb = [
-            psutil.Process(c.process.pid).memory_info().rss / 1e6 for n, c in stack.children.items() if "worker" in n
+            psutil.Process(c.process.pid).memory_info().rss / 1e6
+            for n, c in stack.children.items()
+            if "worker" in n
         ]
-        decisions = [record["adjudication_ms"] for record in events(stack.children["broker"], "decided")]
+        decisions = [
+            record["adjudication_ms"] for record in events(stack.children["broker"], "decided")
+        ]
     figures = {key: median(r[key] for r in rounds[1:]) for key in rounds[0]}
     return figures | {
         "idle": max(idle_mb, default=0),
@@ -111,10 +129,15 @@ def measure(scan, workers, runs):
 def adjudication_ms(workers):
     """A new scan of 19 slabs with five others under way, with the load and the store."""
     with TemporaryDirectory() as name, LoopbackStack(Path(name), SitePolicy()) as stack:
-        table, site = ScheduleTable(stack.client("dynamodb"), TABLE), Site("big", SitePolicy(), CloudSpeed())
+        table, site = (
+            ScheduleTable(stack.client("dynamodb"), TABLE),
+            Site("big", SitePolicy(), CloudSpeed()),
+        )
         stack.wait_for(
             "the functions",
-            lambda: all("polling" in stack.children[f].log.read_text() for f in ("broker", "inference")),
+            lambda: all(
+                "polling" in stack.children[f].log.read_text() for f in ("broker", "inference")
+            ),
         )
 
         def serve(message):
@@ -123,7 +146,12 @@ def adjudication_ms(workers):
 
         for number in range(workers):
             serve(
-                Heartbeat(agent=f"w{number}", boot=os.urandom(16).hex(), megapixels_per_s=1 + number % 7, interval_s=30)
+                Heartbeat(
+                    agent=f"w{number}",
+                    boot=os.urandom(16).hex(),
+                    megapixels_per_s=1 + number % 7,
+                    interval_s=30,
+                )
             )
         jobs = [
             OfferedJob(
@@ -138,7 +166,13 @@ def adjudication_ms(workers):
         ]
         address = Address(host="gateway", port=1, fingerprint="0" * 64)
         offers = [
-            Offer(agent="g", boot="0" * 32, address=address, uplink_bytes_per_s=1e6, jobs=jobs[n : n + 6])
+            Offer(
+                agent="g",
+                boot="0" * 32,
+                address=address,
+                uplink_bytes_per_s=1e6,
+                jobs=jobs[n : n + 6],
+            )
             for n in range(100)
         ]
         return 1000 * median(timed(lambda offer=offer: serve(offer)) for offer in offers)
@@ -162,10 +196,16 @@ def main():
             f" {ratios[set_up]:12.2f} {m['latency'] / m['saved']:19.2f}",
             flush=True,
         )
-    print(f"Adjudication with 50 workers: {(many_ms := adjudication_ms(50)):.1f} ms at the median (target {TARGET_MS})")
-    print(f"Two workers: {ratios['two workers']:.2f} times a warm segment() (target {TARGET_RATIO})")
+    print(
+        f"Adjudication with 50 workers: {(many_ms := adjudication_ms(50)):.1f} ms at the median (target {TARGET_MS})"
+    )
+    print(
+        f"Two workers: {ratios['two workers']:.2f} times a warm segment() (target {TARGET_RATIO})"
+    )
     print(f"An idle worker, after its scans: {idle_mb:.0f} MB (target {TARGET_MB})")
-    print("The wait for a series to complete, gateway.quiet_s, comes on top for the DICOM node and the watched folder.")
+    print(
+        "The wait for a series to complete, gateway.quiet_s, comes on top for the DICOM node and the watched folder."
+    )
     return many_ms > TARGET_MS or ratios["two workers"] > TARGET_RATIO or idle_mb > TARGET_MB
 
 

@@ -10,8 +10,8 @@ from itertools import islice
 
 import numpy as np
 
-from exports import SHARED_DATA
-from pandfog_model.glowworm import Swarm
+from builders.scans import SHARED_DATA
+from pandfog_model.tuning.glowworm import Swarm
 
 PEAKS = np.array([(-0.0093, 1.5814), (-0.4600, -0.6292), (1.2857, -0.0048)])
 FOUND_WITHIN, SEEDS = 0.05, 30
@@ -41,22 +41,33 @@ def found_by_swarm(seed):
 
 def main():
     swarm, budgets = map(np.array, zip(*map(found_by_swarm, range(SEEDS)), strict=True))
-    random = np.array([nearest(np.random.default_rng(s).random((n, 2))) for s, n in enumerate(budgets)])
+    random = np.array(
+        [nearest(np.random.default_rng(s).random((n, 2))) for s, n in enumerate(budgets)]
+    )
     print(f"{SEEDS} seeds, {budgets.mean():.0f} evaluations each")
     for name, distances in (("glowworm", swarm), ("random", random)):
         share = np.mean(distances < FOUND_WITHIN)
-        print(f"{name:9} finds {share:.0%} of the peaks within {FOUND_WITHIN}; median miss {np.median(distances):.3f}")
+        print(
+            f"{name:9} finds {share:.0%} of the peaks within {FOUND_WITHIN}; median miss {np.median(distances):.3f}"
+        )
     if "--xray" in sys.argv:
-        from pandfog.memory import keep_freed_memory
+        from pandfog.process.memory import keep_freed_memory
         from pandfog_model.recipe import load_recipe
-        from pandfog_model.tuning import tune
+        from pandfog_model.tuning.search import tune
 
         keep_freed_memory()
-        small = ["network.side=48", "training.steps=80", "training.optimizer=adam", "training.weight_decay=0"]
+        small = [
+            "network.side=48",
+            "training.steps=80",
+            "training.optimizer=adam",
+            "training.weight_decay=0",
+        ]
         for seed in range(3):
             recipe = load_recipe("squeezenet", [*small, f"training.seed={seed}"])
             for name, at_random in (("glowworm", False), ("random", True)):
-                trials = tune(SHARED_DATA / "cxr/manifest.csv", recipe, trials=12, at_random=at_random)
+                trials = tune(
+                    SHARED_DATA / "cxr/manifest.csv", recipe, trials=12, at_random=at_random
+                )
                 print(seed, name, min(trials, key=lambda trial: trial.loss), flush=True)
     return bool(np.mean(swarm < FOUND_WITHIN) < 0.9)
 

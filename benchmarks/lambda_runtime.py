@@ -35,7 +35,12 @@ class Runtime:
     """One copy of a function. It starts with its first event, and again after it dies, as in Lambda."""
 
     def __init__(self, folder, name, variables, output=None):
-        self._folder, self._function, self._variables, self._output = folder, FUNCTIONS[name], variables, output
+        self._folder, self._function, self._variables, self._output = (
+            folder,
+            FUNCTIONS[name],
+            variables,
+            output,
+        )
         self.process = None
 
     def __enter__(self):
@@ -77,7 +82,9 @@ class Runtime:
             "PYTHONPATH": str(self._folder / CLIENT),
         }
         command = [sys.executable, "-S", "-B", "-m", CLIENT, self._function.handler]
-        self.process = subprocess.Popen(command, cwd=task, env=self._variables | lambda_s, stdout=self._output)
+        self.process = subprocess.Popen(
+            command, cwd=task, env=self._variables | lambda_s, stdout=self._output
+        )
 
     def _listen(self):
         events, answers = self._events, self._answers = queue.Queue(), queue.Queue()
@@ -89,8 +96,16 @@ class Runtime:
             def do_GET(self):
                 if (event := events.get()) is not None:
                     deadline_ms = round(1000 * (time.time() + timeout_s))
-                    headers = {"Aws-Request-Id": uuid4(), "Deadline-Ms": deadline_ms, "Invoked-Function-Arn": "arn"}
-                    self.reply(200, event, {f"Lambda-Runtime-{name}": value for name, value in headers.items()})
+                    headers = {
+                        "Aws-Request-Id": uuid4(),
+                        "Deadline-Ms": deadline_ms,
+                        "Invoked-Function-Arn": "arn",
+                    }
+                    self.reply(
+                        200,
+                        event,
+                        {f"Lambda-Runtime-{name}": value for name, value in headers.items()},
+                    )
 
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -124,6 +139,15 @@ def serve_queue(folder, name, queue_url):
             try:
                 return runtime(event)
             finally:
-                print(json.dumps({"message": "REPORT", "at": began, "duration_s": time.time() - began, "cold": cold}))
+                print(
+                    json.dumps(
+                        {
+                            "message": "REPORT",
+                            "at": began,
+                            "duration_s": time.time() - began,
+                            "cold": cold,
+                        }
+                    )
+                )
 
         poll(name, queue_url, timed)

@@ -14,19 +14,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from exports import SHARED_DATA
-from pandfog.labels import Output
-from pandfog_model.checkpoint import load_checkpoint
-from pandfog_model.data import Sampler
+from builders.scans import SHARED_DATA
+from pandfog.image.labels import Output
+from pandfog_model.data.manifest import FILE_COLUMNS, read_manifest, write_manifest
+from pandfog_model.data.sampler import Sampler
+from pandfog_model.data.training_scan import TrainingScan
 from pandfog_model.evaluation.scores import score
 from pandfog_model.evaluation.summary import summarise
-from pandfog_model.export import export
-from pandfog_model.manifest import FILE_COLUMNS, read_manifest, write_manifest
+from pandfog_model.export.bundle import export
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.recipe import load_recipe
-from pandfog_model.step import POOLED, part_of
-from pandfog_model.train import train
-from pandfog_model.training_scan import TrainingScan
+from pandfog_model.training.checkpoint import load_checkpoint
+from pandfog_model.training.learner import POOLED, part_of
+from pandfog_model.training.loop import train
 
 SITES = ("coronacases", "radiopaedia", "sirm")
 POOLING, SCHEME = ["training.site_share=0,0"], ["training.site_share=0.7,0"]
@@ -35,7 +35,10 @@ RUNS = {
     "multi-decoder, sSE": (SITES, SCHEME),
     **{f"without {site}": (set(SITES) - {site}, SCHEME) for site in SITES},
     **{f"only {site}": ([site], POOLING) for site in SITES},
-    **{f"multi-decoder, {g}": (SITES, [*SCHEME, f"network.gate={g.lower()}"]) for g in ("cSE", "scSE", "RR")},
+    **{
+        f"multi-decoder, {g}": (SITES, [*SCHEME, f"network.gate={g.lower()}"])
+        for g in ("cSE", "scSE", "RR")
+    },
 }
 ROWS, COLUMNS, SAMPLE = 224, 288, 8
 
@@ -45,7 +48,8 @@ logits = nnx.jit(MultiDecoder.__call__)
 def experiment(folder, rows, sites, recipe):
     folder.mkdir(parents=True, exist_ok=True)
     cells = (
-        {"site": r.site, "patient": r.patient, "split": "train"} | {c: getattr(r, c) for c in FILE_COLUMNS}
+        {"site": r.site, "patient": r.patient, "split": "train"}
+        | {c: getattr(r, c) for c in FILE_COLUMNS}
         for r in rows
         if r.split == "train" and r.site in sites
     )
@@ -54,10 +58,14 @@ def experiment(folder, rows, sites, recipe):
     run, learner = load_checkpoint(folder)
     bundle = export(run, learner, licence="none")
     summaries = summarise([score(row, bundle) for row in rows if row.split == "test"])
-    figures = {"dice": {s.group.partition(",")[0]: s.estimates["lesion_dice"].value for s in summaries}}
+    figures = {
+        "dice": {s.group.partition(",")[0]: s.estimates["lesion_dice"].value for s in summaries}
+    }
     if len(sites) == len(SITES) - 1:
         unseen = [
-            TrainingScan.load(r, recipe) for r in rows if r.split == "train" and r.site in set(SITES) - set(sites)
+            TrainingScan.load(r, recipe)
+            for r in rows
+            if r.split == "train" and r.site in set(SITES) - set(sites)
         ]
         recalibrate(
             learner,
@@ -76,7 +84,9 @@ def recalibrate(learner, sampler):
         network = learner.network(site)
         network.train(momentum=0.0)
         logits(network, batch.images)
-        learner.state[part_of(site)]["statistics"] = nnx.to_pure_dict(nnx.state(network, nnx.BatchStat))
+        learner.state[part_of(site)]["statistics"] = nnx.to_pure_dict(
+            nnx.state(network, nnx.BatchStat)
+        )
 
 
 def normalisations(learner, sites, scans):
@@ -84,7 +94,8 @@ def normalisations(learner, sites, scans):
     pooled, by_site = learner.network(), [learner.network(site) for site in sites]
     kept, parts = learner.state[POOLED], [learner.state[part_of(site)] for site in sites]
     mean = {
-        k: jax.tree.map(lambda *x: sum(x) / len(x), *(part[k] for part in parts)) for k in ("parameters", "statistics")
+        k: jax.tree.map(lambda *x: sum(x) / len(x), *(part[k] for part in parts))
+        for k in ("parameters", "statistics")
     }
     learner.state[POOLED] = mean
     averaged, learner.state[POOLED] = learner.network(), kept
@@ -104,18 +115,25 @@ def normalisations(learner, sites, scans):
             ("nearest site", nearest),
             ("the scan's own", own),
         ):
-            found = np.concatenate([logits(network, image[None])[..., Output.LESION] > 0 for image in images])
-            counts.setdefault(name, []).append((2 * (found & labelled).sum(), found.sum() + labelled.sum()))
+            found = np.concatenate(
+                [logits(network, image[None])[..., Output.LESION] > 0 for image in images]
+            )
+            counts.setdefault(name, []).append(
+                (2 * (found & labelled).sum(), found.sum() + labelled.sum())
+            )
     pool = len(scans[0].masks) == 1
     return {
-        name: 100 * float(np.divide(*np.sum(c, 0)) if pool else np.mean(np.divide(*np.transpose(c))))
+        name: 100
+        * float(np.divide(*np.sum(c, 0)) if pool else np.mean(np.divide(*np.transpose(c))))
         for name, c in counts.items()
     }
 
 
 def distance(network, other):
     a, b = network.encoder.stages[0].down.norm, other.encoder.stages[0].down.norm
-    return float(np.sum((a.mean[...] - b.mean[...]) ** 2 + (a.var[...] ** 0.5 - b.var[...] ** 0.5) ** 2))
+    return float(
+        np.sum((a.mean[...] - b.mean[...]) ** 2 + (a.var[...] ** 0.5 - b.var[...] ** 0.5) ** 2)
+    )
 
 
 def centred(plane):
@@ -134,13 +152,26 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_compilation_cache_dir", str(options.folder / "compiled"))
     rows = read_manifest(options.manifest.absolute())
-    small = [f"training.steps={options.steps}", "training.crop=128", "training.batch=8", "training.severe_share=0"]
+    small = [
+        f"training.steps={options.steps}",
+        "training.crop=128",
+        "training.batch=8",
+        "training.severe_share=0",
+    ]
     for name in options.only:
         sites, changes = RUNS[name]
         if not (saved := options.folder / name / "figures.json").exists():
-            saved.write_text(json.dumps(experiment(saved.parent, rows, sites, load_recipe("compact", small + changes))))
+            saved.write_text(
+                json.dumps(
+                    experiment(saved.parent, rows, sites, load_recipe("compact", small + changes))
+                )
+            )
         for what, values in json.loads(saved.read_text()).items():
-            print(f"{name:22}{what:16}", ", ".join(f"{key} {value:.1f}" for key, value in values.items()), flush=True)
+            print(
+                f"{name:22}{what:16}",
+                ", ".join(f"{key} {value:.1f}" for key, value in values.items()),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import ndimage
 
 import pandfog
-from exports import COVID_CHEST, SHARED_DATA, voxels_of
+from builders.scans import COVID_CHEST, SHARED_DATA, voxels_of
 from pandfog.results.comparison import smallest_change_points
 
 TARGET_POINTS = 2.0
@@ -60,13 +60,22 @@ def shifts(path):
     """Involved percent of the right lung, the left and both, and how each variant moves them."""
     scan = voxels_of(path)
     original = involvement(*scan)
-    return original, {name: involvement(*make()) - original for name, make in variants(*scan).items()}
+    return original, {
+        name: involvement(*make()) - original for name, make in variants(*scan).items()
+    }
 
 
 def main():
     paths = [COVID_CHEST]
     if "--labelled" in sys.argv:
-        names = ("coronacases-002", "coronacases-003", "coronacases-005", "radiopaedia-3", "radiopaedia-9", "nsclc-001")
+        names = (
+            "coronacases-002",
+            "coronacases-003",
+            "coronacases-005",
+            "radiopaedia-3",
+            "radiopaedia-9",
+            "nsclc-001",
+        )
         paths += [SHARED_DATA / "ct" / name.partition("-")[0] / f"{name}.nii.gz" for name in names]
     worst = {}
     for path in paths:

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import pandfog
-from exports import SHARED_DATA, TWIN
-from pandfog.labels import Side
-from pandfog_model.datasets.case import upright
-from pandfog_model.manifest import UNLABELLED, read_manifest
+from builders.scans import EVALUATION_MODEL, SHARED_DATA
+from pandfog.image.labels import Side
+from pandfog_model.data.datasets.case import upright
+from pandfog_model.data.manifest import UNLABELLED, read_manifest
 
 FLUID_HU, NOISE_HU, LOBE_SHARE = 35, 12, 0.4
 
@@ -35,18 +35,26 @@ def fillings(scan, side, model=None):
     fluid = np.random.default_rng(0).normal(FLUID_HU, NOISE_HU, hu.shape).astype(np.int16)
     yield "none", 100 * (opaque & lung).sum() / lung.sum(), plain.report
     for name, region in (("lobe", lobe), ("lung", lung)):
-        report = pandfog.segment(upright(np.where(region, fluid, hu), row_mm, step_mm), model=model).report
+        report = pandfog.segment(
+            upright(np.where(region, fluid, hu), row_mm, step_mm), model=model
+        ).report
         yield name, 100 * (region | (opaque & lung)).sum() / lung.sum(), report
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=TWIN)
+    parser.add_argument("--model", default=EVALUATION_MODEL)
     parser.add_argument("--manifest", type=Path, default=SHARED_DATA / "ct/manifest.csv")
     parser.add_argument("--split", default="test")
     options = parser.parse_args()
-    rows = [row for row in read_manifest(options.manifest) if row.split == options.split and row.lung and row.lesion]
-    print(f"{'scan':24}{'side':7}{'filled':8}{'opaque %':>9}{'measured %':>12}{'lung ml':>9}  grade")
+    rows = [
+        row
+        for row in read_manifest(options.manifest)
+        if row.split == options.split and row.lung and row.lesion
+    ]
+    print(
+        f"{'scan':24}{'side':7}{'filled':8}{'opaque %':>9}{'measured %':>12}{'lung ml':>9}  grade"
+    )
     for number, row in enumerate(rows):
         side = list(Side)[number % 2]
         for name, expected, report in fillings(row.load(), side, options.model):

@@ -14,16 +14,20 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import pandfog
-from exports import COVID_CHEST, SHARED_DATA, TWIN, restack, thin_chest
-from pandfog.bundle import load_bundle
+from builders.scans import COVID_CHEST, EVALUATION_MODEL, SHARED_DATA, restack, thin_chest
+from pandfog.inference.bundle import load_bundle
+from pandfog_model.data.manifest import read_manifest
 from pandfog_model.evaluation.scores import SMALLEST_LESION_VOXELS
-from pandfog_model.manifest import read_manifest
 
 MOST_POINTS, STEP_MM = 0.3, 1.25
 
 
 def dice(found, true):
-    return 200 * np.count_nonzero(found & true) / max(1, np.count_nonzero(found) + np.count_nonzero(true))
+    return (
+        200
+        * np.count_nonzero(found & true)
+        / max(1, np.count_nonzero(found) + np.count_nonzero(true))
+    )
 
 
 def both_ways(scan, model):
@@ -37,14 +41,20 @@ def thinned(scan):
     planes = np.stack([scan.volume.axial(z) for z in range(geometry.axial_shape[0])])
     labelled = np.rint(np.arange(len(planes)) * step_mm / STEP_MM).astype(int)
     places = np.interp(np.arange(labelled[-1] + 1), labelled, np.arange(len(planes)))
-    below, above, share = planes[places.astype(int)], planes[np.ceil(places).astype(int)], np.float32(places % 1)
+    below, above, share = (
+        planes[places.astype(int)],
+        planes[np.ceil(places).astype(int)],
+        np.float32(places % 1),
+    )
     thin = np.rint(below + share[:, None, None] * (above - below)).astype("i2")
     return pandfog.Volume.from_array(thin.T, np.diag([-column_mm, -row_mm, STEP_MM, 1])), labelled
 
 
 def main():
-    model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else TWIN), [], []
-    print("scan                    involved: shortcut, every slice    lesion Dice: shortcut, every slice")
+    model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else EVALUATION_MODEL), [], []
+    print(
+        "scan                    involved: shortcut, every slice    lesion Dice: shortcut, every slice"
+    )
 
     def report(name, results, scores):
         involved = [result.report.lungs.total.involved_percent for result in results]
@@ -56,16 +66,27 @@ def main():
         if scan and np.count_nonzero(scan.lesion) >= SMALLEST_LESION_VOXELS:
             volume, labelled = thinned(scan)
             results = both_ways(volume, model)
-            fast, full = (dice(result.lesions.T[labelled] > 0, scan.lesion > 0) for result in results)
+            fast, full = (
+                dice(result.lesions.T[labelled] > 0, scan.lesion > 0) for result in results
+            )
             losses.append(full - fast)
             report(f"{row.image.name} made thin", results, f"{fast:20.1f} {full:8.1f}")
     made_thin, gaps[:] = fmean(gaps), []
     with TemporaryDirectory() as name:
-        made = thin_chest(Path(name, "thin-chest")), restack(Path(name, "thin-chest-2"), np.arange(1, 247) / 2, STEP_MM)
+        made = (
+            thin_chest(Path(name, "thin-chest")),
+            restack(Path(name, "thin-chest-2"), np.arange(1, 247) / 2, STEP_MM),
+        )
         for scan in (*sorted(COVID_CHEST.parent.iterdir()), *made):
             fast, full = results = both_ways(scan, model)
-            report(scan.name, results, f"no labels; the two agree at {dice(fast.lesions > 0, full.lesions > 0):.1f}")
-    print(f"Made thin, in the mean: {fmean(losses):.2f} of Dice lost, and a gap in involvement of {made_thin:.2f}")
+            report(
+                scan.name,
+                results,
+                f"no labels; the two agree at {dice(fast.lesions > 0, full.lesions > 0):.1f}",
+            )
+    print(
+        f"Made thin, in the mean: {fmean(losses):.2f} of Dice lost, and a gap in involvement of {made_thin:.2f}"
+    )
     print(f"The DICOM scans' largest gap: {max(gaps):.2f}. Each target: {MOST_POINTS}")
     return max(fmean(losses), made_thin, *gaps) > MOST_POINTS
 

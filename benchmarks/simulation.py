@@ -16,11 +16,19 @@ import numpy as np
 import simpy
 
 import prices
-from pandfog.fog.messages import MAX_OFFERED_JOBS, Address, Assign, Heartbeat, Offer, OfferedJob, Plan
+from pandfog.fog.messages import (
+    MAX_OFFERED_JOBS,
+    Address,
+    Assign,
+    Heartbeat,
+    Offer,
+    OfferedJob,
+    Plan,
+)
 from pandfog.fog.names import CLOUD
 from pandfog.fog.policy import CloudSpeed, SitePolicy
-from pandfog.slab import SLAB_SLICES
-from pandfog_edge.offers import GAP_S, REPEAT_S
+from pandfog.inference.slab import SLAB_SLICES
+from pandfog_edge.fog.offers import GAP_S, REPEAT_S
 from pandfog_functions.broker.adjudication import CLOUD_STAYS_WARM_S, Site, adjudicate
 from pandfog_functions.broker.schedule import Schedule
 
@@ -44,7 +52,11 @@ class Clinic:
     """The boxes, the uplink and the cloud. Each slab takes its predicted time, give or take a fifth."""
 
     def __init__(self, load, seed):
-        self.world, self.arrivals, self.jitter = simpy.Environment(), random.Random(seed), random.Random(seed)
+        self.world, self.arrivals, self.jitter = (
+            simpy.Environment(),
+            random.Random(seed),
+            random.Random(seed),
+        )
         self.boxes = {name: simpy.PriorityResource(self.world) for name in SPEEDS}
         self.uplink, self.functions = (
             simpy.PriorityResource(self.world),
@@ -60,7 +72,11 @@ class Clinic:
         return self
 
     def arrive(self, load):
-        per_s = load * sum(SPEEDS.values()) / (SLAB_MEGAPIXELS * np.mean(np.ceil(np.arange(60, 601) / SLAB_SLICES)))
+        per_s = (
+            load
+            * sum(SPEEDS.values())
+            / (SLAB_MEGAPIXELS * np.mean(np.ceil(np.arange(60, 601) / SLAB_SLICES)))
+        )
         while True:
             yield self.world.timeout(self.arrivals.expovariate(per_s))
             if self.world.now >= HOUR_S:
@@ -92,7 +108,9 @@ class Clinic:
         with self.functions.request() as turn:
             yield turn
             cold = self.warm_at is None or self.world.now - self.warm_at > CLOUD_STAYS_WARM_S
-            yield self.take(cold * SITE.cloud.cold_start_s + SLAB_MEGAPIXELS / SITE.cloud.megapixels_per_s)
+            yield self.take(
+                cold * SITE.cloud.cold_start_s + SLAB_MEGAPIXELS / SITE.cloud.megapixels_per_s
+            )
             self.warm_at = self.world.now
         yield self.take(SITE.cloud.overhead_s)
         self.finish(scan, slab, CLOUD)
@@ -119,7 +137,8 @@ class Clinic:
 class LeastLoaded(Clinic):
     def on_arrival(self, scan):
         backlog_s = {
-            name: (len(box.queue) + box.count) * SLAB_MEGAPIXELS / SPEEDS[name] for name, box in self.boxes.items()
+            name: (len(box.queue) + box.count) * SLAB_MEGAPIXELS / SPEEDS[name]
+            for name, box in self.boxes.items()
         }
         box = min(backlog_s, key=backlog_s.get)  # the laptop wins a tie
         edge_s = backlog_s[box] + len(scan.waiting) * SLAB_MEGAPIXELS / SPEEDS[box]
@@ -152,7 +171,11 @@ class Adjudicated(Clinic):
     def beat(self):
         while True:
             for name, speed in SPEEDS.items():
-                self.tell(Heartbeat(agent=name, boot="0" * 32, megapixels_per_s=speed, interval_s=HEARTBEAT_S))
+                self.tell(
+                    Heartbeat(
+                        agent=name, boot="0" * 32, megapixels_per_s=speed, interval_s=HEARTBEAT_S
+                    )
+                )
             self.tell(self.snapshot(wants_fleet=True))
             yield self.world.timeout(HEARTBEAT_S)
 
@@ -192,10 +215,19 @@ class Adjudicated(Clinic):
         self.heard, self.answers = self.heard + 1, self.answers + len(outcome.to_agents)
         for agent, answer in outcome.to_agents:
             if isinstance(answer, Assign):
-                steps += [self.compute(agent, self.scans[answer.job], slab, answer.rank) for slab in answer.slabs]
+                steps += [
+                    self.compute(agent, self.scans[answer.job], slab, answer.rank)
+                    for slab in answer.slabs
+                ]
             elif isinstance(answer, Plan):
-                steps += [self.upload(self.scans[answer.job], slab, answer.rank) for slab in answer.upload]
-        steps += [self.invoke(self.scans[invoke.job], slab) for invoke in outcome.to_function for slab in invoke.slabs]
+                steps += [
+                    self.upload(self.scans[answer.job], slab, answer.rank) for slab in answer.upload
+                ]
+        steps += [
+            self.invoke(self.scans[invoke.job], slab)
+            for invoke in outcome.to_function
+            for slab in invoke.slabs
+        ]
         self.later(2 * HOP_S, *steps)
 
     def broker_usd(self):
@@ -204,16 +236,23 @@ class Adjudicated(Clinic):
             prices.LAMBDA_REQUEST + 0.03 * 0.5 * prices.ARM_GB_S,
             prices.TABLE_READ + prices.TABLE_WRITE_KB,
         )
-        return self.heard * (3 * prices.FIFO_REQUEST + function + table) + self.answers * 3 * prices.SQS_REQUEST
+        return (
+            self.heard * (3 * prices.FIFO_REQUEST + function + table)
+            + self.answers * 3 * prices.SQS_REQUEST
+        )
 
 
 def p95_s(policy, load, seeds=SEEDS):
-    return np.percentile([seconds for seed in seeds for seconds in policy(load, seed).run().times_s], 95)
+    return np.percentile(
+        [seconds for seed in seeds for seconds in policy(load, seed).run().times_s], 95
+    )
 
 
 def main():
     ours, theirs = p95_s(Adjudicated, 0.7), p95_s(LeastLoaded, 0.7)
-    print(f"At 70 % load, 95th percentile: {ours:.1f} s against {theirs:.1f} s; ratio {ours / theirs:.2f} (target 0.5)")
+    print(
+        f"At 70 % load, 95th percentile: {ours:.1f} s against {theirs:.1f} s; ratio {ours / theirs:.2f} (target 0.5)"
+    )
     for load in (0.2, 0.7, 0.9, 1.0, 1.1, 1.5, 3.0):
         clinic = Adjudicated(load, 0).run()
         share = clinic.slabs_by[CLOUD] / clinic.slabs_by.total()
@@ -226,7 +265,9 @@ def main():
     # 20 s long polls: five agents', and five by Lambda on the site's queue.
     polling = 730 * 180 * 5 * (prices.SQS_REQUEST + prices.FIFO_REQUEST)
     month = 730 * idle.broker_usd() + polling + 30 * 100 * a_scan
-    print(f"The broker for 1,000 sites of five boxes and 100 scans a day: ${1000 * month:,.0f} a month")
+    print(
+        f"The broker for 1,000 sites of five boxes and 100 scans a day: ${1000 * month:,.0f} a month"
+    )
     return bool(ours > 0.5 * theirs)
 
 

@@ -16,7 +16,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from exports import thin_chest
+from builders.scans import thin_chest
 
 TARGET, LUNGMASK_TARGET, HELP_S, ONE_SLICE_S = 0.31, 1 / 50, 0.2, 1.0
 YARDSTICK = """
@@ -49,7 +49,10 @@ def main():
     parser.add_argument("series", nargs="?", type=Path)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--lungmask", metavar="PYTHON")
-    arguments, pandfog = parser.parse_args(), shutil.which("pandfog", path=Path(sys.executable).parent)
+    arguments, pandfog = (
+        parser.parse_args(),
+        shutil.which("pandfog", path=Path(sys.executable).parent),
+    )
     with TemporaryDirectory() as out:
         files = sorted((series := arguments.series or thin_chest(Path(out, "series"))).iterdir())
         commands = {
@@ -59,7 +62,8 @@ def main():
             "--help": (pandfog, "--help"),
         }
         _, *rounds = (
-            {name: seconds(*command) for name, command in commands.items()} for _ in range(arguments.runs + 1)
+            {name: seconds(*command) for name, command in commands.items()}
+            for _ in range(arguments.runs + 1)
         )
     medians = {}
     for name in commands:
@@ -68,10 +72,19 @@ def main():
     ratio, share = median(times["segment"] / times["yardstick"] for times in rounds), 0
     print(f"ratio      {ratio:.3f} (target {TARGET} or less), on {len(files)} slices")
     if arguments.lungmask:
-        theirs = float(subprocess.check_output([arguments.lungmask, "-c", LUNGMASK, str(len(files))]))
+        theirs = float(
+            subprocess.check_output([arguments.lungmask, "-c", LUNGMASK, str(len(files))])
+        )
         share = medians["segment"] / theirs
-        print(f"lungmask   {theirs:.0f} s, {1 / share:.0f} times as long (target {1 / LUNGMASK_TARGET:.0f})")
-    return ratio > TARGET or share > LUNGMASK_TARGET or medians["--help"] > HELP_S or medians["one slice"] > ONE_SLICE_S
+        print(
+            f"lungmask   {theirs:.0f} s, {1 / share:.0f} times as long (target {1 / LUNGMASK_TARGET:.0f})"
+        )
+    return (
+        ratio > TARGET
+        or share > LUNGMASK_TARGET
+        or medians["--help"] > HELP_S
+        or medians["one slice"] > ONE_SLICE_S
+    )
 
 
 if __name__ == "__main__":

@@ -28,29 +28,33 @@ from isal import igzip
 from pydicom import uid
 from pydicom.encaps import generate_frames
 
-import doors
 import pandfog
-from exports import SHARED_DATA, restack, voxels_of, write_nifti
-from pandfog.bundle import load_bundle
-from pandfog.cores import available_cores
+import routes
+from builders.scans import SHARED_DATA, restack, voxels_of, write_nifti
 from pandfog.fog.policy import INBOX_MAX_SLICES
-from pandfog.inference import run_network
+from pandfog.inference.bundle import load_bundle
+from pandfog.inference.runtime import run_network
 from pandfog.pipeline import prepare
+from pandfog.process.cores import available_cores
 
 RAW, JPEG, J2K, NIFTI = "raw", "JPEG Lossless", "JPEG 2000", "NIfTI"
 SOURCES = {
     RAW: ("clear-slab-1", uid.ExplicitVRLittleEndian, bytes),
     JPEG: ("covid-slab", uid.JPEGLosslessSV1, imagecodecs.jpeg8_decode),
-    J2K: ("clear-slab-2", uid.JPEG2000Lossless, lambda coded: imagecodecs.jpeg2k_decode(coded, numthreads=1)),
+    J2K: (
+        "clear-slab-2",
+        uid.JPEG2000Lossless,
+        lambda coded: imagecodecs.jpeg2k_decode(coded, numthreads=1),
+    ),
 }
 DOORS = {
-    "Python": (doors.python, (RAW, JPEG, J2K, NIFTI)),
-    "watched folder": (doors.watched_folder, (JPEG,)),
-    "DICOM node": (doors.dicom_node, (JPEG,)),
-    "web API": (doors.web_api, (JPEG,)),
-    "fog": (doors.fog, (JPEG,)),
-    "inference function": (doors.inference_function, (JPEG,)),
-    "inbox function": (doors.inbox_function, (JPEG,)),
+    "Python": (routes.python, (RAW, JPEG, J2K, NIFTI)),
+    "watched folder": (routes.watched_folder, (JPEG,)),
+    "DICOM node": (routes.dicom_node, (JPEG,)),
+    "web API": (routes.web_api, (JPEG,)),
+    "fog": (routes.fog, (JPEG,)),
+    "inference function": (routes.inference_function, (JPEG,)),
+    "inbox function": (routes.inbox_function, (JPEG,)),
 }
 COMMANDS = ("command", "one core", "batch", "evaluate", "train")
 FLOOR_TARGET, GROWTH_TARGET, FROM_SLICES = 2, 11, 300
@@ -75,7 +79,9 @@ def peak_mb(status):
 def command(*arguments, cores=None):
     """Seconds and peak memory."""
     started, pin = perf_counter(), cores and (lambda: os.sched_setaffinity(0, cores))
-    done = subprocess.run([sys.executable, "-c", MEASURED, *arguments], capture_output=True, text=True, preexec_fn=pin)
+    done = subprocess.run(
+        [sys.executable, "-c", MEASURED, *arguments], capture_output=True, text=True, preexec_fn=pin
+    )
     assert not done.returncode, done.stderr
     return perf_counter() - started, peak_mb(done.stdout)
 
@@ -92,7 +98,13 @@ class Table:
             path.with_suffix("").unlink()
         elif not path.exists():
             source, syntax, _ = SOURCES[kind]
-            restack(path, abs((np.arange(slices) / 2 + 4) % 18 - 9), 1.25, syntax, SHARED_DATA / "dicom" / source)
+            restack(
+                path,
+                abs((np.arange(slices) / 2 + 4) % 18 - 9),
+                1.25,
+                syntax,
+                SHARED_DATA / "dicom" / source,
+            )
         return path
 
     def _floor(self, kind, slices):
@@ -109,7 +121,10 @@ class Table:
         content = next(self.scan(kind, 1).iterdir()).read_bytes()
         coded = pydicom.dcmread(io.BytesIO(content)).PixelData
         coded = coded if kind == RAW else next(generate_frames(coded, number_of_frames=1))
-        return slices * (network_s + seconds(lambda: (pydicom.dcmread(io.BytesIO(content)), SOURCES[kind][2](coded))))
+        return slices * (
+            network_s
+            + seconds(lambda: (pydicom.dcmread(io.BytesIO(content)), SOURCES[kind][2](coded)))
+        )
 
     def add(self, way, kind, slices, time_s, memory_mb, floor_s, *, warm=True):
         self.rows.append((way, kind, slices, time_s, time_s / floor_s, memory_mb, warm))
@@ -125,11 +140,16 @@ class Table:
             send(self.scan(JPEG, 30))
             for slices, kind in ((slices, kind) for slices in sizes for kind in kinds):
                 if way != "inbox function" or slices <= INBOX_MAX_SLICES:
-                    scan, floor_s = self.scan(kind, slices), self.floor(kind, slices) / available_cores()
+                    scan, floor_s = (
+                        self.scan(kind, slices),
+                        self.floor(kind, slices) / available_cores(),
+                    )
                     for pid in pids:
                         Path(f"/proc/{pid}/clear_refs").write_text("5")
                     time_s = median(send(scan) for _ in range(repeats(slices)))
-                    memory_mb = max(peak_mb(Path(f"/proc/{pid}/status").read_text()) for pid in pids)
+                    memory_mb = max(
+                        peak_mb(Path(f"/proc/{pid}/status").read_text()) for pid in pids
+                    )
                     self.add(way, kind, slices, time_s, memory_mb, floor_s)
 
     def command(self, way, sizes):
@@ -138,7 +158,8 @@ class Table:
             pinned = {min(os.sched_getaffinity(0))} if way == "one core" else None
             for slices in sizes:
                 runs = [
-                    command("segment", self.scan(JPEG, slices), "-o", out, cores=pinned) for _ in range(repeats(slices))
+                    command("segment", self.scan(JPEG, slices), "-o", out, cores=pinned)
+                    for _ in range(repeats(slices))
                 ]
                 self.add(
                     way,
@@ -152,11 +173,23 @@ class Table:
             scans = [(kind, FROM_SLICES) for kind in (RAW, JPEG, J2K, NIFTI)]
             with TemporaryDirectory(dir=self.folder) as out:
                 measured = command("segment", *(self.scan(*scan) for scan in scans), "-o", out)
-            self.add(way, "one of each", 4 * FROM_SLICES, *measured, sum(self.floor(*scan) for scan in scans) / cores)
+            self.add(
+                way,
+                "one of each",
+                4 * FROM_SLICES,
+                *measured,
+                sum(self.floor(*scan) for scan in scans) / cores,
+            )
         elif way == "evaluate":
             for slices in (slices for slices in sizes if 1 < slices <= FROM_SLICES):
                 measured = command("evaluate", self.manifest(slices, "test", copies=3))
-                self.add(way, f"{NIFTI}, 3 scans", 3 * slices, *measured, 3 * self.floor(NIFTI, slices) / cores)
+                self.add(
+                    way,
+                    f"{NIFTI}, 3 scans",
+                    3 * slices,
+                    *measured,
+                    3 * self.floor(NIFTI, slices) / cores,
+                )
         else:
             self.training()
 
@@ -175,8 +208,13 @@ class Table:
         """With the model's own outlines as labels."""
         scan, labels = self.scan(NIFTI, slices), self.folder / f"labels-{slices}"
         pandfog.segment(scan).save(labels)
-        rows = [f"a,{n},{split},{scan},{labels}/lesions.nii.gz,{labels}/lungs.nii.gz" for n in range(copies)]
-        (path := self.folder / "manifest.csv").write_text("\n".join(["site,patient,split,image,lesion,lung", *rows]))
+        rows = [
+            f"a,{n},{split},{scan},{labels}/lesions.nii.gz,{labels}/lungs.nii.gz"
+            for n in range(copies)
+        ]
+        (path := self.folder / "manifest.csv").write_text(
+            "\n".join(["site,patient,split,image,lesion,lung", *rows])
+        )
         return path
 
     def misses(self):
@@ -197,8 +235,12 @@ def repeats(slices):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slices", type=int, nargs="+", default=[1, 30, 300, 3000])
-    parser.add_argument("--only", nargs="+", choices=[*COMMANDS, *DOORS], default=[*COMMANDS, *DOORS])
-    parser.add_argument("--keep", type=Path, help="make the scans here, or find them; they take 5 GB")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*COMMANDS, *DOORS], default=[*COMMANDS, *DOORS]
+    )
+    parser.add_argument(
+        "--keep", type=Path, help="make the scans here, or find them; they take 5 GB"
+    )
     arguments = parser.parse_args()
     print("| Way in | Format | Slices | Time, s | Floor, s | Ratio | Peak, MB |")
     with nullcontext(arguments.keep) if arguments.keep else TemporaryDirectory() as name:

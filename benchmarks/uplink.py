@@ -11,7 +11,11 @@ class Uplink(socketserver.ThreadingTCPServer):
     daemon_threads, block_on_close = True, False
 
     def __init__(self, endpoint):
-        self.target, self.cut, self.bytes_per_s = ("127.0.0.1", int(endpoint.rpartition(":")[2])), False, None
+        self.target, self.cut, self.bytes_per_s = (
+            ("127.0.0.1", int(endpoint.rpartition(":")[2])),
+            False,
+            None,
+        )
         self.recorded = None
         """Set to a bytearray to keep all that passes."""
         self._one_at_a_time = threading.Lock()

@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
-from exports import SHARED_DATA, voxels_of, write_series
-from pandfog_edge.job import Job
+from builders.scans import SHARED_DATA, voxels_of, write_series
+from builders.web_gateway import WebGateway, chromium, measured, statuses
+from pandfog_edge.jobs.job import Job
 from uplink import Uplink
-from web_client import WebGateway, chromium, measured, statuses
 
 CHEST = SHARED_DATA / "dicom/covid-chest"
 PAPER_BYTES_PER_S = 1.25e6 / 8
@@ -39,10 +39,15 @@ def one_slice(gateway, client, folder):
     (file,) = write_series(folder / "slice", voxels[::2, ::2, 60:61], affine).iterdir()
     content = file.read_bytes()
     answers, local_s = timed(lambda: client.post("/slices", content=content).raise_for_status(), 30)
-    server_s = median(float(answer.headers["server-timing"].partition("dur=")[2]) for answer in answers) / 1000
+    server_s = (
+        median(float(answer.headers["server-timing"].partition("dur=")[2]) for answer in answers)
+        / 1000
+    )
     with Uplink(gateway.url) as link:
         link.bytes_per_s = PAPER_BYTES_PER_S
-        _, response_s = timed(lambda: client.post(f"{link.endpoint}/slices", content=content).raise_for_status(), 5)
+        _, response_s = timed(
+            lambda: client.post(f"{link.endpoint}/slices", content=content).raise_for_status(), 5
+        )
     yield "One 256 x 256 slice: server latency", server_s, 0.03
     yield "  response time on loopback", local_s, None
     yield "  response time at 1.25 Mbit/s", response_s, 1.5
@@ -54,7 +59,10 @@ def first_image(gateway, job):
     with chromium() as browser:
         page = browser.new_page()
         page.context.add_cookies(
-            [{"name": n, "value": v, "url": gateway.url} for n, v in gateway.person("me", "read").cookies.items()]
+            [
+                {"name": n, "value": v, "url": gateway.url}
+                for n, v in gateway.person("me", "read").cookies.items()
+            ]
         )
         page.goto(gateway.url)
         link = page.locator(f'a[href="#/job/{job}"]')
@@ -74,7 +82,11 @@ def long_worklist(gateway, client, job):
             journal.start_computing(other.id, done.model)
             finding = done.finding.model_copy(update={"right_percent": rng.uniform(0, 90)})
             journal.mark_delivered(journal.end(other.id, "done", finding=finding))
-    yield f"The worklist, of {JOBS:,} jobs", timed(lambda: client.get("/jobs").raise_for_status(), 9)[1], 0.1
+    yield (
+        f"The worklist, of {JOBS:,} jobs",
+        timed(lambda: client.get("/jobs").raise_for_status(), 9)[1],
+        0.1,
+    )
     yield (
         "  a search in it",
         timed(lambda: client.post("/jobs/search", json={"text": "t, 77"}).raise_for_status(), 9)[1],
@@ -93,8 +105,13 @@ def many_uploads(folder, padding_mb):
 
         def send():
             with padding.open("rb") as file:
-                files = [*(("files", (path.name, path.read_bytes())) for path in scan), ("files", ("padding", file))]
-                return statuses(client, client.post("/jobs", files=files).raise_for_status().json()["job"])[-1]["state"]
+                files = [
+                    *(("files", (path.name, path.read_bytes())) for path in scan),
+                    ("files", ("padding", file)),
+                ]
+                return statuses(
+                    client, client.post("/jobs", files=files).raise_for_status().json()["job"]
+                )[-1]["state"]
 
         sent = [pool.submit(send) for _ in range(UPLOADS)]
         while not all(upload.done() for upload in sent):
@@ -109,7 +126,9 @@ def main():
     with TemporaryDirectory() as name:
         with WebGateway(folder := Path(name)) as gateway:
             client = gateway.program("benchmark", "read", "submit")
-            job = measured(client, Path(shutil.make_archive(folder / "chest", "zip", CHEST)).read_bytes())["job"]
+            job = measured(
+                client, Path(shutil.make_archive(folder / "chest", "zip", CHEST)).read_bytes()
+            )["job"]
             figures = [
                 *one_slice(gateway, client, folder),
                 *first_image(gateway, job),
@@ -117,13 +136,19 @@ def main():
             ]
         for title, seconds, target_s in figures:
             print(
-                f"{title:40}{1000 * seconds:8.1f} ms", f"(target {1000 * target_s:.0f})" if target_s else "", flush=True
+                f"{title:40}{1000 * seconds:8.1f} ms",
+                f"(target {1000 * target_s:.0f})" if target_s else "",
+                flush=True,
             )
-        small_mb, large_mb = (many_uploads(folder / str(padding), padding) for padding in PADDINGS_MB)
+        small_mb, large_mb = (
+            many_uploads(folder / str(padding), padding) for padding in PADDINGS_MB
+        )
     print(
         f"Peak memory, {UPLOADS} uploads at once: {small_mb:.0f} MB; {large_mb:.0f} with {PADDINGS_MB[1]} MB more each"
     )
-    return large_mb > 1.25 * small_mb or any(target_s and seconds > target_s for _, seconds, target_s in figures)
+    return large_mb > 1.25 * small_mb or any(
+        target_s and seconds > target_s for _, seconds, target_s in figures
+    )
 
 
 if __name__ == "__main__":

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 from pandfog.errors import PandfogError
 
 if TYPE_CHECKING:
-    from pandfog.classifier import classify
+    from pandfog.image.volume import Volume
     from pandfog.pipeline import segment
     from pandfog.results.result import Result
     from pandfog.scans import read_scan
-    from pandfog.volume import Volume
+    from pandfog.xray.classifier import classify
 
 __all__ = ["PandfogError", "Result", "Volume", "classify", "read_scan", "segment"]
 
 # Loaded on first use, so that the broker and `pandfog --help` import no imaging code.
 _HOMES = {
-    "classify": "classifier",
+    "classify": "xray.classifier",
     "segment": "pipeline",
     "Result": "results.result",
     "read_scan": "scans",
-    "Volume": "volume",
+    "Volume": "image.volume",
 }
 
 

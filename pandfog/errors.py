@@ -109,7 +109,12 @@ def one_line(text: str) -> str:
 def list_problems(problems: Iterable[ErrorDetails]) -> str:
     """Each key with its complaint, and without its value, which may be private."""
     lines = [
-        ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
+        ": ".join(
+            filter(
+                None,
+                (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")),
+            )
+        )
         for problem in problems
     ]
     more = len(lines) - MOST_PROBLEMS

@@ -4,13 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pandfog.arrays import Floats, Hounsfield
+from pandfog.image.arrays import Floats, Hounsfield
 
 FIELD_MM = 360.0
 LENGTH_MM = 300.0
 
 
-def chest_phantom(seed: int = 0, *, slices: int = 96, side: int = 288) -> tuple[Hounsfield, NDArray[np.float64]]:
+def chest_phantom(
+    seed: int = 0, *, slices: int = 96, side: int = 288
+) -> tuple[Hounsfield, NDArray[np.float64]]:
     """Voxels in HU, indexed as in nibabel, and their affine. The right lung is the larger and has the most opacity."""
     rng = np.random.default_rng(seed)
     pixel_mm, step_mm = FIELD_MM / side, LENGTH_MM / slices
@@ -35,7 +37,12 @@ def chest_phantom(seed: int = 0, *, slices: int = 96, side: int = 288) -> tuple[
     def swell(z: float, centre: float, reach: float) -> float:
         return float(np.sqrt(max(0, 1 - ((z - centre) / reach) ** 2)))
 
-    wall = -1000 + 900 * ellipse(0, 0, 165, 122) + 145 * ellipse(0, 0, 153, 110) + 450 * ellipse(0, 68, 18, 17)
+    wall = (
+        -1000
+        + 900 * ellipse(0, 0, 165, 122)
+        + 145 * ellipse(0, 0, 153, 110)
+        + 450 * ellipse(0, 68, 18, 17)
+    )
     for angle in np.linspace(0, 2 * np.pi, 14, endpoint=False):
         wall += 500 * ellipse(141 * np.sin(angle), -100 * np.cos(angle), 7, 6)
     wall[(abs(y - 135) < 1.5) & (abs(x) < 160)] = 200  # the table
@@ -45,13 +52,25 @@ def chest_phantom(seed: int = 0, *, slices: int = 96, side: int = 288) -> tuple[
         z = (index + 0.5) * step_mm - LENGTH_MM / 2
         width, dome, heart = swell(z, -50, 180), swell(z, -150, 75), swell(z, -35, 70)
         lung = (
-            np.maximum(*(ellipse(side_x * (50 + 24 * width), 8, 62 * width, 96 * width) for side_x in (-1, 1))) * cage
+            np.maximum(
+                *(
+                    ellipse(side_x * (50 + 24 * width), 8, 62 * width, 96 * width)
+                    for side_x in (-1, 1)
+                )
+            )
+            * cage
         )
-        lung *= (1 - ellipse(18, -32, 60 * heart, 52 * heart)) * (1 - ellipse(0, -15, 190 * dome, 140 * dome))
+        lung *= (1 - ellipse(18, -32, 60 * heart, 52 * heart)) * (
+            1 - ellipse(0, -15, 190 * dome, 140 * dome)
+        )
         density = 0.14 + 0.015 * texture(60) + np.clip(texture(110) - 1.7, 0, 0.7)  # with vessels
         for (cx, cy, cz), radius, share in opacities:
             if reach := radius * swell(z, cz, radius):
-                density += ellipse(cx, cy, reach, reach) * (1 - density) * np.minimum(share + 0.06 * texture(50), 1)
+                density += (
+                    ellipse(cx, cy, reach, reach)
+                    * (1 - density)
+                    * np.minimum(share + 0.06 * texture(50), 1)
+                )
         plane = wall + lung * (1040 * density - 1000 - wall)
         if z > 40:
             plane += ellipse(0, 5, 9, 9) * (-1000 - plane)  # the trachea

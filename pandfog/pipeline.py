@@ -6,22 +6,22 @@ from time import perf_counter
 
 import numpy as np
 
-from pandfog.arrays import Bytes, Hounsfield
-from pandfog.bundle import Bundle, load_bundle
-from pandfog.cleanup import clean
-from pandfog.cores import thread_pool
-from pandfog.grid import Grid, sample_indices
-from pandfog.hounsfield import require_hounsfield
-from pandfog.inference import check_known_answer, infer_slab
-from pandfog.masks import Masks
-from pandfog.measure import measure_lungs
-from pandfog.preprocess import Preprocessing
+from pandfog.analysis.cleanup import clean
+from pandfog.analysis.measurements import measure_lungs
+from pandfog.analysis.severity import assess, require_chest, require_no_blanks
+from pandfog.image.arrays import Bytes, Hounsfield
+from pandfog.image.grid import Grid, sample_indices
+from pandfog.image.hounsfield import require_hounsfield
+from pandfog.image.masks import Masks
+from pandfog.image.volume import Volume
+from pandfog.inference.bundle import Bundle, load_bundle
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.runtime import check_known_answer, infer_slab
+from pandfog.inference.slab import Slab, slab_ranges
+from pandfog.process.cores import thread_pool
 from pandfog.results.report import Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
 from pandfog.scans import read_scan
-from pandfog.severity import assess, require_chest, require_no_blanks
-from pandfog.slab import Slab, slab_ranges
-from pandfog.volume import Volume
 
 __all__ = ["Prepared", "finish", "infer_slab", "prepare", "segment"]
 
@@ -29,7 +29,9 @@ __all__ = ["Prepared", "finish", "infer_slab", "prepare", "segment"]
 class Prepared:
     """A volume whose grid is fixed. Its slabs are made as they are asked for."""
 
-    def __init__(self, volume: Volume, grid: Grid, settings: Preprocessing, sample: dict[int, Hounsfield]) -> None:
+    def __init__(
+        self, volume: Volume, grid: Grid, settings: Preprocessing, sample: dict[int, Hounsfield]
+    ) -> None:
         self.volume, self.grid = volume, grid
         self.images = np.empty(grid.shape, np.uint8)
         """The scan on the grid; whole once all slabs have been taken."""
@@ -48,9 +50,13 @@ class Prepared:
     def _fill(self, index: int) -> None:
         """Slices that the network won't see are decoded too, since a damaged scan must not pass for whole."""
         members = self.grid.members(index, self.volume)
-        planes = {z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members}
+        planes = {
+            z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members
+        }
         blank = [z for z, plane in planes.items() if len(planes) > 1 and plane.min() == plane.max()]
-        used = blank[:1] or self.grid.seen(index, self.volume, self._settings)  # so that `finish` finds the blank
+        used = blank[:1] or self.grid.seen(
+            index, self.volume, self._settings
+        )  # so that `finish` finds the blank
         self.images[index] = self.grid.resample([self._settings.to_grey(planes[z]) for z in used])
 
 
@@ -92,7 +98,9 @@ def finish(
         severity=severity,
         source=SourceSummary.of(volume),
         warnings=[*volume.source.warnings, *warnings],
-        model=Model(name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence),
+        model=Model(
+            name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence
+        ),
         slices_per_outline=grid.group,
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
@@ -126,4 +134,12 @@ def segment(
             labels[span.start : span.stop] = infer_slab(slab, bundle)
     timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
-    return finish(volume, prepared.grid, prepared.images, labels, bundle=bundle, placement=placement, timings=timings)
+    return finish(
+        volume,
+        prepared.grid,
+        prepared.images,
+        labels,
+        bundle=bundle,
+        placement=placement,
+        timings=timings,
+    )

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pandfog
-from exports import write_nifti, write_series
+from builders.scans import write_nifti, write_series
 from pandfog.phantom import chest_phantom
 from pandfog_infra.loopback.environment import offline_environment
 from support import shared
@@ -25,12 +25,17 @@ def pytest_configure(config):
     """All processes of a run share what JAX has compiled."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
-        os.environ |= {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        os.environ |= {
+            "JAX_COMPILATION_CACHE_DIR": folder.name,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
 
 
 def pytest_collection_modifyitems(items):
     """Tests that mostly wait for Flower go first, while others can use the cores."""
-    items.sort(key=lambda item: "test_processes" not in item.nodeid and "federates" not in item.name)
+    items.sort(
+        key=lambda item: "test_processes" not in item.nodeid and "federates" not in item.name
+    )
 
 
 settings.register_profile(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from exports import write_nifti
-from pandfog.classifier import CLASSES
+from builders.scans import write_nifti
 from pandfog.phantom import chest_phantom
+from pandfog.xray.classifier import CLASSES
 from pandfog_model.recipe import Recipe, load_recipe
 
 XRAY_CHANGES = (
@@ -46,7 +46,13 @@ def recipe():
     values = load_recipe("compact").model_dump()
     values["preprocessing"] |= {"pixel_mm": 4.0, "context_mm": 15.0, "side_multiple": 4}
     values["network"]["widths"] = (8, 8)
-    values["training"] |= {"steps": 120, "batch": 4, "crop": 48, "learning_rate": 0.02, "site_share": (0.4, 0)}
+    values["training"] |= {
+        "steps": 120,
+        "batch": 4,
+        "crop": 48,
+        "learning_rate": 0.02,
+        "site_share": (0.4, 0),
+    }
     return Recipe(**values)
 
 
@@ -58,9 +64,13 @@ def xray_manifest(tmp_path_factory):
     lines = ["image,label,source,patient,split"]
     for index in range(90):
         pattern = (0 * stripes[0], *stripes)[index % 3]
-        Image.fromarray((rng.integers(60, size=(32, 32)) + 150 * pattern).astype("u1")).save(folder / f"{index}.png")
+        Image.fromarray((rng.integers(60, size=(32, 32)) + 150 * pattern).astype("u1")).save(
+            folder / f"{index}.png"
+        )
         source = "cohen" if index % 3 == 2 else "nih"
-        lines.append(f"{index}.png,{CLASSES[index % 3]},{source},Miller-{index},{'train' if index < 75 else 'test'}")
+        lines.append(
+            f"{index}.png,{CLASSES[index % 3]},{source},Miller-{index},{'train' if index < 75 else 'test'}"
+        )
     (folder / "manifest.csv").write_text("\n".join(lines))
     return folder / "manifest.csv"
 

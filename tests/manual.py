@@ -13,7 +13,9 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "pandfog/assets/MOD
 
 
 def blocks(page, language="sh"):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
+    )
 
 
 def block(page, holding, language="sh"):
@@ -27,4 +29,12 @@ def follow(script, folder, *, without=None, **more):
     lines = (line for line in script.splitlines() if not (without and re.search(without, line)))
     shim = f'pandfog() {{ case "$1" in {cases}esac; command pandfog "$@"; }}'
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return run("bash", "-eo", "pipefail", "-c", "\n".join([shim, *lines]), cwd=folder, env=os.environ | {"PATH": path})
+    return run(
+        "bash",
+        "-eo",
+        "pipefail",
+        "-c",
+        "\n".join([shim, *lines]),
+        cwd=folder,
+        env=os.environ | {"PATH": path},
+    )

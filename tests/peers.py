@@ -6,14 +6,18 @@ from contextlib import contextmanager, suppress
 
 import urllib3
 
-from pandfog.children import free_port
+from pandfog.process.children import free_port
 from support import eventually, program, run
 
 
 def ended(data, count, *, delivered=True):
     def found():
         jobs = data.journal.recent(99)
-        return len(jobs) >= count and all(job.delivered if delivered else job.copied for job in jobs) and jobs
+        return (
+            len(jobs) >= count
+            and all(job.delivered if delivered else job.copied for job in jobs)
+            and jobs
+        )
 
     return eventually(found)
 
@@ -44,16 +48,29 @@ def dcmtk(tool, port, *files, title="CT1", check=True):
 @contextmanager
 def orthanc(folder, dicom_port, **more):
     """Gives a function that asks its REST API; it returns None while Orthanc does not answer."""
-    settings = {"HttpPort": free_port(), "DicomPort": dicom_port, "DicomAet": "PACS", "RemoteAccessAllowed": False}
-    (folder / "orthanc.json").write_text(json.dumps(settings | more | {"StorageDirectory": str(folder / "orthanc")}))
+    settings = {
+        "HttpPort": free_port(),
+        "DicomPort": dicom_port,
+        "DicomAet": "PACS",
+        "RemoteAccessAllowed": False,
+    }
+    (folder / "orthanc.json").write_text(
+        json.dumps(settings | more | {"StorageDirectory": str(folder / "orthanc")})
+    )
 
     def get(path, method="GET", **options):
         with suppress(urllib3.exceptions.HTTPError):
             return urllib3.request(
-                method, f"http://127.0.0.1:{settings['HttpPort']}{path}", retries=False, timeout=120, **options
+                method,
+                f"http://127.0.0.1:{settings['HttpPort']}{path}",
+                retries=False,
+                timeout=120,
+                **options,
             )
 
-    with subprocess.Popen([program("Orthanc"), folder / "orthanc.json"], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [program("Orthanc"), folder / "orthanc.json"], stderr=subprocess.DEVNULL
+    ) as process:
         try:
             eventually(lambda: get("/system"))
             yield get

@@ -13,7 +13,7 @@ import pydicom
 import pytest
 import SimpleITK
 
-from exports import SHARED_DATA
+from builders.scans import SHARED_DATA
 
 
 def missing(what):
@@ -28,11 +28,15 @@ def shared(relative):
 
 
 def program(name):
-    return shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin") or missing(f"the program {name}")
+    return shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin") or missing(
+        f"the program {name}"
+    )
 
 
 def run(*command, check=True, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=400, **options
+    )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
 
@@ -59,11 +63,15 @@ def contents(folder):
 
 
 def saved_masks(folder):
-    return [np.asarray(nib.load(folder / f"{name}.nii.gz").dataobj) for name in ("lungs", "lesions")]
+    return [
+        np.asarray(nib.load(folder / f"{name}.nii.gz").dataobj) for name in ("lungs", "lesions")
+    ]
 
 
 def has_masks_of(folder, result):
-    return all(map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions), strict=True))
+    return all(
+        map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions), strict=True)
+    )
 
 
 def canonical(array, affine):
@@ -74,7 +82,9 @@ def canonical(array, affine):
 def all_bytes(folder):
     """Every name and content under a folder, gzip files unzipped."""
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    unzipped = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
+    unzipped = (
+        gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files
+    )
     return b"\n".join([*(bytes(f.relative_to(folder)) for f in files), *unzipped])
 
 
@@ -94,7 +104,12 @@ def segments_by_itk(path, result):
         position = np.multiply(group.PlanePositionSequence[0].ImagePositionPatient, (-1, -1, 1))
         index = np.linalg.solve(result.affine, (*position, 1))
         np.testing.assert_allclose(index[:3], (0, 0, round(index[2])), atol=0.01)
-        masks[group.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1, :, :, round(index[2])] = frame.T
+        masks[
+            group.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1,
+            :,
+            :,
+            round(index[2]),
+        ] = frame.T
     return masks
 
 

@@ -10,7 +10,9 @@ from support import has_masks_of, run
 ROOT = Path(__file__).parents[1]
 
 
-def test_a_wheel_installed_without_the_lock_segments_and_brings_no_extra(phantom_series, phantom_result, tmp_path):
+def test_a_wheel_installed_without_the_lock_segments_and_brings_no_extra(
+    phantom_series, phantom_result, tmp_path
+):
     uv, python = find_uv_bin(), tmp_path / "venv" / "bin" / "python"
     run(uv, "build", "--wheel", "--python", sys.executable, "-o", tmp_path, ROOT)
     run(uv, "venv", "--python", sys.executable, tmp_path / "venv", cwd=tmp_path)
@@ -23,7 +25,8 @@ def test_a_wheel_installed_without_the_lock_segments_and_brings_no_extra(phantom
     assert "[gateway]" in run(python.with_name("pandfog"), "agent", "--example", **options).stdout
     for command, extra in ((["demo"], "local"), (["train", "manifest.csv"], "train")):
         assert (
-            f"'{extra}' extra" in run(python.with_name("pandfog"), *command, "-o", "x", check=False, **options).stderr
+            f"'{extra}' extra"
+            in run(python.with_name("pandfog"), *command, "-o", "x", check=False, **options).stderr
         )
 
 
@@ -46,5 +49,7 @@ def test_the_plain_install_needs_no_compiler(platform):
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     assert (
         "onnxruntime=="
-        in run(find_uv_bin(), "pip", "compile", *options, ROOT / "pyproject.toml", env=environment).stdout
+        in run(
+            find_uv_bin(), "pip", "compile", *options, ROOT / "pyproject.toml", env=environment
+        ).stdout
     )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from pandfog.errors import SettingsError
-from pandfog.memory import keep_freed_memory
+from pandfog.process.memory import keep_freed_memory
 
 
 @contextmanager

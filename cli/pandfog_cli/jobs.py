@@ -14,9 +14,9 @@ from pandfog.results.report import read_report
 from pandfog.scans import require_exists
 from pandfog_cli.outcomes import Destination
 from pandfog_cli.tables import console, table
-from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.intake import take_in
-from pandfog_edge.job import ENDED
+from pandfog_edge.ingest.intake import take_in
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.job import ENDED
 from pandfog_edge.status import JobStatus, Status, read_status
 
 POLL_S = 0.05
@@ -81,13 +81,21 @@ def view(status: Status, *, delivery: bool = False) -> RenderableType:
             else "The gateway can't reach the broker, and works alone."
         )
     workers = [
-        {"worker": worker.agent, "megapixels a second": worker.megapixels_per_s, "backlog, s": worker.backlog_s}
+        {
+            "worker": worker.agent,
+            "megapixels a second": worker.megapixels_per_s,
+            "backlog, s": worker.backlog_s,
+        }
         for worker in (status.fleet.workers if status.fleet else ())
     ]
     jobs = status.jobs
-    if delivery or any(job.state not in ENDED for job in jobs):  # a screen may show only the first few
+    if delivery or any(
+        job.state not in ENDED for job in jobs
+    ):  # a screen may show only the first few
         jobs = sorted(
-            jobs, key=lambda job: (job.state == "computing", not job.delivered, job.received_at), reverse=True
+            jobs,
+            key=lambda job: (job.state == "computing", not job.delivered, job.received_at),
+            reverse=True,
         )
     rows = [_row(job, delivery) for job in jobs]
     reasons = [(job.scan, job.delivery_error or job.error or job.reason) for job in jobs]
@@ -96,13 +104,28 @@ def view(status: Status, *, delivery: bool = False) -> RenderableType:
 
 
 def _row(job: JobStatus, delivery: bool) -> dict[str, object]:
-    state = f"{sum(job.slabs_by.values())} of {job.slabs}" if job.state == "computing" and job.slabs else job.state
+    state = (
+        f"{sum(job.slabs_by.values())} of {job.slabs}"
+        if job.state == "computing" and job.slabs
+        else job.state
+    )
     where = ", ".join(f"{by.strip('()')} {count}" for by, count in sorted(job.slabs_by.items()))
-    row: dict[str, object] = {"scan": job.scan, "state": state, "seconds": job.seconds, "slabs ran on": where}
-    return {"job": job.job[:8], **row, "delivered": "yes" if job.delivered else "no"} if delivery else row
+    row: dict[str, object] = {
+        "scan": job.scan,
+        "state": state,
+        "seconds": job.seconds,
+        "slabs ran on": where,
+    }
+    return (
+        {"job": job.job[:8], **row, "delivered": "yes" if job.delivered else "no"}
+        if delivery
+        else row
+    )
 
 
-def _collect(data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination) -> None:
+def _collect(
+    data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination
+) -> None:
     folder, result = destination.folders[index], data.result(job.job)
     try:
         if job.state == "done" or any(result.glob("*.dcm")):

@@ -6,22 +6,45 @@ from typing import Annotated
 import typer
 import typer.core
 
-from pandfog.cores import tune_interpreter
 from pandfog.errors import PandfogError
-from pandfog.privacy import silence_pydicom
-from pandfog_cli import classifying, cloud, federating, fleet, measuring, models, scoring, trial
+from pandfog.process.cores import tune_interpreter
+from pandfog.process.privacy import silence_pydicom
+from pandfog_cli.commands import (
+    agent,
+    classification,
+    cloud,
+    demo,
+    evaluation,
+    federation,
+    measurement,
+    training,
+)
 
-typer.core.HAS_RICH = False  # or the release that Flower pins loads rich for `--help`, and escapes its brackets
-app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+typer.core.HAS_RICH = (
+    False  # or the release that Flower pins loads rich for `--help`, and escapes its brackets
+)
+app = typer.Typer(
+    rich_markup_mode=None,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
 
 for command in (
-    *(measuring.segment, measuring.compare, trial.demo, trial.up),
-    *(fleet.agent, fleet.submit, fleet.status, fleet.doctor, fleet.access),
-    *(models.manifest, models.train, models.tune, scoring.evaluate, models.export, classifying.classify),
+    *(measurement.segment, measurement.compare, demo.demo, demo.up),
+    *(agent.agent, agent.submit, agent.status, agent.doctor, agent.access),
+    *(
+        training.manifest,
+        training.train,
+        training.tune,
+        evaluation.evaluate,
+        training.export,
+        classification.classify,
+    ),
     *(cloud.enroll, cloud.revoke, cloud.publish),
 ):
     app.command()(command)
-app.add_typer(federating.federate, name="federate")
+app.add_typer(federation.federate, name="federate")
 
 
 def _print_version(asked: bool) -> None:
@@ -34,7 +57,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def pandfog(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Measure lung opacity in chest CT. Research software, not a medical device."""
 

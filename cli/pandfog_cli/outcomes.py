@@ -8,7 +8,6 @@ from pathlib import Path
 import typer
 
 from pandfog.errors import OutputError, PandfogError, one_line
-from pandfog.ownership import require_writable
 from pandfog.results import folder as files
 from pandfog.results.batch import (
     SUMMARY,
@@ -21,6 +20,7 @@ from pandfog.results.batch import (
 from pandfog.results.wording import percent
 from pandfog.scans import require_exists
 from pandfog.scans.members import export_root, fingerprint
+from pandfog.storage.ownership import require_writable
 
 
 class Destination:
@@ -34,30 +34,51 @@ class Destination:
         if self.is_batch:
             require_summary_replaceable(self._out)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
-        names = [f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name for n, s in enumerate(scans, 1)]
+        names = [
+            f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name
+            for n, s in enumerate(scans, 1)
+        ]
         self.folders = (
-            claim_folders(self._out, zip(names, self.fingerprints, strict=True)) if self.is_batch else [self._out]
+            claim_folders(self._out, zip(names, self.fingerprints, strict=True))
+            if self.is_batch
+            else [self._out]
         )
         for scan, folder in zip(scans, self.folders, strict=True):
             if Path(scan).resolve() in [(folder / name).resolve() for name in files.FILES]:
                 raise OutputError(f"The result would overwrite {scan}", "Choose another folder.")
 
     def record(
-        self, index: int, outcome: Outcome, *, shown_as: str | None = None, error: str | None = None, remark: str = ""
+        self,
+        index: int,
+        outcome: Outcome,
+        *,
+        shown_as: str | None = None,
+        error: str | None = None,
+        remark: str = "",
     ) -> None:
         """`shown_as` and `error` are for the terminal, where the outcome itself must name no one."""
         self._outcomes[index] = outcome
         scan = one_line(shown_as or outcome.scan)
         if report := outcome.report:
-            right, left = (percent(lung.involved_percent) for lung in (report.lungs.right, report.lungs.left))
+            right, left = (
+                percent(lung.involved_percent) for lung in (report.lungs.right, report.lungs.left)
+            )
             figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
             print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
-            for note in filter(None, (report.severity.withheld, report.source.choice, *report.warnings)):
+            for note in filter(
+                None, (report.severity.withheld, report.source.choice, *report.warnings)
+            ):
                 print(f"  {note}")
         else:
-            stale = f" {outcome.folder} still holds an earlier result." if files.holds_result(outcome.folder) else ""
+            stale = (
+                f" {outcome.folder} still holds an earlier result."
+                if files.holds_result(outcome.folder)
+                else ""
+            )
             print(
-                one_line(f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}{stale}"),
+                one_line(
+                    f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}{stale}"
+                ),
                 file=sys.stderr,
             )
 
@@ -68,14 +89,24 @@ class Destination:
         outcomes = [self._outcomes[index] for index in sorted(self._outcomes)]
         refused = sum(outcome.report is None for outcome in outcomes)
         if self.is_batch and outcomes:
-            others = [other for other in other_results(self._out, outcomes) if not (self._deidentify and other.scan)]
+            others = [
+                other
+                for other in other_results(self._out, outcomes)
+                if not (self._deidentify and other.scan)
+            ]
             write_summary(self._out, [*outcomes, *others])
             slices = [
-                o.report.source.identity.series_uid for o in outcomes if o.report and o.report.source.shape[2] == 1
+                o.report.source.identity.series_uid
+                for o in outcomes
+                if o.report and o.report.source.shape[2] == 1
             ]
             if len(uids := list(filter(None, slices))) > len(set(uids)):
-                print("Some of these files are slices of one series. To measure them together, give their folder.")
-            print(f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}")
+                print(
+                    "Some of these files are slices of one series. To measure them together, give their folder."
+                )
+            print(
+                f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}"
+            )
         if refused and not interrupted:
             raise typer.Exit(1)
 

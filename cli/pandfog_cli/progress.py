@@ -19,9 +19,19 @@ def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
 
     console, logged_at = Console(stderr=True), -float(LOG_EVERY_S)
     remark = bars.TextColumn("{task.fields[remark]}", markup=False)
-    columns = bars.TextColumn(title), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), remark
+    columns = (
+        bars.TextColumn(title),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        remark,
+    )
     with bars.Progress(
-        *columns, console=console, disable=not console.is_terminal, transient=True, redirect_stdout=sys.stdout.isatty()
+        *columns,
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task(title, total=total, remark="")
 

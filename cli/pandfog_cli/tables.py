@@ -16,7 +16,9 @@ def table(rows: Rows) -> Table:
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name in rows[0] if rows else ():
         numeric = any(isinstance(row[name], int | float) for row in rows)
-        made.add_column(name.replace("_", " "), justify="right" if numeric else "left", overflow="fold")
+        made.add_column(
+            name.replace("_", " "), justify="right" if numeric else "left", overflow="fold"
+        )
     for row in rows:
         made.add_row(*(Text(_cell(value)) for value in row.values()))
     return made
@@ -35,4 +37,10 @@ def print_table(rows: Rows) -> None:
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.1f}" if isinstance(value, float) else one_line(str(value))
+    return (
+        ""
+        if value is None
+        else f"{value:.1f}"
+        if isinstance(value, float)
+        else one_line(str(value))
+    )

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import start_http_server
 
-from pandfog.cores import limit_cores
 from pandfog.errors import FogError
 from pandfog.fog.settings import AgentSettings
+from pandfog.process.cores import limit_cores
 from pandfog_edge.loops import Loop
 from pandfog_edge.telemetry import log, start_logging
 
 if TYPE_CHECKING:
-    from pandfog_edge.broker_link import BrokerLink
+    from pandfog_edge.fog.broker_link import BrokerLink
 
 DRAIN_S = 60.0
 
@@ -25,7 +25,9 @@ DRAIN_S = 60.0
 def serve(settings: AgentSettings) -> None:
     """Run until SIGTERM or Ctrl-C."""
     start_logging()
-    os.umask(os.umask(0o077) | 0o007)  # nothing that it writes is for other users; the group keeps what it has
+    os.umask(
+        os.umask(0o077) | 0o007
+    )  # nothing that it writes is for other users; the group keeps what it has
     limit_cores(settings.worker.cores if settings.worker else None)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -42,12 +44,12 @@ def running(settings: AgentSettings) -> Iterator[None]:
     with ExitStack() as parts, ExitStack() as draining, ExitStack() as doors:
         link = None
         if settings.cloud:
-            from pandfog_edge.broker_link import BrokerLink
+            from pandfog_edge.fog.broker_link import BrokerLink
 
             link = BrokerLink(settings.name, settings.cloud)
             loops.append(link.loop)
         if settings.gateway:  # a box that is only a worker never loads this, and so stays small
-            from pandfog_edge.gateway_parts import assemble
+            from pandfog_edge.assembly import assemble
 
             loops += assemble(settings, link, parts, doors)
         if settings.worker and link:
@@ -57,13 +59,18 @@ def running(settings: AgentSettings) -> Iterator[None]:
         draining.callback(_drain, loops)
         for loop in loops:
             loop.start()
-        log("started", agent=settings.name, gateway=bool(settings.gateway), worker=bool(settings.worker))
+        log(
+            "started",
+            agent=settings.name,
+            gateway=bool(settings.gateway),
+            worker=bool(settings.worker),
+        )
         yield
     log("stopped", agent=settings.name)
 
 
 def _worker(name: str, link: BrokerLink, parts: ExitStack) -> list[Loop]:
-    from pandfog_edge.worker import Worker
+    from pandfog_edge.fog.worker import Worker
 
     worker = Worker(name, link)
 
@@ -80,7 +87,9 @@ def _serve_metrics(settings: AgentSettings, parts: ExitStack) -> None:
     try:
         server, _ = start_http_server(settings.metrics_port or 0, str(settings.metrics_listen))
     except OSError as error:
-        raise FogError(f"Metrics can't be served ({error.strerror})", "Change metrics_port.") from error
+        raise FogError(
+            f"Metrics can't be served ({error.strerror})", "Change metrics_port."
+        ) from error
     parts.callback(server.server_close)
     parts.callback(server.shutdown)
 

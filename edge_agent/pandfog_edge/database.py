@@ -19,14 +19,20 @@ class Database:
         self._lock = RLock()
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)  # SQLite gives its other files the same mode
-        self._connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+        self._connection = sqlite3.connect(
+            path, timeout=30, isolation_level=None, check_same_thread=False
+        )
         try:
             found = self.version()
         except sqlite3.DatabaseError as error:
-            raise StoreError(f"{path} is damaged ({error})", "Restore it from a backup, or move it away.") from error
+            raise StoreError(
+                f"{path} is damaged ({error})", "Restore it from a backup, or move it away."
+            ) from error
         if found > version:
             raise StoreError(f"{path} was written by a later release", "Upgrade this box.")
-        self._connection.executescript(SETTINGS + ("" if found else f"{schema} PRAGMA user_version = {version};"))
+        self._connection.executescript(
+            SETTINGS + ("" if found else f"{schema} PRAGMA user_version = {version};")
+        )
 
     def version(self) -> int:
         return int(self.run("PRAGMA user_version")[0][0])

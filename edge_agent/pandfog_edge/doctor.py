@@ -9,16 +9,16 @@ from pathlib import Path
 
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from pandfog.bundle import load_bundle
 from pandfog.errors import FogError, PandfogError
 from pandfog.fog import names
 from pandfog.fog.settings import AgentSettings
-from pandfog.inference import check_known_answer
-from pandfog.ownership import require_writable
-from pandfog_edge import pacs
-from pandfog_edge.broker_link import BrokerLink
-from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.job import ENDED
+from pandfog.inference.bundle import load_bundle
+from pandfog.inference.runtime import check_known_answer
+from pandfog.storage.ownership import require_writable
+from pandfog_edge.delivery import pacs
+from pandfog_edge.fog.broker_link import BrokerLink
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.job import ENDED
 from pandfog_edge.status import read_status
 
 Check = tuple[str, Callable[[], object]]
@@ -34,7 +34,10 @@ def examine(settings: AgentSettings) -> Iterator[tuple[str, str | None]]:
         except PandfogError as error:
             yield subject, str(error)
         except NoCredentialsError:
-            yield subject, "There are no AWS credentials. Use the settings file from `pandfog enroll`."
+            yield (
+                subject,
+                "There are no AWS credentials. Use the settings file from `pandfog enroll`.",
+            )
         except (BotoCoreError, ClientError) as error:
             yield (
                 subject,
@@ -71,20 +74,34 @@ def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
             yield "broker", partial(_broker_answers, data)
         return
     if gateway.web.enabled:
-        yield "web port", partial(_port_free, str(gateway.web.listen), gateway.web.port, "gateway.web.port")
+        yield (
+            "web port",
+            partial(_port_free, str(gateway.web.listen), gateway.web.port, "gateway.web.port"),
+        )
     if gateway.dicom:
-        yield "DICOM port", partial(_port_free, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port")
+        yield (
+            "DICOM port",
+            partial(
+                _port_free, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port"
+            ),
+        )
     if settings.cloud:
         yield (
             "LAN port",
-            partial(_port_free, gateway.lan_host or "", gateway.lan_port, "gateway.lan_port or gateway.lan_host"),
+            partial(
+                _port_free,
+                gateway.lan_host or "",
+                gateway.lan_port,
+                "gateway.lan_port or gateway.lan_host",
+            ),
         )
 
 
 def _broker_answers(data: DataFolder) -> None:
     if read_status(data, []).fleet is None:
         raise FogError(
-            "The broker has not answered this gateway", "See the broker function's log, and the site's name."
+            "The broker has not answered this gateway",
+            "See the broker function's log, and the site's name.",
         )
 
 
@@ -98,20 +115,26 @@ def _private(data: DataFolder) -> None:
 
 
 def _jobs(data: DataFolder) -> None:
-    if failed := [job for job in data.journal.recent(0) if job.state == "failed" and not job.superseded_by]:
+    if failed := [
+        job for job in data.journal.recent(0) if job.state == "failed" and not job.superseded_by
+    ]:
         raise FogError(
-            f"Jobs that failed: {len(failed)}", f"`pandfog status` says why. Their scans are kept in {data.jobs}."
+            f"Jobs that failed: {len(failed)}",
+            f"`pandfog status` says why. Their scans are kept in {data.jobs}.",
         )
     if waiting := data.journal.undelivered(*ENDED):
         raise FogError(
-            f"Results that wait for delivery: {len(waiting)}", waiting[0].delivery_error or "Start the agent."
+            f"Results that wait for delivery: {len(waiting)}",
+            waiting[0].delivery_error or "Start the agent.",
         )
 
 
 def _watched(folder: Path, running: bool) -> None:
     will_be_made = not running and not folder.exists() and folder.parent.is_dir()
     if not (will_be_made or (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK))):
-        raise FogError(f"{folder} is missing, or this user can't read it", "Check its mount, or gateway.watch.")
+        raise FogError(
+            f"{folder} is missing, or this user can't read it", "Check its mount, or gateway.watch."
+        )
 
 
 def _port_free(host: str, port: int, key: str) -> None:

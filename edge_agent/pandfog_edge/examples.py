@@ -14,7 +14,11 @@ def settings_file() -> str:
 
 def systemd_unit(path: Path, settings: AgentSettings) -> str:
     """For this user, this installation and this settings file."""
-    folders = [settings.data, settings.gateway.results, settings.gateway.watch] if settings.gateway else []
+    folders = (
+        [settings.data, settings.gateway.results, settings.gateway.watch]
+        if settings.gateway
+        else []
+    )
     return (
         (files(__package__) / "pandfog.service")
         .read_text()
@@ -28,5 +32,7 @@ def systemd_unit(path: Path, settings: AgentSettings) -> str:
 
 
 def _quoted(path: Path) -> str:
-    escaped = str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n")
+    escaped = (
+        str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n")
+    )
     return f'"{escaped}"'

@@ -13,7 +13,12 @@ from pandfog.errors import FogError
 
 class HttpServer:
     def __init__(
-        self, app: ASGIApp, address: tuple[str, int], keys: str, certificate: Path | None, key: Path | None = None
+        self,
+        app: ASGIApp,
+        address: tuple[str, int],
+        keys: str,
+        certificate: Path | None,
+        key: Path | None = None,
     ) -> None:
         """`keys` names the settings that give the address."""
         config = uvicorn.Config(
@@ -41,7 +46,8 @@ class HttpServer:
             self._socket = socket.create_server(address)
         except OSError as error:
             raise FogError(
-                f"The gateway can't listen on port {address[1]} ({error.strerror})", f"Change {keys}."
+                f"The gateway can't listen on port {address[1]} ({error.strerror})",
+                f"Change {keys}.",
             ) from error
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port: int = self._socket.getsockname()[1]

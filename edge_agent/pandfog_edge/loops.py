@@ -30,7 +30,9 @@ class Retries:
 class Loop:
     """Calls `step` again at once while it returns True, and otherwise after `pause_s` or when woken."""
 
-    def __init__(self, step: Callable[[], bool | None], pause_s: float, *, drains: bool = True) -> None:
+    def __init__(
+        self, step: Callable[[], bool | None], pause_s: float, *, drains: bool = True
+    ) -> None:
         self._step, self._pause_s, self._drains = step, pause_s, drains
         self._woken, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=step.__qualname__, daemon=True)

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 
 from pandfog.fog.messages import Fleet
-from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.finding import Finding
-from pandfog_edge.job import Job, State
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.finding import Finding
+from pandfog_edge.jobs.job import Job, State
 
 
 class Running(BaseModel, frozen=True):
@@ -17,7 +17,7 @@ class Running(BaseModel, frozen=True):
     reason: str
 
 
-class Pulse(BaseModel, frozen=True):
+class LiveStatus(BaseModel, frozen=True):
     """What only the running gateway knows."""
 
     model: str | None = None
@@ -60,16 +60,22 @@ class Status(BaseModel, frozen=True):
 
 
 def read_status(data: DataFolder, jobs: list[Job]) -> Status:
-    pulse, alive = Pulse(), data.has_gateway()
+    live_status, alive = LiveStatus(), data.has_gateway()
     if alive:
         with suppress(OSError, ValueError):
-            pulse = Pulse.model_validate_json(data.status.read_bytes())
-    rows = [job_status(job, pulse) for job in jobs]
-    return Status(gateway_running=alive, model=pulse.model, cloud_up=pulse.cloud_up, fleet=pulse.fleet, jobs=rows)
+            live_status = LiveStatus.model_validate_json(data.status.read_bytes())
+    rows = [job_status(job, live_status) for job in jobs]
+    return Status(
+        gateway_running=alive,
+        model=live_status.model,
+        cloud_up=live_status.cloud_up,
+        fleet=live_status.fleet,
+        jobs=rows,
+    )
 
 
-def job_status(job: Job, pulse: Pulse) -> JobStatus:
-    running = pulse.running.get(job.id) if job.state == "computing" else None
+def job_status(job: Job, live_status: LiveStatus) -> JobStatus:
+    running = live_status.running.get(job.id) if job.state == "computing" else None
     return JobStatus(
         job=job.id,
         scan=job.name,

@@ -10,10 +10,14 @@ from pythonjsonlogger.json import JsonFormatter
 
 JOBS = Counter("pandfog_jobs", "Jobs that have ended", ["state"])
 JOB_SECONDS = Histogram(
-    "pandfog_job_seconds", "From a complete scan to its result", buckets=(2, 5, 10, 30, 60, 120, 600)
+    "pandfog_job_seconds",
+    "From a complete scan to its result",
+    buckets=(2, 5, 10, 30, 60, 120, 600),
 )
 WAITING_SLABS = Gauge("pandfog_waiting_slabs", "Slabs without a verified result")
-UNDELIVERED = Gauge("pandfog_undelivered_jobs", "Ended jobs that the results folder or the PACS has not taken")
+UNDELIVERED = Gauge(
+    "pandfog_undelivered_jobs", "Ended jobs that the results folder or the PACS has not taken"
+)
 SLABS = Counter("pandfog_slabs", "Verified slab results, by who made them", ["by"])
 REFUSED_RESULTS = Counter("pandfog_refused_results", "Slab results that failed verification")
 DROPPED = Counter("pandfog_dropped_messages", "Messages dropped unread", ["why"])
@@ -28,7 +32,9 @@ def start_logging() -> None:
     """One JSON object a line on standard error. Other libraries' records may quote DICOM, and are dropped."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        JsonFormatter("{levelname}{message}", style="{", timestamp=True, rename_fields={"levelname": "level"})
+        JsonFormatter(
+            "{levelname}{message}", style="{", timestamp=True, rename_fields={"levelname": "level"}
+        )
     )
     handler.addFilter(logging.Filter(_logger.name))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
@@ -43,7 +49,10 @@ def log(event: str, **fields: object) -> None:
 def log_error(event: str, error: BaseException, **fields: object) -> None:
     kind = type(error).__name__
     ERRORS.labels(kind).inc()
-    where = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+    where = [
+        f"{Path(frame.filename).name}:{frame.lineno}"
+        for frame in traceback.extract_tb(error.__traceback__)
+    ]
     cause = error if isinstance(error, OSError) else error.__cause__
     reason = os.strerror(cause.errno) if isinstance(cause, OSError) and cause.errno else None
     _logger.warning(event, extra={**fields, "error": kind, "reason": reason, "at": where[-4:]})

@@ -19,14 +19,14 @@ from uuid import uuid4
 import boto3
 from botocore.exceptions import ClientError
 
-from pandfog.bundle import Bundle, load_bundle
 from pandfog.errors import InternalError, NotAScanError, PandfogError, ScanError, ScanTooLargeError
 from pandfog.fog import names
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import INBOX_MAX_BYTES, INBOX_MAX_SLICES, INBOX_TRIES
-from pandfog.inference import proven_bundle
+from pandfog.inference.bundle import Bundle, load_bundle
+from pandfog.inference.runtime import proven_bundle
 from pandfog.pipeline import segment
-from pandfog.privacy import silence_pydicom
+from pandfog.process.privacy import silence_pydicom
 from pandfog.results.folder import ERROR, FILES, REPORT
 from pandfog.results.refusal import error_json, save_refusal
 from pandfog.results.report import Placement
@@ -119,25 +119,38 @@ def _answer(file: Dropped) -> None:
                 with scan.open("wb") as copy:
                     shutil.copyfileobj(body, copy, 2**20)
                 # The mark outlasts the call only if the file kills it. Throttles and outages leave none.
-                mark: dict[str, Any] = {"Bucket": inbox.name, "Key": file.tries_prefix + uuid4().hex}
+                mark: dict[str, Any] = {
+                    "Bucket": inbox.name,
+                    "Key": file.tries_prefix + uuid4().hex,
+                }
                 marked = inbox.client.put_object(**mark)
                 refusal = _measure(scan, out, bundle)
                 inbox.client.delete_object(**mark, VersionId=marked["VersionId"])
         if refusal:
             save_refusal(out, str(refusal).replace(f"{scan.parent}/", ""), None)
-        for path in filter(Path.exists, (out / name for name in FILES)):  # the report is last, and says "complete"
+        for path in filter(
+            Path.exists, (out / name for name in FILES)
+        ):  # the report is last, and says "complete"
             inbox.put(file.results_prefix + path.name, path.read_bytes())
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     inbox.client.delete_object(**version)
-    logger.info("answered", site=file.site, file=file.id, error=type(refusal).__name__ if refusal else None)
+    logger.info(
+        "answered", site=file.site, file=file.id, error=type(refusal).__name__ if refusal else None
+    )
     count(Metric.INBOX_REFUSALS if refusal else Metric.INBOX_RESULTS)
 
 
 def _answer_missing(inbox: Bucket, file: Dropped) -> None:
     """S3 may tell of a file twice. But one that is gone with no answer was removed by someone else."""
-    if {file.results_prefix + name for name in (REPORT, ERROR)}.isdisjoint(inbox.keys(file.results_prefix)):
-        reason = str(NotAScanError("The file was removed from the inbox before it was measured", "Drop it again."))
+    if {file.results_prefix + name for name in (REPORT, ERROR)}.isdisjoint(
+        inbox.keys(file.results_prefix)
+    ):
+        reason = str(
+            NotAScanError(
+                "The file was removed from the inbox before it was measured", "Drop it again."
+            )
+        )
         inbox.put(file.results_prefix + ERROR, error_json(reason))
         logger.warning("removed unanswered", site=file.site, file=file.id)
         count(Metric.INBOX_REFUSALS)
@@ -163,7 +176,8 @@ def _measure(scan: Path, out: Path, bundle: Bundle) -> PandfogError | None:
         volume = read_scan(scan)
         if (slices := volume.geometry.axial_shape[0]) > INBOX_MAX_SLICES:
             return ScanTooLargeError(
-                f"The scan has {slices:,} slices, past the inbox's limit of {INBOX_MAX_SLICES:,}", TOO_LARGE_FIX
+                f"The scan has {slices:,} slices, past the inbox's limit of {INBOX_MAX_SLICES:,}",
+                TOO_LARGE_FIX,
             )
         result = segment(volume, model=bundle)
         placed = result.report.model_copy(update={"placement": Placement(edge=0, cloud=slices)})
@@ -177,7 +191,14 @@ def _measure(scan: Path, out: Path, bundle: Bundle) -> PandfogError | None:
 
 def _local_name(name: str) -> str:
     """The last part of a key, as a file's name: its end says whether it is NIfTI."""
-    return name.rpartition("/")[2].replace("\0", "").encode()[-200:].decode(errors="ignore").lstrip(".") or "scan"
+    return (
+        name.rpartition("/")[2]
+        .replace("\0", "")
+        .encode()[-200:]
+        .decode(errors="ignore")
+        .lstrip(".")
+        or "scan"
+    )
 
 
 _environment = cache(InboxEnvironment.read)
@@ -191,4 +212,8 @@ def _bucket(name: str) -> Bucket:
 @lru_cache(maxsize=1)
 def _bundle(sha256: str | None) -> Bundle:
     models = _bucket(_environment().bucket)
-    return proven_bundle(sha256, lambda: models.get(names.model_key(sha256))) if sha256 else load_bundle()
+    return (
+        proven_bundle(sha256, lambda: models.get(names.model_key(sha256)))
+        if sha256
+        else load_bundle()
+    )

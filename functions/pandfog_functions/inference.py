@@ -6,12 +6,12 @@ from typing import Any
 import obstore
 from obstore.store import S3Store
 
-from pandfog.bundle import Bundle
 from pandfog.errors import PandfogError
 from pandfog.fog import names
 from pandfog.fog.messages import TO_FUNCTION, Invoke
-from pandfog.inference import proven_bundle
-from pandfog.slab_store import METADATA_KEY, SlabResult, chunk_key, label_slab, result_key
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.runtime import proven_bundle
+from pandfog.storage.slab_store import METADATA_KEY, SlabResult, chunk_key, label_slab, result_key
 from pandfog_functions.environment import InferenceEnvironment
 from pandfog_functions.metrics import Metric
 from pandfog_functions.records import Batch, count, logger
@@ -36,7 +36,13 @@ def _label(invoke: Invoke, index: int) -> None:
         logger.info("slab gone", site=invoke.site, job=invoke.job, slab=index)
         return
     except PandfogError as error:
-        result = SlabResult(job=invoke.job, slab=index, model=invoke.model, by=names.CLOUD, error=type(error).__name__)
+        result = SlabResult(
+            job=invoke.job,
+            slab=index,
+            model=invoke.model,
+            by=names.CLOUD,
+            error=type(error).__name__,
+        )
     obstore.put(_bucket(), prefix + result_key(index), result.to_bytes())
     logger.info("slab done", site=invoke.site, job=invoke.job, slab=index, error=result.error)
     count(Metric.FAILED_SLABS if result.error else Metric.CLOUD_SLABS)

@@ -43,13 +43,20 @@ class Batch:
             yield
         except Exception as error:
             code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
-            trace = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+            trace = [
+                f"{frame.filename}:{frame.lineno}"
+                for frame in traceback.extract_tb(error.__traceback__)
+            ]
             logger.error("failed", error=type(error).__name__, code=code, trace=trace)
             count(Metric.FAILED_MESSAGES, len(records))
             self._failed += records
 
     def response(self) -> dict[str, Any]:
-        return {"batchItemFailures": [{"itemIdentifier": record["messageId"]} for record in self._failed]}
+        return {
+            "batchItemFailures": [
+                {"itemIdentifier": record["messageId"]} for record in self._failed
+            ]
+        }
 
 
 def sent_at(record: Record) -> float:

@@ -17,7 +17,9 @@ def synthesise() -> str:
         from aws_cdk import App, Stack, Validations
         from cdk_nag import AwsSolutionsChecks
     except ModuleNotFoundError as error:
-        raise SettingsError("The CDK app needs the 'infra' extra", "Run: pip install '.[infra]'") from error
+        raise SettingsError(
+            "The CDK app needs the 'infra' extra", "Run: pip install '.[infra]'"
+        ) from error
 
     from pandfog_infra.cdk.tier import CloudTier
     from pandfog_infra.cdk.training import Training
@@ -26,9 +28,13 @@ def synthesise() -> str:
     config = TierConfig.read(app.node.try_get_context("pandfog"))
     CloudTier(Stack(app, config.fleet, description="PANDFOG's cloud tier"), "Tier", config=config)
     if config.training:
-        stack = Stack(app, f"{config.fleet}-training", description="PANDFOG's training on Spot GPUs")
+        stack = Stack(
+            app, f"{config.fleet}-training", description="PANDFOG's training on Spot GPUs"
+        )
         Training(stack, "Training", config=config.training)
-    Validations.of(app).add_plugins(AwsSolutionsChecks(app, write_suppressions_to_cloud_formation=True))
+    Validations.of(app).add_plugins(
+        AwsSolutionsChecks(app, write_suppressions_to_cloud_formation=True)
+    )
     return app.synth().directory
 
 
@@ -37,7 +43,8 @@ def _context_in(path: Path) -> dict[str, object]:
         return dict(json.loads(path.read_bytes())["context"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SettingsError(
-            f"{path.absolute()} can't be read as JSON with a context ({error})", "docs/cloud.md has one to start from."
+            f"{path.absolute()} can't be read as JSON with a context ({error})",
+            "docs/cloud.md has one to start from.",
         ) from error
 
 

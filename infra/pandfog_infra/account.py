@@ -17,11 +17,15 @@ def aws_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except (BotoCoreError, ClientError) as error:
-        raise FogError(f"{doing} failed: {error}", "Check your AWS credentials, and --region.") from error
+        raise FogError(
+            f"{doing} failed: {error}", "Check your AWS credentials, and --region."
+        ) from error
 
 
 def stack_outputs(session: boto3.Session, stack: str, *wanted: str) -> list[str]:
-    fix = "Check --region, --fleet and --stack, or deploy it: docs/cloud.md says what cdk.json needs."
+    fix = (
+        "Check --region, --fleet and --stack, or deploy it: docs/cloud.md says what cdk.json needs."
+    )
     try:
         (found,) = session.client("cloudformation").describe_stacks(StackName=stack)["Stacks"]
     except ClientError as error:

@@ -25,7 +25,9 @@ class SiteConfig(SitePolicy, frozen=True):
     @model_validator(mode="after")
     def _inbox_may_use_the_cloud(self) -> Self:
         if self.inbox and self.cloud == "never":
-            raise ValueError(f"{self.name} has an inbox, which sends whole scans to the cloud, and cloud = never")
+            raise ValueError(
+                f"{self.name} has an inbox, which sends whole scans to the cloud, and cloud = never"
+            )
         return self
 
     def policy(self) -> SitePolicy:
@@ -51,12 +53,16 @@ class TierConfig(BaseModel, frozen=True, extra="forbid"):
 
     @model_validator(mode="after")
     def _sites_fit(self) -> Self:
-        if twice := [name for name, count in Counter(site.name for site in self.sites).items() if count > 1]:
+        if twice := [
+            name for name, count in Counter(site.name for site in self.sites).items() if count > 1
+        ]:
             raise ValueError(f"the site {twice[0]} is listed twice")
         ((group, count),) = Counter(site.group for site in self.sites).most_common(1)
         if count > SITES_PER_STACK:
             which = f"are in the group {group}" if group else "have no group"
-            raise ValueError(f"{count} sites {which}, and one stack holds {SITES_PER_STACK}; give the newest another")
+            raise ValueError(
+                f"{count} sites {which}, and one stack holds {SITES_PER_STACK}; give the newest another"
+            )
         return self
 
     @classmethod
@@ -64,7 +70,11 @@ class TierConfig(BaseModel, frozen=True, extra="forbid"):
         if context is None:
             raise SettingsError('cdk.json has no "pandfog" in its "context"', "See docs/cloud.md.")
         try:
-            return cls.model_validate_json(context) if isinstance(context, str) else cls.model_validate(context)
+            return (
+                cls.model_validate_json(context)
+                if isinstance(context, str)
+                else cls.model_validate(context)
+            )
         except ValidationError as error:
             raise SettingsError(
                 f"cdk.json, context.pandfog: {list_problems(error.errors())}", "See docs/cloud.md."

@@ -34,7 +34,11 @@ class Devices:
     def names(self) -> list[str]:
         prefix, pages = self._thing(""), self._iot.get_paginator("list_things").paginate()
         things = (thing["thingName"] for page in pages for thing in page["things"])
-        if not (found := sorted(thing.removeprefix(prefix) for thing in things if thing.startswith(prefix))):
+        if not (
+            found := sorted(
+                thing.removeprefix(prefix) for thing in things if thing.startswith(prefix)
+            )
+        ):
             self._site_queue()  # in the wrong region, "none" would pass for "all revoked"
         return found
 
@@ -46,7 +50,10 @@ class Devices:
         (bucket,), thing = stack_outputs(self._session, stack, BUCKET_OUTPUT), self._thing(agent)
         site_queue = self._site_queue()
         if self._exists(thing):
-            raise FogError(f"{self._site} already has a box named {agent}", "Choose another name, or revoke that box.")
+            raise FogError(
+                f"{self._site} already has a box named {agent}",
+                "Choose another name, or revoke that box.",
+            )
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, agent)])
         request = x509.CertificateSigningRequestBuilder(subject).sign(key, hashes.SHA256())
@@ -54,17 +61,30 @@ class Devices:
         try:
             create_agent_queue(self._sqs, thing, site_queue)
             made = self._iot.create_certificate_from_csr(
-                certificateSigningRequest=request.public_bytes(Encoding.PEM).decode(), setAsActive=True
+                certificateSigningRequest=request.public_bytes(Encoding.PEM).decode(),
+                setAsActive=True,
             )
             self._iot.attach_thing_principal(thingName=thing, principal=made["certificateArn"])
             self._iot.attach_policy(policyName=self._policy, target=made["certificateArn"])
             device = {
-                "endpoint": self._iot.describe_endpoint(endpointType="iot:CredentialProvider")["endpointAddress"],
+                "endpoint": self._iot.describe_endpoint(endpointType="iot:CredentialProvider")[
+                    "endpointAddress"
+                ],
                 "certificate": made["certificatePem"],
-                "key": key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
+                "key": key.private_bytes(
+                    Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
+                ).decode(),
             }
             region = self._session.region_name
-            deliver({"fleet": self._fleet, "site": self._site, "region": region, "bucket": bucket, "device": device})
+            deliver(
+                {
+                    "fleet": self._fleet,
+                    "site": self._site,
+                    "region": region,
+                    "bucket": bucket,
+                    "device": device,
+                }
+            )
         except BaseException:
             with suppress(Exception):  # the first error says more
                 self.revoke(agent)
@@ -73,7 +93,10 @@ class Devices:
     def revoke(self, agent: str) -> None:
         """The certificate stops working first. The thing goes last, so that a run that was cut off can be repeated."""
         if not self._exists(thing := self._thing(agent)):
-            raise FogError(f"{self._site} has no box named {agent}", f"It has: {', '.join(self.names()) or 'none'}.")
+            raise FogError(
+                f"{self._site} has no box named {agent}",
+                f"It has: {', '.join(self.names()) or 'none'}.",
+            )
         for arn in self._iot.list_thing_principals(thingName=thing)["principals"]:
             certificate = arn.rpartition("/")[2]
             self._iot.update_certificate(certificateId=certificate, newStatus="REVOKED")
@@ -87,7 +110,9 @@ class Devices:
 
     def _site_queue(self) -> str:
         try:
-            return self._sqs.get_queue_url(QueueName=names.site_queue(self._fleet, self._site))["QueueUrl"]
+            return self._sqs.get_queue_url(QueueName=names.site_queue(self._fleet, self._site))[
+                "QueueUrl"
+            ]
         except self._sqs.exceptions.QueueDoesNotExist as error:
             raise FogError(
                 f"The fleet {self._fleet} has no site {self._site} in {self._session.region_name}",
@@ -106,7 +131,10 @@ class Devices:
     def _once_detached(self, delete: Callable[..., object], **what: str) -> None:
         """Detaching takes AWS IoT some seconds."""
         for _ in range(DETACH_TRIES):
-            with suppress(self._iot.exceptions.DeleteConflictException, self._iot.exceptions.InvalidRequestException):
+            with suppress(
+                self._iot.exceptions.DeleteConflictException,
+                self._iot.exceptions.InvalidRequestException,
+            ):
                 delete(**what)
                 return
             sleep(2)
@@ -115,7 +143,9 @@ class Devices:
 
 def create_agent_queue(sqs: SQSClient, name: str, sibling_url: str) -> None:
     """In the account and region of the queue at `sibling_url`."""
-    sibling = sqs.get_queue_attributes(QueueUrl=sibling_url, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
+    sibling = sqs.get_queue_attributes(QueueUrl=sibling_url, AttributeNames=["QueueArn"])[
+        "Attributes"
+    ]["QueueArn"]
     tls_only = {
         "Effect": "Deny",
         "Principal": "*",
@@ -134,4 +164,6 @@ def create_agent_queue(sqs: SQSClient, name: str, sibling_url: str) -> None:
             },
         )
     except sqs.exceptions.QueueDeletedRecently as error:
-        raise FogError("A box of that name was revoked less than a minute ago", "Wait, and try again.") from error
+        raise FogError(
+            "A box of that name was revoked less than a minute ago", "Wait, and try again."
+        ) from error

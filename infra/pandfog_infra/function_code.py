@@ -20,7 +20,17 @@ PYTHON = "3.14"
 ARM64 = "aarch64-manylinux_2_28"
 LIMIT_BYTES = 250 * 2**20
 UNUSED = (
-    *("bin", ".lock", "*/tests", "*/*/tests", "**/*.pyi", "numpy/f2py", "numpy/_core/include", "tzdata", "google"),
+    *(
+        "bin",
+        ".lock",
+        "*/tests",
+        "*/*/tests",
+        "**/*.pyi",
+        "numpy/f2py",
+        "numpy/_core/include",
+        "tzdata",
+        "google",
+    ),
     *("onnxruntime/capi/libonnxruntime.so*", "onnxruntime/tools", "onnxruntime/transformers"),
     *("onnxruntime/quantization", "pydicom/data/test_files", "pydicom/data/charset_files"),
     *("_CharLS*", "jpeg_ls", "PIL/_avif*", "pillow.libs/libavif*"),
@@ -31,16 +41,38 @@ AWS_SERVICES = ("dynamodb", "s3", "sqs")
 CODECS = ("_shared", "_jpeg8.", "_jpeg.", "_ljpeg.", "_jpegls.", "_jpeg2k.")
 
 
-def build(function: Function, folder: Path, sites: Mapping[str, SitePolicy], *, platform: str = ARM64) -> Path:
+def build(
+    function: Function, folder: Path, sites: Mapping[str, SitePolicy], *, platform: str = ARM64
+) -> Path:
     """Fill an empty folder. This works from an installed package as from a checkout."""
     with as_file(files(__package__) / "pins" / f"{function.name}.txt") as pins:
-        target = ["--target", str(folder), "--python-platform", platform, "--python-version", PYTHON]
-        _uv("pip", "install", *target, "--only-binary", ":all:", "--no-deps", "--link-mode", "copy", "-r", str(pins))
+        target = [
+            "--target",
+            str(folder),
+            "--python-platform",
+            platform,
+            "--python-version",
+            PYTHON,
+        ]
+        _uv(
+            "pip",
+            "install",
+            *target,
+            "--only-binary",
+            ":all:",
+            "--no-deps",
+            "--link-mode",
+            "copy",
+            "-r",
+            str(pins),
+        )
     _remove(path for pattern in UNUSED for path in folder.glob(pattern))
     _remove(path for path in folder.glob("botocore/data/*/") if path.name not in AWS_SERVICES)
     _remove(_unused_codecs(folder))
     for package in ("pandfog", "pandfog_functions"):
-        skipped = shutil.ignore_patterns("__pycache__", *([] if function.ships_model else ["assets"]))
+        skipped = shutil.ignore_patterns(
+            "__pycache__", *([] if function.ships_model else ["assets"])
+        )
         shutil.copytree(str(files(package)), folder / package, ignore=skipped)
     _describe(folder)
     (folder / SITES_FILE).write_bytes(SITES.dump_json(dict(sites)))
@@ -49,7 +81,8 @@ def build(function: Function, folder: Path, sites: Mapping[str, SitePolicy], *, 
         path.chmod(0o755 if path.is_dir() else 0o644)
     if (size := size_bytes(folder)) > LIMIT_BYTES:
         raise FogError(
-            f"The {function.name} function takes {size >> 20} MiB, past Lambda's 250", "Ship a smaller model."
+            f"The {function.name} function takes {size >> 20} MiB, past Lambda's 250",
+            "Ship a smaller model.",
         )
     return folder
 
@@ -82,7 +115,9 @@ def _unused_codecs(folder: Path) -> Iterator[Path]:
 def _describe(folder: Path) -> None:
     """Results name the release that made them."""
     (described := folder / f"pandfog-{version('pandfog')}.dist-info").mkdir()
-    (described / "METADATA").write_text(f"Metadata-Version: 2.1\nName: pandfog\nVersion: {version('pandfog')}\n")
+    (described / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: pandfog\nVersion: {version('pandfog')}\n"
+    )
 
 
 def _compile(folder: Path) -> None:
@@ -91,7 +126,9 @@ def _compile(folder: Path) -> None:
         python = sys.executable
     else:
         found = subprocess.run(
-            [find_uv_bin(), "python", "find", "--no-project", PYTHON], capture_output=True, text=True
+            [find_uv_bin(), "python", "find", "--no-project", PYTHON],
+            capture_output=True,
+            text=True,
         )
         if found.returncode:
             warnings.warn(
@@ -100,13 +137,28 @@ def _compile(folder: Path) -> None:
             )
             return
         python = found.stdout.strip()
-    options = ["-qq", "-j", "0", "--invalidation-mode", "unchecked-hash", "-s", str(folder), "-p", "/var/task"]
+    options = [
+        "-qq",
+        "-j",
+        "0",
+        "--invalidation-mode",
+        "unchecked-hash",
+        "-s",
+        str(folder),
+        "-p",
+        "/var/task",
+    ]
     subprocess.run([python, "-m", "compileall", *options, str(folder)], check=False)
 
 
 def _uv(*arguments: str) -> None:
     done = subprocess.run(
-        [find_uv_bin(), "--quiet", *arguments, "--python", sys.executable], capture_output=True, text=True
+        [find_uv_bin(), "--quiet", *arguments, "--python", sys.executable],
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
-        raise FogError(f"A function's libraries can't be fetched: {done.stderr}", "Check the way to the package index.")
+        raise FogError(
+            f"A function's libraries can't be fetched: {done.stderr}",
+            "Check the way to the package index.",
+        )

@@ -40,7 +40,9 @@ BROKER = Function(
     fifo=True,
     ships_model=False,
 )
-INFERENCE = Function(name="inference", handler="pandfog_functions.inference.handler", memory_mb=1769, timeout_s=30)
+INFERENCE = Function(
+    name="inference", handler="pandfog_functions.inference.handler", memory_mb=1769, timeout_s=30
+)
 INBOX = Function(
     name="inbox",
     handler="pandfog_functions.inbox.handler",

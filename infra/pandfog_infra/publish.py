@@ -2,10 +2,10 @@
 
 import re
 
-from pandfog.bundle import load_bundle
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.names import CURRENT_MODEL_KEY, model_key
-from pandfog.inference import check_known_answer, proven_bundle
+from pandfog.inference.bundle import load_bundle
+from pandfog.inference.runtime import check_known_answer, proven_bundle
 
 
 def publish(bucket: Bucket, wanted: str) -> tuple[str, str | None]:

@@ -6,11 +6,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
-from pandfog.bundle import Archive
 from pandfog.errors import SettingsError, list_problems
-from pandfog.preprocess import Preprocessing
+from pandfog.inference.bundle import Archive
+from pandfog.inference.preprocessing import Preprocessing
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -96,10 +104,19 @@ class Recipe(_Recipe, frozen=True):
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         network, settings = self.network, self.preprocessing
-        if any(side % network.stride for side in (settings.side_multiple, settings.side or 0, self.training.crop)):
+        if any(
+            side % network.stride
+            for side in (settings.side_multiple, settings.side or 0, self.training.crop)
+        ):
             raise ValueError(f"side, side_multiple and crop must be multiples of {network.stride}")
-        if (network.encoder, network.decoder, network.outputs) != ("compact", "compact", 3) and not settings.side:
-            raise ValueError("only the compact network takes slices of any size: give preprocessing.side")
+        if (network.encoder, network.decoder, network.outputs) != (
+            "compact",
+            "compact",
+            3,
+        ) and not settings.side:
+            raise ValueError(
+                "only the compact network takes slices of any size: give preprocessing.side"
+            )
         if self.training.loss == "categorical" and network.outputs != 4:
             raise ValueError("the categorical loss needs network.outputs = 4")
         if network.pretrained and network.encoder == "compact":
@@ -116,7 +133,9 @@ class Recipe(_Recipe, frozen=True):
 AnyRecipe = Recipe | ClassifierRecipe
 
 
-def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[Any] | None = None) -> AnyRecipe:
+def load_recipe(
+    name_or_path: str, changes: Sequence[str] = (), start: Archive[Any] | None = None
+) -> AnyRecipe:
     """Read a built-in recipe by its name, or a TOML file by its path.
 
     Each change is `table.key=value`. What the recipe leaves out of name, network and preprocessing is `start`'s.
@@ -124,7 +143,9 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[A
     built_in = {f.name.removesuffix(".toml"): f for f in (files(__package__) / "recipes").iterdir()}
     fix = f"Name a built-in recipe ({', '.join(sorted(built_in))}), or start your own from a copy of one."
     try:
-        tables = tomllib.loads(built_in.get(name_or_path, Path(name_or_path)).read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(
+            built_in.get(name_or_path, Path(name_or_path)).read_text(encoding="utf-8-sig")
+        )
     except (OSError, ValueError) as error:
         raise SettingsError(f"Recipe {name_or_path} can't be read ({error})", fix) from error
     if start:
@@ -134,16 +155,22 @@ def load_recipe(name_or_path: str, changes: Sequence[str] = (), start: Archive[A
                 f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, one for X-rays",
                 "Leave --from out, or give a model of the same kind. The shipped one is for CT.",
             )
-        tables = tables | theirs if _is_classifier(theirs) else theirs | tables  # squeezenet's side is only a default
+        tables = (
+            tables | theirs if _is_classifier(theirs) else theirs | tables
+        )  # squeezenet's side is only a default
     for change in changes:
         _apply(change, tables)
     try:
         return _validate(tables)
     except ValidationError as error:
         fix = (
-            "docs/training.md and docs/xray.md list the settings." if "name" in tables else "This recipe needs --from."
+            "docs/training.md and docs/xray.md list the settings."
+            if "name" in tables
+            else "This recipe needs --from."
         )
-        raise SettingsError(f"Recipe {name_or_path}: {list_problems(error.errors())}", fix) from error
+        raise SettingsError(
+            f"Recipe {name_or_path}: {list_problems(error.errors())}", fix
+        ) from error
 
 
 def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
@@ -171,6 +198,10 @@ def _apply(change: str, tables: dict[str, Any]) -> None:
     name, equals, text = (part.strip() for part in change.partition("="))
     table, _, key = name.partition(".")
     if not (equals and key and isinstance(tables.setdefault(table, {}), dict)):
-        raise SettingsError(f"'{change}' is no setting", "Write table.key=value, such as training.batch=4.")
+        raise SettingsError(
+            f"'{change}' is no setting", "Write table.key=value, such as training.batch=4."
+        )
     # Pydantic reads numbers from text; only a list needs splitting.
-    tables[table][key] = [item.strip() for item in text.strip("[]").split(",")] if "," in text else text or None
+    tables[table][key] = (
+        [item.strip() for item in text.strip("[]").split(",")] if "," in text else text or None
+    )

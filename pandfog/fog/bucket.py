@@ -24,15 +24,20 @@ class Bucket:
         self.client.put_object(Bucket=self.name, Key=key, Body=content)
 
     def keys(self, prefix: str) -> list[str]:
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.name, Prefix=prefix
+        )
         return [item["Key"] for page in pages for item in page.get("Contents", [])]
 
     def delete(self, keys: list[str]) -> None:
         for start in range(0, len(keys), 1000):
             self.client.delete_objects(
-                Bucket=self.name, Delete={"Objects": [{"Key": key} for key in keys[start : start + 1000]]}
+                Bucket=self.name,
+                Delete={"Objects": [{"Key": key} for key in keys[start : start + 1000]]},
             )
 
     def published_model(self) -> str | None:
         """Its hash. Listed first, as S3 tells "absent" from "forbidden" only to those who may list the whole bucket."""
-        return self.get(CURRENT_MODEL_KEY).decode().strip() if self.keys(CURRENT_MODEL_KEY) else None
+        return (
+            self.get(CURRENT_MODEL_KEY).decode().strip() if self.keys(CURRENT_MODEL_KEY) else None
+        )

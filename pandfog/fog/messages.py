@@ -19,7 +19,9 @@ URGENT_HEAD_START_S = 600.0
 """An urgent job ranks as if it came this much earlier. So it goes first, yet no job is passed over for longer."""
 
 Positive = Annotated[float, Field(ge=1e-6, le=1e12)]
-Slabs = Annotated[tuple[Annotated[int, Field(ge=0, lt=MAX_SLABS)], ...], Field(max_length=MAX_SLABS)]
+Slabs = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=MAX_SLABS)], ...], Field(max_length=MAX_SLABS)
+]
 Performer = Annotated[str, StringConstraints(pattern=r"^[a-z0-9()-]{1,24}$")]
 
 

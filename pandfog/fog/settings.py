@@ -66,7 +66,10 @@ class Pacs(Section, frozen=True):
 
 def _private(url: str) -> str:
     parts = urlsplit(url)
-    if not (parts.scheme == "https" and parts.hostname) and (parts.scheme, parts.hostname) not in PLAIN_HTTP:
+    if (
+        not (parts.scheme == "https" and parts.hostname)
+        and (parts.scheme, parts.hostname) not in PLAIN_HTTP
+    ):
         raise ValueError("the address must start with https://, unless it is on this box")
     return url
 
@@ -152,7 +155,12 @@ class CloudSettings(Section, frozen=True):
 
 
 def _host_name() -> str:
-    return "-".join(re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower()))[:24].strip("-") or "box"
+    return (
+        "-".join(re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower()))[
+            :24
+        ].strip("-")
+        or "box"
+    )
 
 
 class AgentSettings(Section, frozen=True):
@@ -179,7 +187,10 @@ class AgentSettings(Section, frozen=True):
     def _shared_ports(self) -> Iterator[str]:
         ports = [self.metrics_port]
         if self.gateway:
-            ports += [getattr(self.gateway.dicom, "port", None), self.gateway.lan_port if self.cloud else None]
+            ports += [
+                getattr(self.gateway.dicom, "port", None),
+                self.gateway.lan_port if self.cloud else None,
+            ]
             ports.append(self.gateway.web.port if self.gateway.web.enabled else None)
         if len(used := list(filter(None, ports))) > len(set(used)):
             yield "metrics_port and the gateway's lan_port, dicom.port and web.port must differ"
@@ -224,7 +235,8 @@ def load_settings(path: Path) -> AgentSettings:
                 continue
         if problems:
             raise SettingsError(
-                f"{path}: {list_problems(problems)}", "`pandfog agent --example` prints every key with its meaning."
+                f"{path}: {list_problems(problems)}",
+                "`pandfog agent --example` prints every key with its meaning.",
             )
         return settings
 
@@ -233,12 +245,21 @@ def _follows_from_another(problem: ErrorDetails, left_out: set[tuple[str, ...]])
     """A key that was left out is not missing, nor is a list empty whose items are wrong."""
     if problem["type"] == "missing":
         return problem["loc"] in left_out
-    return problem["type"] == "too_short" and isinstance(problem["input"], list) and bool(problem["input"])
+    return (
+        problem["type"] == "too_short"
+        and isinstance(problem["input"], list)
+        and bool(problem["input"])
+    )
 
 
 def _keys_to(table: Any, location: tuple[int | str, ...]) -> tuple[str, ...]:
     """The keys that lead as near to this location as the file does, without going into a list."""
-    if location and isinstance(key := location[0], str) and isinstance(table, dict) and key in table:
+    if (
+        location
+        and isinstance(key := location[0], str)
+        and isinstance(table, dict)
+        and key in table
+    ):
         return key, *_keys_to(table[key], location[1:])
     return ()
 
@@ -249,7 +270,9 @@ def _with_advice(problem: ErrorDetails) -> ErrorDetails:
     *table, key = problem["loc"]
     known = SECTIONS[".".join(part for part in table if isinstance(part, str))].model_fields
     message = f"there is no key {key}"
-    if homes := [f"[{name}]" for name, section in SECTIONS.items() if name and key in section.model_fields]:
+    if homes := [
+        f"[{name}]" for name, section in SECTIONS.items() if name and key in section.model_fields
+    ]:
         message = f"the key {key} belongs under {' or '.join(homes)} (is that line commented out?)"
     elif key in AgentSettings.model_fields:
         message = f"the key {key} belongs at the top, above every section"
@@ -263,7 +286,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         where = "Name it with --settings, or make one with `pandfog agent --example`."
-        raise SettingsError(f"The settings file {path} can't be read ({error.strerror})", where) from error
+        raise SettingsError(
+            f"The settings file {path} can't be read ({error.strerror})", where
+        ) from error
     except ValueError as error:
         raise SettingsError(
             f"{path} is not TOML in UTF-8 ({error})",

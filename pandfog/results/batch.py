@@ -9,13 +9,15 @@ from itertools import count
 from pathlib import Path
 
 from pandfog.errors import PandfogError, one_line
-from pandfog.ownership import is_ours, require_replaceable, write_output
 from pandfog.results import folder as files
 from pandfog.results.report import LungFigures, Lungs, Report, read_report
+from pandfog.storage.ownership import is_ours, require_replaceable, write_output
 
 SUMMARY = "summary.csv"
 IDENTITY_COLUMNS = ("patient_id", "study_date", "accession_number", "series_number")
-FIGURE_COLUMNS = tuple(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LungFigures.model_fields)
+FIGURE_COLUMNS = tuple(
+    f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LungFigures.model_fields
+)
 COLUMNS = (
     "scan",
     "folder",
@@ -72,8 +74,12 @@ def earlier_report(folder: Path) -> Report | None:
 def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Those that earlier batches left in `out`."""
     ours = {outcome.folder for outcome in outcomes}
-    found = ((folder, earlier_report(folder)) for folder in sorted(out.glob("*/")) if folder not in ours)
-    return [Outcome(report.source.identity.name, folder, report) for folder, report in found if report]
+    found = (
+        (folder, earlier_report(folder)) for folder in sorted(out.glob("*/")) if folder not in ours
+    )
+    return [
+        Outcome(report.source.identity.name, folder, report) for folder, report in found if report
+    ]
 
 
 def require_summary_replaceable(out: Path) -> None:
@@ -94,7 +100,9 @@ def _table(rows: Iterable[Mapping[str, str]]) -> bytes:
 
 def _cells(outcome: Outcome) -> dict[str, str]:
     row = {key: value for key, value in _row(outcome).items() if value is not None}
-    return {key: _as_text(value) if isinstance(value, str) else str(value) for key, value in row.items()}
+    return {
+        key: _as_text(value) if isinstance(value, str) else str(value) for key, value in row.items()
+    }
 
 
 def is_summary(path: Path) -> bool:
@@ -102,7 +110,9 @@ def is_summary(path: Path) -> bool:
     with suppress(ValueError, csv.Error):
         content = path.read_bytes()
         rows = list(csv.DictReader(io.StringIO(content.decode(), newline="")))
-        return _table(rows) == content and all(_agrees(row, path.parent / row["folder"]) for row in rows)
+        return _table(rows) == content and all(
+            _agrees(row, path.parent / row["folder"]) for row in rows
+        )
     return False
 
 
@@ -118,7 +128,10 @@ def _is_free_for(folder: Path, fingerprint: str) -> bool:
     with suppress(PandfogError):
         return read_report(folder / files.REPORT).source.fingerprint == fingerprint
     return not folder.exists() or (
-        folder.is_dir() and all(f.name.startswith(".") or is_ours(f, files.is_result_file) for f in folder.iterdir())
+        folder.is_dir()
+        and all(
+            f.name.startswith(".") or is_ours(f, files.is_result_file) for f in folder.iterdir()
+        )
     )
 
 
@@ -130,9 +143,19 @@ def _row(outcome: Outcome) -> dict[str, object]:
         "error": outcome.error,
     }
     if report := outcome.report:
-        row |= {key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS} | report.severity.model_dump()
-        row |= {f"{lung}_{key}": v for lung, figures in report.lungs.model_dump().items() for key, v in figures.items()}
-        row |= {"status": "measured", "warnings": " ".join(report.warnings), "model": report.model.sha256}
+        row |= {
+            key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS
+        } | report.severity.model_dump()
+        row |= {
+            f"{lung}_{key}": v
+            for lung, figures in report.lungs.model_dump().items()
+            for key, v in figures.items()
+        }
+        row |= {
+            "status": "measured",
+            "warnings": " ".join(report.warnings),
+            "model": report.model.sha256,
+        }
     return row
 
 

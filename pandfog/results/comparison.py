@@ -9,10 +9,10 @@ from typing import Literal
 from pydantic import BaseModel
 
 from pandfog.errors import ComparisonError
+from pandfog.image.source import Identity
 from pandfog.results.folder import PAGE
 from pandfog.results.html import render
 from pandfog.results.report import NOTICE, LungFigures, Report, read_report
-from pandfog.source import Identity
 
 FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
 """The envelope of what `benchmarks/robustness.py` measures."""
@@ -50,21 +50,34 @@ class Pair:
 
     def page(self) -> str:
         pages = (folder / PAGE for folder in self.folders)
-        pictures = [PICTURE.findall(page.read_text(encoding="utf-8")) if page.exists() else [] for page in pages]
-        return render("comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures)
+        pictures = [
+            PICTURE.findall(page.read_text(encoding="utf-8")) if page.exists() else []
+            for page in pages
+        ]
+        return render(
+            "comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures
+        )
 
 
 def compare(earlier_folder: Path, later_folder: Path) -> Pair:
     earlier, later = reports = read_report(earlier_folder), read_report(later_folder)
-    warnings = [*_same_patient(earlier.source.identity, later.source.identity), *_differences(earlier, later)]
+    warnings = [
+        *_same_patient(earlier.source.identity, later.source.identity),
+        *_differences(earlier, later),
+    ]
     whole = not (earlier.severity.withheld or later.severity.withheld)
     comparison = Comparison(
-        lungs={side: _change(before, getattr(later.lungs, side), whole) for side, before in earlier.lungs},
+        lungs={
+            side: _change(before, getattr(later.lungs, side), whole)
+            for side, before in earlier.lungs
+        },
         ct_grades=(earlier.severity.ct_grade, later.severity.ct_grade),
         study_dates=(earlier.source.identity.study_date, later.source.identity.study_date),
         warnings=warnings,
     )
-    first, second = (path if path.is_dir() else path.parent for path in (earlier_folder, later_folder))
+    first, second = (
+        path if path.is_dir() else path.parent for path in (earlier_folder, later_folder)
+    )
     return Pair((first, second), reports, comparison)
 
 
@@ -72,11 +85,19 @@ def _change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
     before, after = earlier.involved_percent, later.involved_percent
     if before is None or after is None:
         return Change(
-            earlier=earlier, later=later, change_points=None, smallest_change_points=None, verdict="not comparable"
+            earlier=earlier,
+            later=later,
+            change_points=None,
+            smallest_change_points=None,
+            verdict="not comparable",
         )
     change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
     verdict = (
-        "too small to mean anything" if abs(change) <= smallest else "more opacity" if change > 0 else "less opacity"
+        "too small to mean anything"
+        if abs(change) <= smallest
+        else "more opacity"
+        if change > 0
+        else "less opacity"
     )
     return Change(
         earlier=earlier,
@@ -90,13 +111,17 @@ def _change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
 def _same_patient(earlier: Identity, later: Identity) -> list[str]:
     if conflicts := earlier.conflicts_with(later):
         raise ComparisonError(
-            f"These are two patients: the {' and the '.join(conflicts)} differ", "Give two results of one patient."
+            f"These are two patients: the {' and the '.join(conflicts)} differ",
+            "Give two results of one patient.",
         )
     moments = [
-        (who.study_date, who.study_time if earlier.study_time and later.study_time else "") for who in (earlier, later)
+        (who.study_date, who.study_time if earlier.study_time and later.study_time else "")
+        for who in (earlier, later)
     ]
     if earlier.study_date and later.study_date and moments[0] > moments[1]:
-        raise ComparisonError("The first result is from the later study", "Give the earlier one first.")
+        raise ComparisonError(
+            "The first result is from the later study", "Give the earlier one first."
+        )
     if earlier.is_same_as(later):
         return []
     missing = "issuers of their ids" if earlier.patient_id and later.patient_id else "ids"
@@ -112,12 +137,21 @@ def _differences(earlier: Report, later: Report) -> list[str]:
     protocols = {
         "kernels": [report.source.kernel or "unknown" for report in (earlier, later)],
         "slice thicknesses": [
-            f"{r.source.slice_thickness_mm or r.source.spacing_mm[2]:.2g} mm" for r in (earlier, later)
+            f"{r.source.slice_thickness_mm or r.source.spacing_mm[2]:.2g} mm"
+            for r in (earlier, later)
         ],
-        "tube voltages": [f"{r.source.tube_kv:g} kV" if r.source.tube_kv else "unknown" for r in (earlier, later)],
-        "uses of contrast": ["given" if r.source.contrast else "none recorded" for r in (earlier, later)],
+        "tube voltages": [
+            f"{r.source.tube_kv:g} kV" if r.source.tube_kv else "unknown" for r in (earlier, later)
+        ],
+        "uses of contrast": [
+            "given" if r.source.contrast else "none recorded" for r in (earlier, later)
+        ],
     }
-    found += [f"The protocols differ in their {what}: {a}, then {b}." for what, (a, b) in protocols.items() if a != b]
+    found += [
+        f"The protocols differ in their {what}: {a}, then {b}."
+        for what, (a, b) in protocols.items()
+        if a != b
+    ]
     if earlier.model.sha256 != later.model.sha256:
         found.append("Two different models made these results. Measure both scans with one.")
     before_ml, after_ml = earlier.lungs.total.volume_ml, later.lungs.total.volume_ml

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pandfog.ownership import may_replace, move_in, scratch_in
+from pandfog.storage.ownership import may_replace, move_in, scratch_in
 
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
 SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm", "error.json"
@@ -32,13 +32,20 @@ def staging(folder: Path) -> Iterator[Path]:
             move_in(written, folder, outdated=FILES[::-1], recognise=is_result_file)
         elif not holds_result(folder):
             free = [name for name in REFUSAL_FILES if may_replace(folder / name, is_result_file)]
-            move_in([file for file in written if file.name in free], folder, outdated=free, recognise=is_result_file)
+            move_in(
+                [file for file in written if file.name in free],
+                folder,
+                outdated=free,
+                recognise=is_result_file,
+            )
 
 
 def holds_result(folder: Path) -> bool:
     """Whether it has a report of ours, edited or not."""
     with suppress(OSError, ValueError, TypeError):
-        return {"schema_version", "lungs", "severity"} <= set(json.loads((folder / REPORT).read_bytes()))
+        return {"schema_version", "lungs", "severity"} <= set(
+            json.loads((folder / REPORT).read_bytes())
+        )
     return False
 
 
@@ -52,7 +59,10 @@ def copy_result(source: Path, folder: Path) -> None:
 def folder_name(scan_name: str) -> str:
     """A name that is safe on any file system, in a shell and in a spreadsheet."""
     stem = re.sub(r"(\.(nii|gz|zip|dcm))+$", "", scan_name, flags=re.IGNORECASE)
-    safe = re.sub(r"[^\w-]+", "_", stem).encode()[:NAME_LENGTH].decode(errors="ignore").strip("_-") or "scan"
+    safe = (
+        re.sub(r"[^\w-]+", "_", stem).encode()[:NAME_LENGTH].decode(errors="ignore").strip("_-")
+        or "scan"
+    )
     return f"{safe}_" if WINDOWS_DEVICES.fullmatch(safe) else safe
 
 

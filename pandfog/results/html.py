@@ -22,8 +22,12 @@ def template(name: str, package: str = __package__) -> jinja2.Template:
 @cache
 def _environment(package: str) -> jinja2.Environment:
     loader = jinja2.PackageLoader(package)
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(data_uri=_data_uri, date=iso_date, person=person, percent=percent, ml=millilitres)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters.update(
+        data_uri=_data_uri, date=iso_date, person=person, percent=percent, ml=millilitres
+    )
     return environment
 
 

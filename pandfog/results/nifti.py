@@ -7,8 +7,8 @@ import nibabel as nib
 import numpy as np
 from isal import igzip
 
-from pandfog.masks import Masks
-from pandfog.volume import Volume
+from pandfog.image.masks import Masks
+from pandfog.image.volume import Volume
 
 
 def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
@@ -17,7 +17,10 @@ def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
     header.set_slope_inter(1, 0)
     header.set_intent("label")
     header["cal_max"] = max(values)
-    with path.open("wb") as file, igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped:
+    with (
+        path.open("wb") as file,
+        igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped,
+    ):
         header.write_to(zipped)
         for plane in masks.planes(values):
             zipped.write(plane.data)
@@ -25,7 +28,11 @@ def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
 
 def _placed_header(volume: Volume) -> nib.Nifti1Header:
     if block := bytes.fromhex(volume.source.nifti_header):
-        return nib.Nifti2Header(block) if len(block) == nib.Nifti2Header.sizeof_hdr else nib.Nifti1Header(block)
+        return (
+            nib.Nifti2Header(block)
+            if len(block) == nib.Nifti2Header.sizeof_hdr
+            else nib.Nifti1Header(block)
+        )
     header, affine = nib.Nifti1Header(), np.array(volume.geometry.affine)
     header.set_data_shape(volume.geometry.shape[::-1])
     header.set_xyzt_units("mm")

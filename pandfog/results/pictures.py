@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from pandfog.arrays import Bytes, Mask, inner
-from pandfog.labels import LEFT_BIT, LESION_OF, SIDE_OF, Lesion, Side, Tissue
-from pandfog.masks import Masks
-from pandfog.preprocess import Preprocessing
+from pandfog.image.arrays import Bytes, Mask, inner
+from pandfog.image.labels import LEFT_BIT, LESION_OF, SIDE_OF, Lesion, Side, Tissue
+from pandfog.image.masks import Masks
+from pandfog.inference.preprocessing import Preprocessing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 SIDE_COLOURS = {Side.RIGHT: (86, 180, 233), Side.LEFT: (0, 178, 130)}
@@ -38,7 +38,9 @@ def key_slices(masks: Masks, settings: Preprocessing) -> list[Picture]:
     for band in np.array_split(with_lung[::-1], min(KEY_SLICES, len(with_lung))):
         opacity = [np.count_nonzero(_opaque(masks.labels[z])) for z in band]
         chosen = band[np.argmax(opacity)] if any(opacity) else band[len(band) // 2]
-        pictures.append(_axial(masks, settings, masks.grid.seen(int(chosen), masks.volume, settings)[0]))
+        pictures.append(
+            _axial(masks, settings, masks.grid.seen(int(chosen), masks.volume, settings)[0])
+        )
     return pictures
 
 
@@ -49,7 +51,9 @@ def coronal(masks: Masks, images: Bytes) -> Picture | None:
     if slices * step_mm < SHORTEST_CORONAL_MM:
         return None
     planes = [masks.labels[:, row] for row in range(0, rows, 2)]
-    row = 2 * int(np.argmax([np.count_nonzero(p) + 3 * np.count_nonzero(_opaque(p)) for p in planes]))
+    row = 2 * int(
+        np.argmax([np.count_nonzero(p) + 3 * np.count_nonzero(_opaque(p)) for p in planes])
+    )
     aspect = slices * step_mm / (columns * column_mm)
     return Picture(_overlay(images[::-1, row], masks.labels[::-1, row], aspect), "Coronal view")
 
@@ -64,7 +68,9 @@ def _axial(masks: Masks, settings: Preprocessing, index: int) -> Picture:
     _, row_mm, column_mm = masks.volume.geometry.axial_spacing_mm
     grey = settings.to_grey(masks.volume.axial(index)[top:bottom, left:right])
     image = _overlay(
-        grey, masks.labels[index // masks.grid.group], (bottom - top) * row_mm / ((right - left) * column_mm)
+        grey,
+        masks.labels[index // masks.grid.group],
+        (bottom - top) * row_mm / ((right - left) * column_mm),
     )
     return Picture(image, f"Slice {slices - index} of {slices}, from the head")
 
@@ -76,7 +82,9 @@ def _overlay(grey: Bytes, labels: Bytes, aspect: float) -> Image.Image:
         mask = np.array(values, np.uint8).take(labels)
         for value, colour in colours.items():
             if (coarse := mask == value).any():
-                smooth = Image.fromarray(coarse * np.uint8(255)).resize(size, Image.Resampling.BILINEAR)
+                smooth = Image.fromarray(coarse * np.uint8(255)).resize(
+                    size, Image.Resampling.BILINEAR
+                )
                 paint(picture, np.asarray(smooth) > 127, colour, tint)
     return Image.fromarray(picture)
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from pandfog.image.source import Identity
 from pandfog.results import folder as files
-from pandfog.source import Identity
 
 
 def error_json(reason: str) -> bytes:
@@ -16,7 +16,7 @@ def save_refusal(folder: Path, reason: str, study: Identity | None) -> None:
     with files.staging(folder) as stage:
         (stage / files.ERROR).write_bytes(error_json(reason))
         if study:
-            from pandfog.results.dicom_study import Study
-            from pandfog.results.dicom_summary import write_not_analysed
+            from pandfog.results.dicom.study import Study
+            from pandfog.results.dicom.summary import write_not_analysed
 
             write_not_analysed(stage / files.SUMMARY, reason, Study(study))

@@ -6,9 +6,9 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field
 
 from pandfog.errors import StoreError
+from pandfog.image.source import Identity
+from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
-from pandfog.source import Identity
-from pandfog.volume import Volume
 
 GRADE_CUTS_PERCENT = (0.5, 25, 50, 75)
 GRADE_WORDS = (
@@ -45,7 +45,11 @@ class Severity(BaseModel, frozen=True):
 
     @property
     def headline(self) -> str:
-        return "No grade" if self.ct_grade is None else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
+        return (
+            "No grade"
+            if self.ct_grade is None
+            else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
+        )
 
 
 class SourceSummary(BaseModel, frozen=True):
@@ -109,18 +113,29 @@ class Report(BaseModel, frozen=True):
     def cautions(self) -> list[str]:
         """What must stand beside the figures wherever they are shown."""
         withheld = [self.severity.withheld] if self.severity.withheld else []
-        return [*withheld, *self.warnings, f"Not assessed: {', '.join(self.not_assessed)}.", self.notice]
+        return [
+            *withheld,
+            *self.warnings,
+            f"Not assessed: {', '.join(self.not_assessed)}.",
+            self.notice,
+        ]
 
     def deidentified(self) -> Self:
-        return self.model_copy(update={"source": self.source.model_copy(update={"identity": Identity()})})
+        return self.model_copy(
+            update={"source": self.source.model_copy(update={"identity": Identity()})}
+        )
 
 
 def read_report(path: Path) -> Report:
     """From a result folder, or from its `report.json`."""
     fix = "Give a folder that `pandfog segment` wrote."
     try:
-        return Report.model_validate_json((path / REPORT if path.is_dir() else path).read_text(encoding="utf-8-sig"))
+        return Report.model_validate_json(
+            (path / REPORT if path.is_dir() else path).read_text(encoding="utf-8-sig")
+        )
     except OSError as error:
         raise StoreError(f"{path} holds no result ({error.strerror})", fix) from error
     except ValueError as error:
-        raise StoreError(f"The report in {path} is damaged, or from a later release", fix) from error
+        raise StoreError(
+            f"The report in {path} is damaged, or from a later release", fix
+        ) from error

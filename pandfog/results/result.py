@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pandfog.arrays import Bytes
-from pandfog.cores import thread_pool
-from pandfog.labels import LESION_OF, SIDE_OF
-from pandfog.masks import Masks
-from pandfog.preprocess import Preprocessing
+from pandfog.image.arrays import Bytes
+from pandfog.image.labels import LESION_OF, SIDE_OF
+from pandfog.image.masks import Masks
+from pandfog.image.source import Source
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.process.cores import thread_pool
 from pandfog.results import folder as files
 from pandfog.results import pictures
 from pandfog.results.nifti import write_mask
 from pandfog.results.report import Report
-from pandfog.source import Source
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,13 @@ class Result:
         """Takes the masks' indices to RAS millimetres."""
         return np.array(self._masks.volume.geometry.affine)
 
-    def save(self, folder: str | PathLike[str], *, deidentify: bool = False, replaces: Sequence[Path] = ()) -> None:
+    def save(
+        self,
+        folder: str | PathLike[str],
+        *,
+        deidentify: bool = False,
+        replaces: Sequence[Path] = (),
+    ) -> None:
         """Write the result folder, whole or not at all. The scan's files must still be in place.
 
         `deidentify` leaves out all that names the patient. `replaces` are the `sr.dcm` files that this supersedes.
@@ -63,7 +69,9 @@ class Result:
             drawn = pool.submit(self._write_page, stage, report)
             if source.references:
                 self._write_dicom(stage, report, source, drawn, replaces)
-            (stage / files.REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            (stage / files.REPORT).write_text(
+                report.model_dump_json(indent=2) + "\n", encoding="utf-8"
+            )
             for written in masks:
                 written.result()
             drawn.result()
@@ -85,12 +93,21 @@ class Result:
         drawn: Future[list[pictures.Picture]],
         replaces: Sequence[Path],
     ) -> None:
-        from pandfog.results import dicom_seg, dicom_sr, dicom_study, dicom_summary
+        from pandfog.results.dicom import measurements as dicom_sr
+        from pandfog.results.dicom import segmentation as dicom_seg
+        from pandfog.results.dicom import study as dicom_study
+        from pandfog.results.dicom import summary as dicom_summary
 
         study = dicom_study.Study(source.identity)
-        segmentation = dicom_seg.write_segmentation(stage / files.SEGMENTATION, self._masks, source, report, study)
-        dicom_sr.write_measurements(stage / files.MEASUREMENTS, report, segmentation, study, replaces)
-        dicom_summary.write_summary(stage / files.SUMMARY, report, drawn.result(), study, source.lossy)
+        segmentation = dicom_seg.write_segmentation(
+            stage / files.SEGMENTATION, self._masks, source, report, study
+        )
+        dicom_sr.write_measurements(
+            stage / files.MEASUREMENTS, report, segmentation, study, replaces
+        )
+        dicom_summary.write_summary(
+            stage / files.SUMMARY, report, drawn.result(), study, source.lossy
+        )
 
     def _whole(self, values: Sequence[int]) -> Bytes:
         planes, *plane_shape = self._masks.volume.geometry.shape
@@ -99,7 +116,10 @@ class Result:
 
 def load_writers() -> None:
     """Load what saving will need. Done while the network runs, it leaves no core idle."""
-    from pandfog.results import dicom_sr, dicom_study, dicom_summary, html  # noqa: F401
+    from pandfog.results import html
+    from pandfog.results.dicom import measurements as dicom_sr  # noqa: F401
+    from pandfog.results.dicom import study as dicom_study
+    from pandfog.results.dicom import summary as dicom_summary  # noqa: F401
 
     html.template("report.html")
     dicom_study.release()

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 
 from pandfog.errors import NotAScanError, UnreadableError, UnsuitableScanError
+from pandfog.image.volume import Volume
 from pandfog.scans.members import fingerprint
 from pandfog.scans.nifti import is_nifti, read_nifti
-from pandfog.volume import Volume
 
 
 def require_exists(path: str | PathLike[str]) -> Path:
@@ -25,7 +25,9 @@ def read_scan(path: str | PathLike[str], *, series: str | int | None = None) -> 
     try:
         if path.is_file() and is_nifti(path):
             if series is not None:
-                raise UnsuitableScanError(f"{path} is NIfTI, and has no series to pick from", "Leave --series out.")
+                raise UnsuitableScanError(
+                    f"{path} is NIfTI, and has no series to pick from", "Leave --series out."
+                )
             volume = read_nifti(path)
         else:
             from pandfog.scans.dicom import read_dicom
@@ -35,5 +37,6 @@ def read_scan(path: str | PathLike[str], *, series: str | int | None = None) -> 
         return volume
     except OSError as error:
         raise UnreadableError(
-            f"{error.filename or path} can't be read ({error.strerror})", "Check its permissions, and the disk."
+            f"{error.filename or path} can't be read ({error.strerror})",
+            "Check its permissions, and the disk.",
         ) from error

@@ -7,13 +7,15 @@ from hashlib import sha256
 import numpy as np
 
 from pandfog.errors import NoSuchSeriesError, ScanTooLargeError, UnsuitableScanError
-from pandfog.patient import count_patients
+from pandfog.image.patient import count_patients
 from pandfog.scans.coverage import best_covering
 from pandfog.scans.stacks import Stack
 
 MAX_STACKS = 200
 BEST_STEP_MM = (0.9, 3.1)
-SHARP_KERNEL = re.compile(r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE)
+SHARP_KERNEL = re.compile(
+    r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE
+)
 
 
 def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
@@ -23,14 +25,18 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
         wanted = series.strip()
         stacks = [s for name, s in named.items() if wanted in (name, _number(s), *s.series_uids)]
         if not stacks:
-            options = ", ".join(f"{name} ({len(stack.frames)} slices)" for name, stack in list(named.items())[:30])
+            options = ", ".join(
+                f"{name} ({len(stack.frames)} slices)" for name, stack in list(named.items())[:30]
+            )
             raise NoSuchSeriesError(f"There is no CT series {wanted}", f"Pick one of {options}.")
     _require_one_study(stacks)
     if len(stacks) == 1:
         return stacks[0], "" if series is None else asked_for(series)
     longest = sorted(stacks, key=lambda stack: -len(stack.frames))[:MAX_STACKS]
     if len(longest[-1].frames) > 1 and len(stacks) > MAX_STACKS:
-        raise ScanTooLargeError(f"The study has more than {MAX_STACKS} series", "Pick one with --series.")
+        raise ScanTooLargeError(
+            f"The study has more than {MAX_STACKS} series", "Pick one with --series."
+        )
     # Of stacks that tie, the first by name wins, so that a series which arrives later does not displace its equal.
     covering = set(map(id, best_covering(longest)))
     equals = [stack for stack in named.values() if id(stack) in covering]
@@ -38,15 +44,26 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
     reason = "covers the most lung"
     if rivals:
         ours, theirs = _merits(best), _merits(rivals[0])
-        reason += ", and " + next((merit for merit in ours if ours[merit] != theirs[merit]), "is as well suited as any")
+        reason += ", and " + next(
+            (merit for merit in ours if ours[merit] != theirs[merit]), "is as well suited as any"
+        )
     name = next(name for name, stack in named.items() if stack is best)
     among = [name for name, stack in named.items() if any(stack is s for s in stacks)]
-    return best, f"Of series {', '.join(among[:12])}, series {name} {reason}." if series is None else asked_for(series)
+    return (
+        best,
+        f"Of series {', '.join(among[:12])}, series {name} {reason}."
+        if series is None
+        else asked_for(series),
+    )
 
 
 def asked_for(series: str) -> str:
     """A UID is not repeated, since a report may have to name no one."""
-    shown = series.strip() if len(series) < 12 else f"with the hash {sha256(series.encode()).hexdigest()[:8]}"
+    shown = (
+        series.strip()
+        if len(series) < 12
+        else f"with the hash {sha256(series.encode()).hexdigest()[:8]}"
+    )
     return f"Series {shown} was asked for."
 
 
@@ -58,7 +75,13 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
     """A series' number, followed by /1, /2 and so on where several stacks share it."""
     by_number: dict[str, list[Stack]] = {}
     for stack in sorted(
-        stacks, key=lambda s: (_number(s).zfill(12), s.acquisitions, s.frames[0].instance.series_uid, s.frames[0].order)
+        stacks,
+        key=lambda s: (
+            _number(s).zfill(12),
+            s.acquisitions,
+            s.frames[0].instance.series_uid,
+            s.frames[0].order,
+        ),
     ):
         by_number.setdefault(_number(stack), []).append(stack)
     return {
@@ -72,7 +95,8 @@ def _require_one_study(stacks: Sequence[Stack]) -> None:
     instances = [stack.frames[0].instance for stack in stacks]
     if (patients := count_patients(instance.patient for instance in instances)) > 1:
         raise UnsuitableScanError(
-            f"The export holds scans of {patients} patients", "Give each study as its own scan, as in FOLDER/*."
+            f"The export holds scans of {patients} patients",
+            "Give each study as its own scan, as in FOLDER/*.",
         )
     if (studies := len({instance.study_uid for instance in instances})) > 1:
         raise UnsuitableScanError(
@@ -87,7 +111,8 @@ def _merits(stack: Stack) -> dict[str, float]:
     image_type, kernel = frame.kind
     step_mm = max(stack.usual_step_mm, frame.thickness_mm or 0, 0.01)
     return {
-        "has no missing slices": len(stack.frames) < 2 or stack.steps_mm.max() < 1.5 * stack.usual_step_mm,
+        "has no missing slices": len(stack.frames) < 2
+        or stack.steps_mm.max() < 1.5 * stack.usual_step_mm,
         "is one acquisition": stack.acquisitions == 1,
         "is axial": abs(np.cross(frame.orientation[:3], frame.orientation[3:])[2]) > 0.8,
         "has slices nearest to 1 to 3 mm": -round(max(low / step_mm, step_mm / high, 1), 1),

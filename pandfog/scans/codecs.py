@@ -11,7 +11,13 @@ from pydicom.pixels.decoders.base import DecodeRunner, get_decoder
 
 PLUGIN = "pandfog"
 END_OF_IMAGE = b"\xff\xd9"
-GREY_JPEG2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
+GREY_JPEG2000 = (
+    uid.JPEG2000Lossless,
+    uid.JPEG2000,
+    uid.HTJ2KLossless,
+    uid.HTJ2KLosslessRPCL,
+    uid.HTJ2K,
+)
 SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *GREY_JPEG2000)
 READABLE_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *SYNTAXES)
 DECODER_DEPENDENCIES: dict[str, tuple[str, ...]] = {}

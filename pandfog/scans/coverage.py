@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pandfog.arrays import Floats, Hounsfield, Mask, inner
-from pandfog.cores import thread_pool
 from pandfog.errors import ScanError
-from pandfog.hounsfield import require_hounsfield
+from pandfog.image.arrays import Floats, Hounsfield, Mask, inner
+from pandfog.image.hounsfield import require_hounsfield
+from pandfog.image.volume import Geometry, Volume
+from pandfog.process.cores import thread_pool
 from pandfog.scans.stacks import Stack
-from pandfog.volume import Geometry, Volume
 
 SAMPLES = 16
 SAME_COVERAGE = 0.85
@@ -42,7 +42,11 @@ def best_covering(stacks: Sequence[Stack]) -> list[Stack]:
     """Those that show about the most lung, less any that ends in the lungs where another goes on."""
     coverages = [_coverage(stack) for stack in stacks]
     most_ml = max(coverage.lung_ml for coverage in coverages)
-    equals = [pair for pair in zip(stacks, coverages, strict=True) if pair[1].lung_ml >= SAME_COVERAGE * most_ml]
+    equals = [
+        pair
+        for pair in zip(stacks, coverages, strict=True)
+        if pair[1].lung_ml >= SAME_COVERAGE * most_ml
+    ]
 
     def short_ends(coverage: _Coverage) -> int:
         return sum(any(other.contains(point) for _, other in equals) for point in coverage.missed)
@@ -60,7 +64,9 @@ def _coverage(stack: Stack) -> _Coverage:
         with thread_pool() as pool:
             reads = {index: pool.submit(volume.plane, index) for index in {*sampled, 0, count - 1}}
             planes = {index: read.result() for index, read in reads.items() if not read.exception()}
-        sample = [planes[index] for index in sampled if index in planes] or [reads[min(sampled)].result()]
+        sample = [planes[index] for index in sampled if index in planes] or [
+            reads[min(sampled)].result()
+        ]
         require_hounsfield(sample)
     except ScanError:
         return _Coverage()
@@ -84,9 +90,13 @@ def _lung_share(plane: Hounsfield) -> float:
 
 
 def _shrunk(plane: Hounsfield, side: int) -> Floats:
-    return np.asarray(Image.fromarray(plane.astype(np.float32)).resize((side, side), Image.Resampling.BOX))
+    return np.asarray(
+        Image.fromarray(plane.astype(np.float32)).resize((side, side), Image.Resampling.BOX)
+    )
 
 
 def _enclosed_air(hu: Floats) -> Mask:
-    pieces = cc3d.connected_components(np.pad(hu < LUNG_BELOW_HU, 1, constant_values=True), connectivity=8)
+    pieces = cc3d.connected_components(
+        np.pad(hu < LUNG_BELOW_HU, 1, constant_values=True), connectivity=8
+    )
     return np.asarray((pieces > 0) & (pieces != pieces[0, 0]))[1:-1, 1:-1]

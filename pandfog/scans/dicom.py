@@ -17,15 +17,29 @@ from pandfog.errors import (
     UnsuitableScanError,
     one_line,
 )
-from pandfog.patient import count_patients
+from pandfog.image.patient import count_patients
+from pandfog.image.source import (
+    IDENTITY_KEYWORDS,
+    SOFTWARE,
+    Identity,
+    LossyCompression,
+    PlaneReference,
+    Source,
+)
+from pandfog.image.volume import Volume
 from pandfog.scans.choice import choose
-from pandfog.scans.headers import Frame, Unusable, damage_named, looks_like_dicom, read_dataset, read_frames
+from pandfog.scans.headers import (
+    Frame,
+    Unusable,
+    damage_named,
+    looks_like_dicom,
+    read_dataset,
+    read_frames,
+)
 from pandfog.scans.members import MAX_FILES, Member, list_members
 from pandfog.scans.nifti import SUFFIXES
 from pandfog.scans.stacks import Stack, sort_into_stacks
 from pandfog.scans.tags import number, text, values
-from pandfog.source import IDENTITY_KEYWORDS, SOFTWARE, Identity, LossyCompression, PlaneReference, Source
-from pandfog.volume import Volume
 
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
 NO_CONTRAST = re.compile(r"(NO|NONE|NON|WITHOUT)([ -]?CONTRAST)?|NATIVE?")
@@ -43,9 +57,13 @@ def read_dicom(path: Path, series: str | None) -> Volume:
         elif found:
             frames += found
         if len(frames) > MAX_FILES:
-            raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} CT images", "Export only the chest study.")
+            raise ScanTooLargeError(
+                f"{path} holds more than {MAX_FILES:,} CT images", "Export only the chest study."
+            )
     if not frames:
-        raise next((u.error for u in unusable if u.error), None) or _nothing_to_read(path, members, unusable)
+        raise next((u.error for u in unusable if u.error), None) or _nothing_to_read(
+            path, members, unusable
+        )
     stack, choice = choose(sort_into_stacks(frames), series)
     series_uids = {frame.instance.series_uid for frame in frames}
     faults = [u for u in unusable if u.error]
@@ -65,7 +83,9 @@ def read_dicom(path: Path, series: str | None) -> Volume:
 
 def study_of(path: Path, error: Exception | None = None) -> Identity | None:
     """Whose study a refused export is, so that the refusal can be filed in it; None unless its files agree."""
-    if isinstance(error, NoSuchSeriesError | ScanTooLargeError):  # no verdict on the study; no time to look
+    if isinstance(
+        error, NoSuchSeriesError | ScanTooLargeError
+    ):  # no verdict on the study; no time to look
         return None
     found = []
     with suppress(PandfogError, OSError):
@@ -76,7 +96,11 @@ def study_of(path: Path, error: Exception | None = None) -> Identity | None:
                     header = read_dataset(file, member, pixels=False)
                     found += [] if is_our_own(header) else [identity_of(header, path)]
     found = [identity for identity in found if identity.study_uid]
-    return found[0] if len({identity.study_uid for identity in found}) == count_patients(found) == 1 else None
+    return (
+        found[0]
+        if len({identity.study_uid for identity in found}) == count_patients(found) == 1
+        else None
+    )
 
 
 def is_our_own(header: Dataset) -> bool:
@@ -86,11 +110,14 @@ def is_our_own(header: Dataset) -> bool:
 
 def identity_of(header: Dataset, path: Path) -> Identity:
     return Identity(
-        name=one_line(path.resolve().name), **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()}
+        name=one_line(path.resolve().name),
+        **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()},
     )
 
 
-def _source(path: Path, stack: Stack, choice: str, notes: list[str], series_uids: set[str]) -> Source:
+def _source(
+    path: Path, stack: Stack, choice: str, notes: list[str], series_uids: set[str]
+) -> Source:
     first = stack.frames[0]
     lossy = next((frame.instance for frame in stack.frames if frame.instance.lossy), None)
     with damage_named(member := first.instance.member), member.open() as file:
@@ -130,7 +157,9 @@ def _contrast(header: Dataset) -> bool | None:
     agent = text(header, "ContrastBolusAgent").upper()
     if NO_CONTRAST.fullmatch(agent):
         return False
-    given = values(header, "ContrastBolusAgentSequence") or number(header, "ContrastBolusVolume") > 0
+    given = (
+        values(header, "ContrastBolusAgentSequence") or number(header, "ContrastBolusVolume") > 0
+    )
     return True if given or agent not in NO_STATEMENT else None
 
 
@@ -139,7 +168,8 @@ def _lossy_compression(member: Member) -> LossyCompression:
         header = read_dataset(file, member, pixels=False)
     with suppress(ValueError):  # a garbled ratio is no reason to refuse a scan
         return LossyCompression(
-            ratios=values(header, "LossyImageCompressionRatio"), methods=values(header, "LossyImageCompressionMethod")
+            ratios=values(header, "LossyImageCompressionRatio"),
+            methods=values(header, "LossyImageCompressionMethod"),
         )
     return LossyCompression()
 
@@ -151,7 +181,9 @@ def _age_years(header: Dataset) -> float | None:
     ):
         return int(stated[1]) * YEARS_PER_UNIT[stated[2]]
     with suppress(ValueError):
-        born, scanned = (date.fromisoformat(text(header, key)) for key in ("PatientBirthDate", "StudyDate"))
+        born, scanned = (
+            date.fromisoformat(text(header, key)) for key in ("PatientBirthDate", "StudyDate")
+        )
         return (scanned - born).days / 365.25 if scanned > born else None
     return None
 
@@ -163,14 +195,26 @@ def _nothing_to_read(
     names = [member.name for member in members]
     if unusable:
         kinds = ", ".join(what for what, _ in Counter(u.what for u in unusable).most_common(4))
-        xray = " `pandfog classify` takes radiographs." if "modality CR" in kinds or "modality DX" in kinds else ""
+        xray = (
+            " `pandfog classify` takes radiographs."
+            if "modality CR" in kinds or "modality DX" in kinds
+            else ""
+        )
         return UnsuitableScanError(
-            f"{path} is DICOM but not CT slices ({kinds})", f"Export the chest CT's axial series.{xray}"
+            f"{path} is DICOM but not CT slices ({kinds})",
+            f"Export the chest CT's axial series.{xray}",
         )
     if not members:
         return NotAScanError(f"{path} is empty", fix)
-    if inner := next((n for n in names if n.lower().endswith((*SUFFIXES, ".zip")) and n != path.name), None):
-        return NotAScanError(f"{path} holds no DICOM images, but files such as {inner}", "Give each such file itself.")
+    if inner := next(
+        (n for n in names if n.lower().endswith((*SUFFIXES, ".zip")) and n != path.name), None
+    ):
+        return NotAScanError(
+            f"{path} holds no DICOM images, but files such as {inner}",
+            "Give each such file itself.",
+        )
     if any(name.lower().endswith(PICTURES) for name in names):
-        return UnsuitableScanError(f"{path} holds pictures, which are not in Hounsfield units and have no scale", fix)
+        return UnsuitableScanError(
+            f"{path} holds pictures, which are not in Hounsfield units and have no scale", fix
+        )
     return NotAScanError(f"{path} is not a scan: no DICOM or NIfTI was found", fix)

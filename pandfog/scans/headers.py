@@ -15,15 +15,35 @@ import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset
 
-from pandfog.errors import DamagedScanError, PandfogError, ScanTooLargeError, UnreadableError, UnsuitableScanError
-from pandfog.patient import Patient
+from pandfog.errors import (
+    DamagedScanError,
+    PandfogError,
+    ScanTooLargeError,
+    UnreadableError,
+    UnsuitableScanError,
+)
+from pandfog.image.patient import Patient
+from pandfog.image.source import IDENTITY_KEYWORDS
+from pandfog.image.volume import MAX_SIDE
 from pandfog.scans.members import Member
 from pandfog.scans.tags import number, single, text, values
-from pandfog.source import IDENTITY_KEYWORDS
-from pandfog.volume import MAX_SIDE
 
-CT_CLASSES = {uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage}
-PROJECTIONS = {"LOCALIZER", "SCOUT", "MIP", "MINIP", "MIN IP", "MAXIMUM", "MINIMUM", "PROJECTION IMAGE", "SCREEN SAVE"}
+CT_CLASSES = {
+    uid.CTImageStorage,
+    uid.EnhancedCTImageStorage,
+    uid.LegacyConvertedEnhancedCTImageStorage,
+}
+PROJECTIONS = {
+    "LOCALIZER",
+    "SCOUT",
+    "MIP",
+    "MINIP",
+    "MIN IP",
+    "MAXIMUM",
+    "MINIMUM",
+    "PROJECTION IMAGE",
+    "SCREEN SAVE",
+}
 ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 LOSSY_SYNTAXES = (*ALWAYS_LOSSY, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
 """The last three can also be used without loss."""
@@ -57,7 +77,9 @@ class Coding:
         options = tuple((name, single(header, keyword)) for name, keyword in PIXEL_OPTIONS.items())
         padding: tuple[int, ...] = ()
         match values(header, "PixelPaddingValue"), values(header, "PixelPaddingRangeLimit"):
-            case (int(value),), (int(limit),) if limit:  # a limit of 0 is one left unfilled, and would span the lungs
+            case (int(value),), (int(limit),) if (
+                limit
+            ):  # a limit of 0 is one left unfilled, and would span the lungs
                 padding = value, limit
             case (int(value),), _:
                 padding = (value,)
@@ -141,11 +163,17 @@ def damage_named(member: Member) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise UnreadableError(
-                f"{member.name} can't be read ({error.strerror})", "Check its permissions, and the disk."
+                f"{member.name} can't be read ({error.strerror})",
+                "Check its permissions, and the disk.",
             ) from error
-        detail = re.split(r" - |\. ", str(error).splitlines()[-1])[0][:160] if str(error) else type(error).__name__
+        detail = (
+            re.split(r" - |\. ", str(error).splitlines()[-1])[0][:160]
+            if str(error)
+            else type(error).__name__
+        )
         raise DamagedScanError(
-            f"{member.name} is cut short or damaged ({detail.strip()})", "Copy or export the scan again."
+            f"{member.name} is cut short or damaged ({detail.strip()})",
+            "Copy or export the scan again.",
         ) from error
 
 
@@ -157,7 +185,9 @@ def read_dataset(file: IO[bytes], member: Member, *, pixels: bool) -> Dataset:
     dataset = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
     if "TransferSyntaxUID" not in dataset.file_meta and len(dataset):
         implicit, _ = dataset.original_encoding
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+        dataset.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+        )
     return dataset
 
 
@@ -198,12 +228,18 @@ def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
 
 def not_a_ct_slice(header: Dataset) -> str:
     """What it is instead; empty for a slice."""
-    sop_class = _uid(text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID"))
+    sop_class = _uid(
+        text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID")
+    )
     modality = text(header, "Modality").upper()
     if modality not in ("CT", ""):
         return f"modality {modality}"
     # Converters label CT slices as secondary captures; dose screens and the like have no place in the patient.
-    if sop_class and sop_class not in CT_CLASSES and not (modality == "CT" and "ImagePositionPatient" in header):
+    if (
+        sop_class
+        and sop_class not in CT_CLASSES
+        and not (modality == "CT" and "ImagePositionPatient" in header)
+    ):
         return sop_class.name
     if found := PROJECTIONS.intersection(text(header, "ImageType").upper().split("\\")):
         return f"{min(found).lower()} image"
@@ -211,18 +247,25 @@ def not_a_ct_slice(header: Dataset) -> str:
 
 
 def patient_of(header: Dataset) -> Patient:
-    return _patient(**{field: text(header, IDENTITY_KEYWORDS[field]) for field in Patient.model_fields})
+    return _patient(
+        **{field: text(header, IDENTITY_KEYWORDS[field]) for field in Patient.model_fields}
+    )
 
 
 def _is_lossy(header: Dataset) -> bool:
     """Converters often leave the flag out, and then the transfer syntax decides."""
-    flag, syntax = text(header, "LossyImageCompression"), text(header.file_meta, "TransferSyntaxUID")
+    flag, syntax = (
+        text(header, "LossyImageCompression"),
+        text(header.file_meta, "TransferSyntaxUID"),
+    )
     return flag == "01" or syntax in (ALWAYS_LOSSY if flag else LOSSY_SYNTAXES)
 
 
 def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Frame]:
     if (count := int(single(header, "NumberOfFrames") or 1)) > MAX_SIDE:
-        raise ScanTooLargeError(f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest.")
+        raise ScanTooLargeError(
+            f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest."
+        )
     instance = Instance(
         member=member,
         sop_class_uid=text(header, "SOPClassUID") or uid.CTImageStorage,
@@ -244,9 +287,13 @@ def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Fram
     )
     if count > 1 and len(own) != count:
         raise UnsuitableScanError(
-            f"{member.name} does not say where each of its frames lies", "Export the series as single slices."
+            f"{member.name} does not say where each of its frames lies",
+            "Export the series as single slices.",
         )
-    return [_frame(instance, index, header, [*own[index : index + 1], *shared]) for index in range(count)]
+    return [
+        _frame(instance, index, header, [*own[index : index + 1], *shared])
+        for index in range(count)
+    ]
 
 
 def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset]) -> Frame:
@@ -268,14 +315,26 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
     return Frame(
         instance=instance,
         index=index,
-        orientation=numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6, "left and right"),
-        position_mm=numbers("PlanePositionSequence", "ImagePositionPatient", 3, "the order and spacing of slices"),
+        orientation=numbers(
+            "PlaneOrientationSequence", "ImageOrientationPatient", 6, "left and right"
+        ),
+        position_mm=numbers(
+            "PlanePositionSequence", "ImagePositionPatient", 3, "the order and spacing of slices"
+        ),
         pixel_mm=numbers("PixelMeasuresSequence", "PixelSpacing", 2, "millilitres"),
-        thickness_mm=abs(number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")) or None,
+        thickness_mm=abs(
+            number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")
+        )
+        or None,
         slope=float(single(rescale, "RescaleSlope") or 1),
-        intercept=None if (intercept := single(rescale, "RescaleIntercept")) is None else float(intercept),
+        intercept=None
+        if (intercept := single(rescale, "RescaleIntercept")) is None
+        else float(intercept),
         acquisition=text(content, "AcquisitionNumber")
         or text(content, "StackID") + text(content, "TemporalPositionIndex"),
         order=int(number(header, "InstanceNumber")) * MAX_SIDE + index,
-        kind=(text(header, "ImageType"), text(holder("CTReconstructionSequence"), "ConvolutionKernel")),
+        kind=(
+            text(header, "ImageType"),
+            text(holder("CTReconstructionSequence"), "ConvolutionKernel"),
+        ),
     )

@@ -40,7 +40,8 @@ def list_members(path: Path) -> list[Member]:
         return _folder_members(path)
     if not path.is_file():
         raise NotAScanError(
-            f"{path} is neither a file nor a folder", "Give a DICOM folder, zip or file, or a NIfTI file."
+            f"{path} is neither a file nor a folder",
+            "Give a DICOM folder, zip or file, or a NIfTI file.",
         )
     with path.open("rb") as file:
         zipped = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
@@ -56,7 +57,9 @@ def walk(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         if depth > MAX_DEPTH or len(seen) > MAX_FILES:
-            raise ScanTooLargeError(f"{folder} has folders over {MAX_DEPTH} deep, or over {MAX_FILES:,} of them", FIX)
+            raise ScanTooLargeError(
+                f"{folder} has folders over {MAX_DEPTH} deep, or over {MAX_FILES:,} of them", FIX
+            )
         with os.scandir(current) as entries:
             for entry in entries:
                 if is_litter(entry.name):
@@ -77,7 +80,9 @@ def fingerprint(path: Path, ignored: Callable[[Path], bool] = lambda file: False
         if root.is_file()
         else []
     )
-    digest = hashlib.sha256(repr([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]).encode())
+    digest = hashlib.sha256(
+        repr([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]).encode()
+    )
     for file in files[len(files) // 2 :][:1]:
         with file.open("rb") as opened:
             digest.update(opened.read(2**16))
@@ -102,7 +107,9 @@ def file_member(path: Path, name: str) -> Member:
 
 def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
     member: Any = archive.open(info)
-    return io.BufferedReader(member)  # headers are read a few bytes at a time, which is slow in a zip
+    return io.BufferedReader(
+        member
+    )  # headers are read a few bytes at a time, which is slow in a zip
 
 
 def _zip_members(path: Path) -> list[Member]:
@@ -115,16 +122,22 @@ def _zip_members(path: Path) -> list[Member]:
             raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
         archive = zipfile.ZipFile(path.absolute())
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-        raise DamagedScanError(f"{path} is a zip that is cut short or damaged", "Copy or export it again.") from error
+        raise DamagedScanError(
+            f"{path} is a zip that is cut short or damaged", "Copy or export it again."
+        ) from error
     infos = sorted(archive.infolist(), key=lambda info: info.filename)
-    if sum(info.file_size for info in infos) > min(MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size):
+    if sum(info.file_size for info in infos) > min(
+        MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size
+    ):
         raise ScanTooLargeError(
-            f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, or over {MAX_ZIP_RATIO} times its size", FIX
+            f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, or over {MAX_ZIP_RATIO} times its size",
+            FIX,
         )
     if any(info.flag_bits & 1 for info in infos):
         raise NotAScanError(f"{path} is protected by a password", "Unzip it, and give the folder.")
     return [
         Member(info.filename, info.file_size, partial(_open_zipped, archive, info))
         for info in infos
-        if not info.is_dir() and not any(p != ".." and is_litter(p) for p in PurePosixPath(info.filename).parts)
+        if not info.is_dir()
+        and not any(p != ".." and is_litter(p) for p in PurePosixPath(info.filename).parts)
     ]

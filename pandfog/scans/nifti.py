@@ -15,13 +15,21 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from pandfog.errors import DamagedScanError, UnsuitableScanError, one_line
+from pandfog.image.source import Identity, Source
+from pandfog.image.volume import Geometry, Volume
 from pandfog.scans.members import SPOOL_BYTES
-from pandfog.source import Identity, Source
-from pandfog.volume import Geometry, Volume
 
 SUFFIXES = (".nii", ".nii.gz")
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}
-DAMAGE: tuple[Any, ...] = (ImageFileError, HeaderDataError, OSError, EOFError, ValueError, zlib.error, isal_zlib.error)
+DAMAGE: tuple[Any, ...] = (
+    ImageFileError,
+    HeaderDataError,
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    isal_zlib.error,
+)
 PLACEMENT_FIELDS = (
     *("dim", "pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -50,7 +58,9 @@ def read_nifti(path: Path) -> Volume:
     for field in PLACEMENT_FIELDS:
         placement[field] = image.header[field]
     source = Source(
-        format="nifti", identity=Identity(name=one_line(path.name)), nifti_header=placement.binaryblock.hex()
+        format="nifti",
+        identity=Identity(name=one_line(path.name)),
+        nifti_header=placement.binaryblock.hex(),
     )
     return Volume(planes, geometry, source)
 
@@ -60,7 +70,8 @@ def _geometry(image: nib.Nifti1Image, path: Path) -> Geometry:
     columns, rows, planes, *others = (*image.shape, 1, 1)
     if np.prod(others) != 1 or header.get_data_dtype().kind not in "iuf":
         raise UnsuitableScanError(
-            f"{path} holds several volumes or colour (shape {image.shape})", "Save one CT volume per file."
+            f"{path} holds several volumes or colour (shape {image.shape})",
+            "Save one CT volume per file.",
         )
     if not (header["sform_code"] or header["qform_code"]):
         raise UnsuitableScanError(

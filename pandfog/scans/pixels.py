@@ -16,10 +16,10 @@ from pydicom.pixels.utils import iter_pixels, pixel_array
 from pydicom.uid import UID
 
 from pandfog.errors import ScanTooLargeError, UnsuitableScanError
+from pandfog.image.volume import AIR_HU
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
 from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
 from pandfog.scans.members import SPOOL_BYTES, Member
-from pandfog.volume import AIR_HU
 
 MAX_SLICE_FILE_BYTES = 256 * 2**20
 POSSIBLE_HU = (-3200, 4000)
@@ -56,12 +56,20 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
         return decode_file(member)[1]
     with member.open() as file:
         (rest := io.BytesIO(content := file.read())).seek(at := instance.pixels_at)
-    implicit_vr = content[at + 4 : at + 6] not in (b"OB", b"OW", b"UN")  # whatever the file's syntax claims
+    implicit_vr = content[at + 4 : at + 6] not in (
+        b"OB",
+        b"OW",
+        b"UN",
+    )  # whatever the file's syntax claims
     pixels = next(data_element_generator(rest, implicit_vr, coding.syntax.is_little_endian), None)
     if pixels is None or pixels.tag != PIXEL_DATA or not pixels.value:
         raise EOFError("its pixels are missing")
     options: Any = dict(
-        coding.options, number_of_frames=1, pixel_keyword="PixelData", pixel_vr=pixels.VR, view_only=True
+        coding.options,
+        number_of_frames=1,
+        pixel_keyword="PixelData",
+        pixel_vr=pixels.VR,
+        view_only=True,
     )
     return get_decoder(coding.syntax).as_array(pixels.value, decoding_plugin=plugin, **options)[0]
 
@@ -69,13 +77,16 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
 def decode_file(member: Member) -> tuple[Dataset, NDArray[Any]]:
     if member.size > MAX_SLICE_FILE_BYTES:
         raise ScanTooLargeError(
-            f"{member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB", "Export the scan again."
+            f"{member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB",
+            "Export the scan again.",
         )
     with member.open() as file:
         dataset = read_dataset(io.BytesIO(file.read()), member, pixels=True)
     if "PixelData" not in dataset:
         raise EOFError("its pixels are missing")
-    return dataset, pixel_array(dataset, decoding_plugin=_plugin(dataset.file_meta.TransferSyntaxUID, member))
+    return dataset, pixel_array(
+        dataset, decoding_plugin=_plugin(dataset.file_meta.TransferSyntaxUID, member)
+    )
 
 
 class _Unpacked:
@@ -87,7 +98,9 @@ class _Unpacked:
         with instance.member.open() as file:
             deflated = instance.pixels_at is None
             source: Any = read_dataset(file, instance.member, pixels=True) if deflated else file
-            for frame in iter_pixels(source, decoding_plugin=_plugin(instance.coding.syntax, instance.member)):
+            for frame in iter_pixels(
+                source, decoding_plugin=_plugin(instance.coding.syntax, instance.member)
+            ):
                 self._dtype, self._frame_bytes = frame.dtype, frame.nbytes
                 self._spool.write(frame.tobytes())
         if self._spool.tell() < instance.frames * self._frame_bytes:
@@ -109,15 +122,25 @@ def _plugin(syntax: UID, member: Member) -> str:
 
 def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
     intercept, coding = frame.intercept or 0, frame.instance.coding
-    exact = frame.slope == 1 and intercept == int(intercept) and abs(intercept) < 2**15 and stored.dtype.kind in "iu"
+    exact = (
+        frame.slope == 1
+        and intercept == int(intercept)
+        and abs(intercept) < 2**15
+        and stored.dtype.kind in "iu"
+    )
     hu: NDArray[Any]
-    if exact and max(abs(int(stored.min()) + intercept), abs(int(stored.max()) + intercept)) < 2**15:
+    if (
+        exact
+        and max(abs(int(stored.min()) + intercept), abs(int(stored.max()) + intercept)) < 2**15
+    ):
         hu = stored.astype(np.int16) + np.int16(intercept)
     else:
         hu = stored.astype(np.float32) * np.float32(frame.slope) + np.float32(intercept)
     if coding.padding:
         low, high = np.sort(np.array(coding.padding).astype(stored.dtype))[[0, -1]]
-        if not AIR_HU <= float(low) * frame.slope + intercept <= 1000:  # else it is air already, or was not meant
+        if (
+            not AIR_HU <= float(low) * frame.slope + intercept <= 1000
+        ):  # else it is air already, or was not meant
             # Lossy coding moves padding by a few counts, and from the lowest value round to the highest.
             offset = (stored - low + LOSSY_COUNTS).view(f"u{stored.itemsize}")
             np.putmask(hu, offset <= int(high) - int(low) + 2 * LOSSY_COUNTS, AIR_HU)
@@ -129,7 +152,9 @@ def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
 def _require_whole(hu: NDArray[Any]) -> None:
     """Compressed pixels have no checksum. Damage garbles what follows it, but not the first pixel, often padding."""
     sparse, corner = hu[::4, ::4].astype(np.float32), hu[0, 0]
-    impossible = ((sparse < POSSIBLE_HU[0]) | (sparse > POSSIBLE_HU[1])) & (abs(sparse - corner) > 8 * LOSSY_COUNTS)
+    impossible = ((sparse < POSSIBLE_HU[0]) | (sparse > POSSIBLE_HU[1])) & (
+        abs(sparse - corner) > 8 * LOSSY_COUNTS
+    )
     filled_in = hu[-1, 0] != corner and hu[-1, 0] > 500 and (hu[-1] == hu[-1, 0]).all()
     if filled_in or impossible.mean() > IMPOSSIBLE_SHARE:
         raise ValueError("its pixels decode to impossible values")

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pandfog.errors import DamagedScanError, ScanError, UnsuitableScanError
-from pandfog.patient import count_patients
+from pandfog.image.patient import count_patients
+from pandfog.image.volume import Geometry
 from pandfog.scans.headers import Frame
 from pandfog.scans.pixels import DicomPlanes
-from pandfog.volume import Geometry
 
 SAME_PLACE_MM = 0.02
 HOLE_MM = 10.0
@@ -65,7 +65,9 @@ class Stack:
         affine[:3, 0] = np.multiply(first.orientation[:3], first.pixel_mm[1])
         affine[:3, 1] = np.multiply(first.orientation[3:], first.pixel_mm[0])
         affine[:3, 2] = (
-            (positions[-1] - positions[0]) / (count - 1) if count > 1 else _normal(first) * self.usual_step_mm
+            (positions[-1] - positions[0]) / (count - 1)
+            if count > 1
+            else _normal(first) * self.usual_step_mm
         )
         affine[:3, 3] = positions[0]
         thickness_mm = np.gradient(_heights(self.frames)) if count > 1 else None
@@ -73,9 +75,13 @@ class Stack:
 
     def require_sound(self) -> None:
         if count_patients(frame.instance.patient for frame in self.frames) > 1:
-            raise UnsuitableScanError("One series holds images of two patients", "Export each patient's scan again.")
+            raise UnsuitableScanError(
+                "One series holds images of two patients", "Export each patient's scan again."
+            )
         if len({frame.intercept is None for frame in self.frames}) > 1:
-            raise DamagedScanError("Some slices of the series lack RescaleIntercept", "Export the whole series again.")
+            raise DamagedScanError(
+                "Some slices of the series lack RescaleIntercept", "Export the whole series again."
+            )
         if len(self.frames) > 1 and (widest := self.steps_mm.max()) > self.usual_step_mm + HOLE_MM:
             after = self.frames[int(self.steps_mm.argmax())].instance.member.name
             raise DamagedScanError(
@@ -83,10 +89,15 @@ class Stack:
                 f"where the usual step is {self.usual_step_mm:.3g} mm",
                 "Copy or export the whole series again.",
             )
-        offsets = np.array([frame.position_mm for frame in self.frames]) - self.frames[0].position_mm
+        offsets = (
+            np.array([frame.position_mm for frame in self.frames]) - self.frames[0].position_mm
+        )
         if len(offsets) > 2:
             heights = _heights(self.frames) - _heights(self.frames[:1])
-            if np.linalg.norm(offsets - np.outer(heights / heights[-1], offsets[-1]), axis=1).max() > OFF_LINE_MM:
+            if (
+                np.linalg.norm(offsets - np.outer(heights / heights[-1], offsets[-1]), axis=1).max()
+                > OFF_LINE_MM
+            ):
                 raise UnsuitableScanError(
                     "The slices are shifted against each other, so they form no volume",
                     "Export one plain reconstruction.",
@@ -94,7 +105,9 @@ class Stack:
 
     def warnings(self) -> list[str]:
         warnings = []
-        if len(self.frames) > 2 and np.ptp(self.steps_mm) > max(UNEVEN_SHARE * self.usual_step_mm, 0.11):
+        if len(self.frames) > 2 and np.ptp(self.steps_mm) > max(
+            UNEVEN_SHARE * self.usual_step_mm, 0.11
+        ):
             warnings.append(
                 f"Slices lie unevenly, {self.steps_mm.min():.3g} to {self.steps_mm.max():.3g} mm apart; some may be "
                 "missing. The figures use the true positions, and the NIfTI masks the mean step."
@@ -105,7 +118,9 @@ class Stack:
                 "some lung is counted twice or not at all."
             )
         if len(self.series_uids) > 1:
-            warnings.append("Each file has its own series UID. They agree in all else, and were read as one series.")
+            warnings.append(
+                "Each file has its own series UID. They agree in all else, and were read as one series."
+            )
         if self.duplicates:
             warnings.append(f"Repeated images that were left out: {self.duplicates}.")
         return warnings
@@ -126,7 +141,11 @@ def sort_into_stacks(frames: Sequence[Frame]) -> list[Stack]:
         passes = _separate(group)
         stacks += passes
         if len(passes) > 1:
-            stacks += [joined for joined in _joined(group) if all(joined.frames != p.frames for p in passes)]
+            stacks += [
+                joined
+                for joined in _joined(group)
+                if all(joined.frames != p.frames for p in passes)
+            ]
     return stacks
 
 
@@ -157,8 +176,12 @@ def _joined(frames: list[Frame]) -> list[Stack]:
     for frame in frames:
         acquisitions[frame.kind, frame.thickness_mm, frame.acquisition].append(frame)
     for ((_, kernel), thickness_mm, _), acquired in acquisitions.items():
-        reconstructions[kernel, thickness_mm] += [part for part in _by_repeat(acquired) if len(part.frames) > 1]
-    return [stack for parts in reconstructions.values() if len(parts) > 1 and (stack := _join(parts))]
+        reconstructions[kernel, thickness_mm] += [
+            part for part in _by_repeat(acquired) if len(part.frames) > 1
+        ]
+    return [
+        stack for parts in reconstructions.values() if len(parts) > 1 and (stack := _join(parts))
+    ]
 
 
 def _join(parts: list[Stack]) -> Stack | None:
@@ -168,7 +191,9 @@ def _join(parts: list[Stack]) -> Stack | None:
     spans = [(_heights(part.frames, like), part) for part in parts]
     frames: list[Frame] = []
     count, top = 0, min(heights[0] for heights, _ in spans) - step_mm
-    while onward := [span for span in spans if span[0][0] <= top + furthest_mm and span[0][-1] > top + nearest_mm]:
+    while onward := [
+        span for span in spans if span[0][0] <= top + furthest_mm and span[0][-1] > top + nearest_mm
+    ]:
         heights, part = max(onward, key=lambda span: span[0][-1])
         frames += compress(part.frames, heights > top + nearest_mm)
         count, top = count + 1, heights[-1]
@@ -181,14 +206,23 @@ def _join(parts: list[Stack]) -> Stack | None:
 
 
 def _parallel(a: Frame, b: Frame) -> bool:
-    return all(abs(p - q) < 0.005 for p, q in zip(a.orientation + a.pixel_mm, b.orientation + b.pixel_mm, strict=True))
+    return all(
+        abs(p - q) < 0.005
+        for p, q in zip(a.orientation + a.pixel_mm, b.orientation + b.pixel_mm, strict=True)
+    )
 
 
 def _separate(frames: list[Frame]) -> list[Stack]:
     """Pull apart the passes that cover the same ground. Passes that follow one another are one stack."""
-    unique = {(f.instance.sop_instance_uid or id(f), f.index, f.position_mm, f.acquisition, f.kind): f for f in frames}
+    unique = {
+        (f.instance.sop_instance_uid or id(f), f.index, f.position_mm, f.acquisition, f.kind): f
+        for f in frames
+    }
     passes = [sorted(unique.values(), key=lambda frame: frame.order)]
-    keys: tuple[Callable[[Frame], Hashable], ...] = (lambda f: (f.kind, f.thickness_mm), lambda f: f.acquisition)
+    keys: tuple[Callable[[Frame], Hashable], ...] = (
+        lambda f: (f.kind, f.thickness_mm),
+        lambda f: f.acquisition,
+    )
     for key in keys:
         passes = list(chain.from_iterable(_chains(group, key) for group in passes))
     stacks = [stack for group in passes for stack in _by_repeat(group)]
@@ -200,7 +234,10 @@ def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[
     groups = defaultdict(list)
     for frame in frames:
         groups[key(frame)].append(frame)
-    spans = sorted(((_heights(group, frames[0]), group) for group in groups.values()), key=lambda span: span[0].min())
+    spans = sorted(
+        ((_heights(group, frames[0]), group) for group in groups.values()),
+        key=lambda span: span[0].min(),
+    )
     chains: list[list[Frame]] = []
     tops: list[float] = []
     for heights, group in spans:
@@ -246,4 +283,6 @@ def _normal(frame: Frame) -> NDArray[np.float64]:
 
 def _heights(frames: Sequence[Frame], like: Frame | None = None) -> NDArray[np.float64]:
     """Positions along the slices' normal."""
-    return np.asarray(np.array([frame.position_mm for frame in frames]) @ _normal(like or frames[0]))
+    return np.asarray(
+        np.array([frame.position_mm for frame in frames]) @ _normal(like or frames[0])
+    )

@@ -60,10 +60,16 @@ def _converted(tag: BaseTag, vr: str, value: bytes, little_endian: bool) -> tupl
     """Empty for text whose meaning depends on the file's character set."""
     if vr != "US" and (not value.isascii() or b"\x1b" in value):
         return ()
-    return _many(convert_value(vr, RawDataElement(tag, vr, len(value), value, 0, False, little_endian)))
+    return _many(
+        convert_value(vr, RawDataElement(tag, vr, len(value), value, 0, False, little_endian))
+    )
 
 
 def _many(value: Any) -> tuple[Any, ...]:
     return (
-        tuple(value) if isinstance(value, ConstrainedList | list) else () if value is None or value == "" else (value,)
+        tuple(value)
+        if isinstance(value, ConstrainedList | list)
+        else ()
+        if value is None or value == ""
+        else (value,)
     )

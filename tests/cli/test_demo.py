@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from pandfog.children import free_port
+from pandfog.process.children import free_port
 from pandfog.results.report import read_report
 from support import cli, eventually, has_masks_of, names_in
 
@@ -28,11 +28,27 @@ def test_a_lone_scan_stays_at_the_edge(phantom_series, phantom_result, tmp_path)
     assert has_masks_of(tmp_path, phantom_result)
 
 
-def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(phantom_nifti, phantom_result, tmp_path):
+def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(
+    phantom_nifti, phantom_result, tmp_path
+):
     (tmp_path / "cut.nii.gz").write_bytes(phantom_nifti.read_bytes()[:9000])
-    done = cli("demo", "absent", "cut.nii.gz", phantom_nifti, "-o", "out", "--workers", 0, cwd=tmp_path, check=False)
+    done = cli(
+        "demo",
+        "absent",
+        "cut.nii.gz",
+        phantom_nifti,
+        "-o",
+        "out",
+        "--workers",
+        0,
+        cwd=tmp_path,
+        check=False,
+    )
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
-    assert read_report(tmp_path / "out" / "phantom").placement.model_dump() == {"edge": 0, "cloud": 40}
+    assert read_report(tmp_path / "out" / "phantom").placement.model_dump() == {
+        "edge": 0,
+        "cloud": 40,
+    }
     assert has_masks_of(tmp_path / "out" / "phantom", phantom_result)
     assert names_in(tmp_path / "out") == {"phantom", "summary.csv"}
 
@@ -40,21 +56,41 @@ def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(phantom_n
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(tmp_path, number):
     command = [sys.executable, "-m", "pandfog_cli", "demo", "-o", tmp_path / "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}) as demo:
-        children = eventually(lambda: len(found := psutil.Process(demo.pid).children()) == 6 and found)
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as demo:
+        children = eventually(
+            lambda: len(found := psutil.Process(demo.pid).children()) == 6 and found
+        )
         demo.send_signal(number)
         assert b"Traceback" not in demo.communicate(timeout=60)[1]
     assert demo.returncode != 0
-    eventually(lambda: not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE], 30)
+    eventually(
+        lambda: not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE],
+        30,
+    )
     assert number == signal.SIGKILL or not list(tmp_path.iterdir())
 
 
 def test_up_restarts_a_worker_that_dies(tmp_path):
-    command = [sys.executable, "-m", "pandfog_cli", "up", "--port", str(free_port()), "--workers", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "pandfog_cli",
+        "up",
+        "--port",
+        str(free_port()),
+        "--workers",
+        "1",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
 
         def workers():
-            return [c for c in psutil.Process(up.pid).children() if c.cmdline()[-1].endswith("worker-1.toml")]
+            return [
+                c
+                for c in psutil.Process(up.pid).children()
+                if c.cmdline()[-1].endswith("worker-1.toml")
+            ]
 
         try:
             assert any("Ctrl-C stops it" in line for line in up.stdout)

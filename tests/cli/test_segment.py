@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from exports import write_nifti, write_series
+from builders.scans import write_nifti, write_series
 from pandfog.results import folder as files
 from support import all_bytes, cli, has_masks_of, names_in, run
 
@@ -15,7 +15,9 @@ def summary(folder):
         return list(csv.DictReader(file))
 
 
-def test_one_scan_writes_into_the_folder_and_changes_no_source(phantom_series, phantom_result, tmp_path):
+def test_one_scan_writes_into_the_folder_and_changes_no_source(
+    phantom_series, phantom_result, tmp_path
+):
     before = all_bytes(phantom_series)
     done = cli("segment", phantom_series, "-o", tmp_path)
     assert ("Grade 1" in done.stdout, done.stderr) == (True, "")
@@ -60,7 +62,11 @@ def test_a_batch_survives_a_bad_scan_and_skips_what_is_done(phantom, tmp_path):
         ("knee", "refused"),
         ("scan-2", "measured"),
     ]
-    assert (rows[0]["patient_id"], rows[0]["ct_grade"], rows[1]["total_involved_percent"]) == ("'=1+1", "1", "")
+    assert (rows[0]["patient_id"], rows[0]["ct_grade"], rows[1]["total_involved_percent"]) == (
+        "'=1+1",
+        "1",
+        "",
+    )
     assert names_in(out / "knee") == {"error.json", "summary.dcm"}
 
     written = (out / "scan" / "report.json").stat().st_mtime_ns
@@ -97,15 +103,24 @@ def test_deidentify_leaves_identity_out_of_every_file(phantom, tmp_path):
     nifti = write_nifti(tmp_path / "SECRET.nii.gz", *phantom, descrip="SECRET")
     cli("segment", good, bad, nifti, "-o", tmp_path / "out", "--deidentify", check=False)
     everything = all_bytes(tmp_path / "out")
-    assert [row["status"] for row in summary(tmp_path / "out")] == ["measured", "refused", "measured"]
+    assert [row["status"] for row in summary(tmp_path / "out")] == [
+        "measured",
+        "refused",
+        "measured",
+    ]
     assert b"seg.dcm" in everything
     assert not [
-        s for s in (b"SECRET", b"777000777", b"19600101", b"20200301", b"1.2.826.0.1.3680043.8.498") if s in everything
+        s
+        for s in (b"SECRET", b"777000777", b"19600101", b"20200301", b"1.2.826.0.1.3680043.8.498")
+        if s in everything
     ]
 
 
 def test_compare_shows_two_results_side_by_side(phantom, tmp_path):
-    for name, voxels, date in (("earlier", phantom[0], "20200301"), ("later", phantom[0][::-1], "20200401")):
+    for name, voxels, date in (
+        ("earlier", phantom[0], "20200301"),
+        ("later", phantom[0][::-1], "20200401"),
+    ):
         cli(
             "segment",
             write_series(tmp_path / f"{name}-scan", voxels, phantom[1], StudyDate=date),
@@ -123,7 +138,12 @@ def test_compare_shows_two_results_side_by_side(phantom, tmp_path):
 
 
 def test_help_loads_no_imaging_code():
-    assert run(sys.executable, "-c", "import sys, pandfog_cli.main; print('numpy' in sys.modules)").stdout == "False\n"
+    assert (
+        run(
+            sys.executable, "-c", "import sys, pandfog_cli.main; print('numpy' in sys.modules)"
+        ).stdout
+        == "False\n"
+    )
 
 
 def test_help_is_plain_text():
@@ -131,5 +151,7 @@ def test_help_is_plain_text():
 
 
 def test_the_command_never_shows_pydicoms_complaints_which_quote_tags(phantom, tmp_path):
-    scan = write_series(tmp_path / "scan", *phantom, PatientID="SECRET" * 20, StudyInstanceUID="SECRET")
+    scan = write_series(
+        tmp_path / "scan", *phantom, PatientID="SECRET" * 20, StudyInstanceUID="SECRET"
+    )
     assert cli("segment", scan, "-o", tmp_path / "out").stderr == ""

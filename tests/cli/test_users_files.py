@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pandfog
-from exports import write_series
+from builders.scans import write_series
 from pandfog.errors import OutputError
 from pandfog.results import folder as files
 from support import cli, contents, has_masks_of, names_in
@@ -38,7 +38,9 @@ def test_a_users_own_file_is_not_overwritten(dicom_result, tmp_path, name):
 
 @pytest.mark.parametrize("hidden_files", ["kept", "lost"])
 @pytest.mark.parametrize("source", ["dicom_result", "phantom_result"])
-def test_a_result_is_replaced_until_one_voxel_is_edited(request, phantom_result, tmp_path, source, hidden_files):
+def test_a_result_is_replaced_until_one_voxel_is_edited(
+    request, phantom_result, tmp_path, source, hidden_files
+):
     result = request.getfixturevalue(source)
 
     def save():
@@ -65,11 +67,17 @@ def test_a_link_is_the_users_even_to_a_result(phantom_result, dicom_result, tmp_
 
 
 @pytest.mark.parametrize("moves", range(1, 8))
-def test_what_a_crash_leaves_of_a_replacement_is_still_ours(dicom_result, phantom_result, tmp_path, monkeypatch, moves):
+def test_what_a_crash_leaves_of_a_replacement_is_still_ours(
+    dicom_result, phantom_result, tmp_path, monkeypatch, moves
+):
     phantom_result.save(tmp_path)
     left, replace = iter(range(moves)), Path.replace
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", lambda *paths: replace(*paths) if next(left, None) is not None else sys.exit())
+        patch.setattr(
+            Path,
+            "replace",
+            lambda *paths: replace(*paths) if next(left, None) is not None else sys.exit(),
+        )
         with pytest.raises(SystemExit):
             dicom_result.save(tmp_path)
     phantom_result.save(tmp_path)
@@ -77,12 +85,16 @@ def test_what_a_crash_leaves_of_a_replacement_is_still_ours(dicom_result, phanto
     assert not list(tmp_path.glob("*.dcm"))
 
 
-@pytest.mark.parametrize("own", [("lungs.nii.gz", "seg.dcm", "report.html"), ("summary.dcm", "report.json")])
+@pytest.mark.parametrize(
+    "own", [("lungs.nii.gz", "seg.dcm", "report.html"), ("summary.dcm", "report.json")]
+)
 def test_a_refusal_leaves_the_users_files_and_still_says_why(phantom, tmp_path, own):
     (out := tmp_path / "out").mkdir()
     for name in own:
         (out / name).write_text("mine")
-    done = cli("segment", write_series(tmp_path / "knee", *phantom, Modality="MR"), "-o", out, check=False)
+    done = cli(
+        "segment", write_series(tmp_path / "knee", *phantom, Modality="MR"), "-o", out, check=False
+    )
     assert (done.returncode, {(out / name).read_text() for name in own}) == (1, {"mine"})
     assert "modality MR" in json.loads((out / "error.json").read_text())["error"]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pandfog.fog.settings import AgentSettings
-from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.jobs.data_folder import DataFolder
 
 
 @pytest.fixture

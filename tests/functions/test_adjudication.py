@@ -18,13 +18,23 @@ BOOT = "b" * 32
 def job(number, slabs, **more):
     waiting = range(slabs) if isinstance(slabs, int) else slabs
     return OfferedJob(
-        job=f"{number:032}", token=BOOT, model="0" * 64, slab_megapixels=1, slab_bytes=1e6, waiting=waiting, **more
+        job=f"{number:032}",
+        token=BOOT,
+        model="0" * 64,
+        slab_megapixels=1,
+        slab_bytes=1e6,
+        waiting=waiting,
+        **more,
     )
 
 
 class Broker:
     def __init__(self, speeds, **policy):
-        self.schedule, self.now, self.site = Schedule(), 0.0, Site("s", SitePolicy(**policy), CloudSpeed())
+        self.schedule, self.now, self.site = (
+            Schedule(),
+            0.0,
+            Site("s", SitePolicy(**policy), CloudSpeed()),
+        )
         for name, speed in speeds.items():
             self.beat(name, speed)
 
@@ -35,12 +45,18 @@ class Broker:
         self.schedule = self.outcome.schedule
 
     def beat(self, name, speed=1, **more):
-        self.tell(Heartbeat(**{"agent": name, "boot": BOOT, "megapixels_per_s": speed, "interval_s": 30} | more))
+        self.tell(
+            Heartbeat(
+                **{"agent": name, "boot": BOOT, "megapixels_per_s": speed, "interval_s": 30} | more
+            )
+        )
 
     def offer(self, *jobs, uplink=1e7):
         """How many slabs each performer is newly given."""
         address = Address(host="g", port=1, fingerprint="0" * 64)
-        self.tell(Offer(agent="g", boot=BOOT, address=address, uplink_bytes_per_s=uplink, jobs=jobs))
+        self.tell(
+            Offer(agent="g", boot=BOOT, address=address, uplink_bytes_per_s=uplink, jobs=jobs)
+        )
         given = Counter()
         for agent, message in self.outcome.to_agents:
             given += {agent: len(message.slabs)} if isinstance(message, Assign) else {}
@@ -70,8 +86,12 @@ def test_a_repeated_offer_changes_nothing():
         ("always", 3, 1e7, {CLOUD: 3}),
     ],
 )
-def test_the_cloud_takes_only_what_would_be_late_and_only_if_it_is_sooner(cloud, slabs, uplink, expected):
-    assert Broker({"a": 1}, cloud=cloud, target_s=10).offer(job(1, slabs), uplink=uplink) == expected
+def test_the_cloud_takes_only_what_would_be_late_and_only_if_it_is_sooner(
+    cloud, slabs, uplink, expected
+):
+    assert (
+        Broker({"a": 1}, cloud=cloud, target_s=10).offer(job(1, slabs), uplink=uplink) == expected
+    )
 
 
 def test_time_spent_queueing_at_the_gateway_counts_towards_the_target():
@@ -99,7 +119,8 @@ def test_a_lease_is_renewed_by_progress_and_then_runs_out():
 
 
 @pytest.mark.parametrize(
-    "news", [{"leaving": True}, {"unreachable": [BOOT]}, {"boot": "c" * 32, "megapixels_per_s": 0.01}]
+    "news",
+    [{"leaving": True}, {"unreachable": [BOOT]}, {"boot": "c" * 32, "megapixels_per_s": 0.01}],
 )
 def test_a_worker_that_leaves_is_cut_off_or_restarts_gives_its_slabs_back(news):
     broker = Broker({"a": 1})
@@ -144,20 +165,26 @@ def test_urgent_jobs_go_first_but_starve_none():
     cloud=st.tuples(st.floats(0, 100), st.floats(0.01, 10)),
     target_s=st.floats(0.1, 200),
 )
-def test_every_slab_is_placed_and_no_later_than_on_the_best_single_box(slabs, lanes, cloud, target_s):
+def test_every_slab_is_placed_and_no_later_than_on_the_best_single_box(
+    slabs, lanes, cloud, target_s
+):
     workers = [Lane(str(n), backlog + each, each) for n, (backlog, each) in enumerate(lanes)]
     lanes = {lane.performer: lane for lane in (*workers, Lane(CLOUD, *cloud))}
     shares, reason = place(slabs, workers, lanes[CLOUD], SitePolicy(target_s=target_s), 0)
     alone_s = min(lane.first_s + (slabs - 1) * lane.each_s for lane in workers)
     assert shares.total() == slabs
     assert (
-        max(lanes[name].first_s + (count - 1) * lanes[name].each_s for name, count in shares.items()) <= alone_s + 0.151
+        max(
+            lanes[name].first_s + (count - 1) * lanes[name].each_s for name, count in shares.items()
+        )
+        <= alone_s + 0.151
     )
     assert CLOUD not in shares or (alone_s + 0.151 > target_s and "with the cloud" in reason)
 
 
 def test_in_simulation_it_halves_the_slow_tail_of_least_loaded_dispatch():
     ours, theirs = (
-        simulation.p95_s(policy, 0.7, seeds=[0]) for policy in (simulation.Adjudicated, simulation.LeastLoaded)
+        simulation.p95_s(policy, 0.7, seeds=[0])
+        for policy in (simulation.Adjudicated, simulation.LeastLoaded)
     )
     assert ours <= 0.5 * theirs

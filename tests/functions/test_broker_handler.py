@@ -26,7 +26,10 @@ def table(monkeypatch, tmp_path):
         url = boto3.client("sqs").create_queue(QueueName="f-inference")["QueueUrl"]
         (sites := tmp_path / "sites.json").write_text('{"north": {}, "south": {}}')
         environment = BrokerEnvironment(
-            fleet="f", table="schedules", queue_url_prefix=url.removesuffix("f-inference"), sites_file=sites
+            fleet="f",
+            table="schedules",
+            queue_url_prefix=url.removesuffix("f-inference"),
+            sites_file=sites,
         )
         for name, value in environment.variables().items():
             monkeypatch.setenv(name, value)
@@ -49,7 +52,13 @@ def test_bad_messages_are_counted_and_block_nothing(table, capsys):
     bad = [
         *(
             record(body)
-            for body in ("", "{", "[" * 50_000, other.replace('"version":1', '"version":2'), other + " " * 250_000)
+            for body in (
+                "",
+                "{",
+                "[" * 50_000,
+                other.replace('"version":1', '"version":2'),
+                other + " " * 250_000,
+            )
         ),
         record(other.replace('"megapixels_per_s":1.0', '"megapixels_per_s":NaN')),
         record(other, age_s=100),
@@ -62,7 +71,13 @@ def test_bad_messages_are_counted_and_block_nothing(table, capsys):
 
 def test_the_queue_says_which_site_speaks(table):
     job = OfferedJob(
-        job="a" * 32, token="a" * 32, model="0" * 64, slab_megapixels=1, slab_bytes=1, waiting=[0], uploaded=[0]
+        job="a" * 32,
+        token="a" * 32,
+        model="0" * 64,
+        slab_megapixels=1,
+        slab_bytes=1,
+        waiting=[0],
+        uploaded=[0],
     )
     offer = Offer(
         agent="g",
@@ -71,7 +86,10 @@ def test_the_queue_says_which_site_speaks(table):
         uplink_bytes_per_s=1,
         jobs=[job],
     )
-    handler.handler({"Records": [record(json.dumps(offer.model_dump() | {"site": "north"}), site="south")]}, None)
+    handler.handler(
+        {"Records": [record(json.dumps(offer.model_dump() | {"site": "north"}), site="south")]},
+        None,
+    )
     (message,) = boto3.client("sqs").receive_message(QueueUrl="f-inference")["Messages"]
     assert json.loads(message["Body"])["site"] == "south"
     assert table.load("north")[0] == Schedule()
@@ -79,8 +97,12 @@ def test_the_queue_says_which_site_speaks(table):
 
 def test_only_the_site_whose_store_failed_comes_again(table, monkeypatch):
     store = ScheduleTable.store
-    monkeypatch.setattr(ScheduleTable, "store", lambda self, site, *more: store(self, {"south": site}[site], *more))
-    response = handler.handler({"Records": [record(HEARTBEAT), record(HEARTBEAT, site="south")]}, None)
+    monkeypatch.setattr(
+        ScheduleTable, "store", lambda self, site, *more: store(self, {"south": site}[site], *more)
+    )
+    response = handler.handler(
+        {"Records": [record(HEARTBEAT), record(HEARTBEAT, site="south")]}, None
+    )
     assert response == {"batchItemFailures": [{"itemIdentifier": "north"}]}
     assert list(table.load("south")[0].workers) == ["w"]
 
@@ -93,5 +115,9 @@ def test_a_writer_that_read_an_old_schedule_fails(table):
 
 
 def test_it_loads_no_numpy():
-    loaded = run(sys.executable, "-c", "import sys, pandfog_functions.broker.handler; print('numpy' in sys.modules)")
+    loaded = run(
+        sys.executable,
+        "-c",
+        "import sys, pandfog_functions.broker.handler; print('numpy' in sys.modules)",
+    )
     assert loaded.stdout == "False\n"

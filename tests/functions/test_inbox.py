@@ -18,12 +18,16 @@ class Inbox(Bucket):
         self.put(key, content)
         sqs = boto3.client("sqs")
         while True:
-            (message,) = sqs.receive_message(QueueUrl="inbox", MessageSystemAttributeNames=["All"])["Messages"]
+            (message,) = sqs.receive_message(QueueUrl="inbox", MessageSystemAttributeNames=["All"])[
+                "Messages"
+            ]
             if "TestEvent" not in message["Body"]:
                 return sqs_record(message, "arn:aws:sqs:us-east-1:1:inbox")
 
     def inputs(self):
-        return len(self.client.list_object_versions(Bucket=self.name, Prefix="inbox/").get("Versions", []))
+        return len(
+            self.client.list_object_versions(Bucket=self.name, Prefix="inbox/").get("Versions", [])
+        )
 
     def error(self):
         (key,) = self.keys("results/")
@@ -37,7 +41,9 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (sites := tmp_path / "sites.json").write_text('{"north": {}}')
     for name, value in (
-        InboxEnvironment(fleet="f", bucket="main", inbox_bucket="drops", sites_file=sites).variables().items()
+        InboxEnvironment(fleet="f", bucket="main", inbox_bucket="drops", sites_file=sites)
+        .variables()
+        .items()
     ):
         monkeypatch.setenv(name, value)
     for cached in (inbox._environment, inbox._bucket):
@@ -48,7 +54,10 @@ def bucket(monkeypatch, tmp_path):
             s3.create_bucket(Bucket=name)
         s3.put_bucket_versioning(Bucket="drops", VersioningConfiguration={"Status": "Enabled"})
         boto3.client("sqs").create_queue(QueueName="inbox")
-        notice = {"Events": ["s3:ObjectCreated:*"], "QueueArn": "arn:aws:sqs:us-east-1:123456789012:inbox"}
+        notice = {
+            "Events": ["s3:ObjectCreated:*"],
+            "QueueArn": "arn:aws:sqs:us-east-1:123456789012:inbox",
+        }
         notice["Filter"] = {"Key": {"FilterRules": [{"Name": "prefix", "Value": "inbox/"}]}}
         s3.put_bucket_notification_configuration(
             Bucket="drops", NotificationConfiguration={"QueueConfigurations": [notice]}
@@ -61,7 +70,9 @@ def failures(record):
     return inbox.handler({"Records": [record]}, None)["batchItemFailures"]
 
 
-@pytest.mark.parametrize("name", ["a.zip", "../../x", "a/..", "ü" * 490, ".nii"], ids=lambda name: name[:8])
+@pytest.mark.parametrize(
+    "name", ["a.zip", "../../x", "a/..", "ü" * 490, ".nii"], ids=lambda name: name[:8]
+)
 @pytest.mark.parametrize("content", [b"", b"no scan"])
 def test_what_is_no_scan_gets_an_error_whatever_its_name(bucket, name, content):
     assert not failures(bucket.drop(f"inbox/north/{name}", content))
@@ -70,14 +81,18 @@ def test_what_is_no_scan_gets_an_error_whatever_its_name(bucket, name, content):
     assert not bucket.inputs()
 
 
-@pytest.mark.parametrize(("limit", "unit"), [("INBOX_MAX_BYTES", "MB"), ("INBOX_MAX_SLICES", "slices")])
+@pytest.mark.parametrize(
+    ("limit", "unit"), [("INBOX_MAX_BYTES", "MB"), ("INBOX_MAX_SLICES", "slices")]
+)
 def test_a_file_past_a_limit_is_refused(bucket, phantom_nifti, monkeypatch, limit, unit):
     monkeypatch.setattr(inbox, limit, 39)
     assert not failures(bucket.drop("inbox/north/a.nii.gz", phantom_nifti.read_bytes()))
     assert f"{unit}, past the inbox's limit" in bucket.error()
 
 
-def test_a_file_that_kills_the_function_stays_until_it_is_refused(bucket, phantom_nifti, monkeypatch):
+def test_a_file_that_kills_the_function_stays_until_it_is_refused(
+    bucket, phantom_nifti, monkeypatch
+):
     def die(*_, **__):
         raise SystemExit
 
@@ -109,9 +124,9 @@ def test_trouble_with_s3_keeps_the_input_for_another_try(bucket, phantom_nifti, 
     events.unregister(f"before-call.s3.{operation}", fail)
     assert not failures(record)
     assert not failures(record)
-    assert sorted(key.rpartition("/")[2] for key in bucket.keys("results/north/Miller.nii.gz/")) == [
-        *("lesions.nii.gz", "lungs.nii.gz", "report.html", "report.json")
-    ]
+    assert sorted(
+        key.rpartition("/")[2] for key in bucket.keys("results/north/Miller.nii.gz/")
+    ) == [*("lesions.nii.gz", "lungs.nii.gz", "report.html", "report.json")]
     assert not bucket.inputs()
     assert "Miller" not in capsys.readouterr().out
 
@@ -136,6 +151,8 @@ def test_a_message_about_anything_else_gets_nothing_done(bucket, key, old, new):
 def test_a_file_that_is_gone_before_its_turn_gets_an_error(bucket):
     record = bucket.drop("inbox/north/a.zip", b"a scan")
     (version,) = bucket.client.list_object_versions(Bucket=bucket.name, Prefix="inbox/")["Versions"]
-    bucket.client.delete_object(Bucket=bucket.name, Key=version["Key"], VersionId=version["VersionId"])
+    bucket.client.delete_object(
+        Bucket=bucket.name, Key=version["Key"], VersionId=version["VersionId"]
+    )
     assert not failures(record)
     assert "removed from the inbox before it was measured" in bucket.error()

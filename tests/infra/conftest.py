@@ -23,8 +23,14 @@ def cdk(tmp_path_factory):
     """Runs the CDK command line in a folder that holds only cdk.json, as a user with the installed package has."""
     folder = tmp_path_factory.mktemp("cdk")
     run(program("npm"), "install", "--no-audit", "--no-fund", "--prefix", folder / "cli", CDK_CLI)
-    (folder / "cdk.json").write_text(json.dumps({"app": "python -m pandfog_infra", "context": CONTEXT}))
-    quiet = {"CDK_DISABLE_CLI_TELEMETRY": "true", "CDK_DISABLE_VERSION_CHECK": "1", "CDK_HOME": str(folder / "home")}
+    (folder / "cdk.json").write_text(
+        json.dumps({"app": "python -m pandfog_infra", "context": CONTEXT})
+    )
+    quiet = {
+        "CDK_DISABLE_CLI_TELEMETRY": "true",
+        "CDK_DISABLE_VERSION_CHECK": "1",
+        "CDK_HOME": str(folder / "home"),
+    }
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     def command(*arguments, variables=()):
@@ -51,7 +57,10 @@ def assembly(cdk):
 
 @pytest.fixture(scope="session")
 def bundles(tmp_path_factory):
-    if sys.platform != "linux" or platform.python_version().rpartition(".")[0] != function_code.PYTHON:
+    if (
+        sys.platform != "linux"
+        or platform.python_version().rpartition(".")[0] != function_code.PYTHON
+    ):
         missing("Lambda's Python on Linux")
     folder, sites = tmp_path_factory.mktemp("bundles"), TierConfig.read(CONTEXT["pandfog"]).sites
     lambda_runtime.build(folder, FUNCTIONS, {site.name: site.policy() for site in sites})

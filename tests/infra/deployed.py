@@ -15,7 +15,7 @@ import lambda_runtime
 from iot_provider import CredentialsProvider
 from pandfog.fog.policy import SitePolicy
 from pandfog.fog.settings import load_settings
-from pandfog_edge.data_folder import DataFolder
+from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_infra.functions import FUNCTIONS
 from pandfog_infra.loopback.environment import REGION, offline_environment
 from pandfog_infra.loopback.stack import AGENT, LoopbackStack
@@ -34,7 +34,12 @@ CONTEXT["pandfog"] |= {
     ],
 }
 ACCOUNT = aws_calls.ACCOUNT
-PSEUDO = {"AWS::Partition": "aws", "AWS::Region": REGION, "AWS::AccountId": ACCOUNT, "AWS::URLSuffix": "amazonaws.com"}
+PSEUDO = {
+    "AWS::Partition": "aws",
+    "AWS::Region": REGION,
+    "AWS::AccountId": ACCOUNT,
+    "AWS::URLSuffix": "amazonaws.com",
+}
 
 
 class Template:
@@ -45,7 +50,11 @@ class Template:
     def of(self, kind, part=""):
         """Properties by logical id, for the resources of a type whose id holds `part`."""
         found = self.resources.items()
-        return {name: r.get("Properties", {}) for name, r in found if r["Type"] == f"AWS::{kind}" and part in name}
+        return {
+            name: r.get("Properties", {})
+            for name, r in found
+            if r["Type"] == f"AWS::{kind}" and part in name
+        }
 
     def one(self, kind, part=""):
         (properties,) = self.of(kind, part).values()
@@ -58,9 +67,16 @@ class Template:
             case {"Fn::Join": [separator, parts]}:
                 return separator.join(map(self.resolved, parts))
             case {"Fn::GetAtt": [name, "Arn"]}:
-                service, own = self.resources[name]["Type"].split("::")[1].lower(), self.physical.get(name, name)
+                service, own = (
+                    self.resources[name]["Type"].split("::")[1].lower(),
+                    self.physical.get(name, name),
+                )
                 own = {"sqs": own.rpartition("/")[2], "dynamodb": f"table/{own}"}.get(service, own)
-                return f"arn:aws:s3:::{own}" if service == "s3" else f"arn:aws:{service}:{REGION}:{ACCOUNT}:{own}"
+                return (
+                    f"arn:aws:s3:::{own}"
+                    if service == "s3"
+                    else f"arn:aws:{service}:{REGION}:{ACCOUNT}:{own}"
+                )
             case dict():
                 return {key: self.resolved(item) for key, item in value.items()}
             case list():
@@ -68,7 +84,9 @@ class Template:
         return value
 
     def statements(self, role):
-        return self.resolved(self.one("IAM::Policy", f"{role}RoleDefaultPolicy")["PolicyDocument"]["Statement"])
+        return self.resolved(
+            self.one("IAM::Policy", f"{role}RoleDefaultPolicy")["PolicyDocument"]["Statement"]
+        )
 
 
 def listed(value):
@@ -79,7 +97,9 @@ def allows(statements, action, resource, context=(), thing=""):
     """IAM's logic, for what these policies use: Allow, wildcards, the thing's name, and StringLike."""
 
     def matches(value, patterns):
-        filled = (pattern.replace("${credentials-iot:ThingName}", thing) for pattern in listed(patterns))
+        filled = (
+            pattern.replace("${credentials-iot:ThingName}", thing) for pattern in listed(patterns)
+        )
         return value is not None and any(fnmatchcase(value, pattern) for pattern in filled)
 
     for statement in statements:
@@ -88,7 +108,10 @@ def allows(statements, action, resource, context=(), thing=""):
         assert set(statement.get("Condition", ())) <= {"StringLike"}
         conditions = statement.get("Condition", {}).get("StringLike", {}).items()
         asked = [(action, statement["Action"]), (resource, statement["Resource"])]
-        if all(matches(*pair) for pair in asked + [(dict(context).get(key), patterns) for key, patterns in conditions]):
+        if all(
+            matches(*pair)
+            for pair in asked + [(dict(context).get(key), patterns) for key, patterns in conditions]
+        ):
             return True
     return False
 
@@ -100,7 +123,12 @@ class DeployedStack(LoopbackStack):
 
     def __init__(self, folder, cdk, bundles):
         super().__init__(folder, SitePolicy())
-        self.cdk, self.bundles, self.calls_log, self._parts = cdk, bundles, folder / "calls.jsonl", ExitStack()
+        self.cdk, self.bundles, self.calls_log, self._parts = (
+            cdk,
+            bundles,
+            folder / "calls.jsonl",
+            ExitStack(),
+        )
 
     def __exit__(self, *_):
         super().__exit__()
@@ -116,28 +144,54 @@ class DeployedStack(LoopbackStack):
     def deploy(self):
         local = {"AWS_ENDPOINT_URL": self.endpoint.replace("127.0.0.1", "localhost")}
         self.cdk("bootstrap", f"aws://{ACCOUNT}/{REGION}", "--app", self.cdk.out, variables=local)
-        deploying = ("deploy", "pandfog", "--app", self.cdk.out, "--method=direct", "--require-approval=never")
+        deploying = (
+            "deploy",
+            "pandfog",
+            "--app",
+            self.cdk.out,
+            "--method=direct",
+            "--require-approval=never",
+        )
         self.cdk(*deploying, "--outputs-file", self.folder / "outputs.json", variables=local)
         self.outputs = json.loads((self.folder / "outputs.json").read_text())["pandfog"]
-        made = self.client("cloudformation").describe_stack_resources(StackName="pandfog")["StackResources"]
-        physical = {r["LogicalResourceId"]: r["PhysicalResourceId"] for r in made if "PhysicalResourceId" in r}
+        made = self.client("cloudformation").describe_stack_resources(StackName="pandfog")[
+            "StackResources"
+        ]
+        physical = {
+            r["LogicalResourceId"]: r["PhysicalResourceId"]
+            for r in made
+            if "PhysicalResourceId" in r
+        }
         self.template = Template(self.cdk.out, "pandfog", physical)
         for mapping in self.client("lambda").list_event_source_mappings()["EventSourceMappings"]:
-            self.client("lambda").update_event_source_mapping(UUID=mapping["UUID"], Enabled=False)  # it needs Docker
+            self.client("lambda").update_event_source_mapping(
+                UUID=mapping["UUID"], Enabled=False
+            )  # it needs Docker
         self._add_what_moto_skips()
-        self.provider = self._parts.enter_context(CredentialsProvider(self.folder, self.client("iot")))
+        self.provider = self._parts.enter_context(
+            CredentialsProvider(self.folder, self.client("iot"))
+        )
         for mapping in self.template.of("Lambda::EventSourceMapping").values():
             name = self.template.resolved(mapping["EventSourceArn"]).rpartition(":")[2]
             function = self.template.resources[mapping["FunctionName"]["Ref"]]["Properties"]
             (spec,) = (spec for spec in FUNCTIONS.values() if spec.handler == function["Handler"])
             if spec.name != "broker" or name == "pandfog_north.fifo":
                 arguments = str(self.bundles), spec.name, self.queue_url(name)
-                self.spawn(spec.name, lambda_runtime.HANDLER_CHILD, *arguments, variables=self.variables(spec.name))
+                self.spawn(
+                    spec.name,
+                    lambda_runtime.HANDLER_CHILD,
+                    *arguments,
+                    variables=self.variables(spec.name),
+                )
 
     def _add_what_moto_skips(self):
-        inbox, s3 = self.template.resolved(self.template.one("S3::Bucket", "Inbox")), self.client("s3")
+        inbox, s3 = (
+            self.template.resolved(self.template.one("S3::Bucket", "Inbox")),
+            self.client("s3"),
+        )
         s3.put_bucket_versioning(
-            Bucket=self.outputs["InboxBucket"], VersioningConfiguration=inbox["VersioningConfiguration"]
+            Bucket=self.outputs["InboxBucket"],
+            VersioningConfiguration=inbox["VersioningConfiguration"],
         )
         (notice,) = inbox["NotificationConfiguration"]["QueueConfigurations"]
         rule = {
@@ -146,7 +200,8 @@ class DeployedStack(LoopbackStack):
             "Filter": {"Key": {"FilterRules": notice["Filter"]["S3Key"]["Rules"]}},
         }
         s3.put_bucket_notification_configuration(
-            Bucket=self.outputs["InboxBucket"], NotificationConfiguration={"QueueConfigurations": [rule]}
+            Bucket=self.outputs["InboxBucket"],
+            NotificationConfiguration={"QueueConfigurations": [rule]},
         )
 
     def variables(self, function):
@@ -167,10 +222,14 @@ class DeployedStack(LoopbackStack):
         path = self.folder / f"{name}.toml"
         settings = tomllib.loads(path.read_text())
         assert re.fullmatch(
-            r"\w+\.credentials\.iot\.us-east-1\.amazonaws\.com", settings["cloud"]["device"]["endpoint"]
+            r"\w+\.credentials\.iot\.us-east-1\.amazonaws\.com",
+            settings["cloud"]["device"]["endpoint"],
         )
         settings["cloud"] |= {"endpoint": self.endpoint, "heartbeat_s": 1}
-        settings["cloud"]["device"] |= {"endpoint": self.provider.endpoint, "trusted_roots": self.provider.root}
+        settings["cloud"]["device"] |= {
+            "endpoint": self.provider.endpoint,
+            "trusted_roots": self.provider.root,
+        }
         if "gateway" in settings:
             settings["gateway"] |= {
                 "lan_host": "127.0.0.1",

@@ -18,10 +18,10 @@ from uv import find_uv_bin
 
 import aws_calls
 from deployed import ROOT, Template, allows, listed
-from pandfog.bundle import load_bundle
 from pandfog.errors import TrainingError
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import SitePolicy
+from pandfog.inference.bundle import load_bundle
 from pandfog_infra.batch import submit
 from pandfog_infra.batch.own_wheel import own_wheel
 from pandfog_infra.loopback.environment import offline_environment
@@ -29,16 +29,28 @@ from pandfog_infra.loopback.stack import LoopbackStack
 from support import run
 
 pytestmark = pytest.mark.xdist_group("cloud")
-OUTPUTS = {"Bucket": "training", "JobQueue": "queue", "JobDefinition": "definition", "LogGroup": "logs"}
+OUTPUTS = {
+    "Bucket": "training",
+    "JobQueue": "queue",
+    "JobDefinition": "definition",
+    "LogGroup": "logs",
+}
 
 
 class Account(LoopbackStack):
     emulator = "aws_calls:serve"
 
     def deploy(self):
-        resources = {"Bucket": {"Type": "AWS::S3::Bucket", "Properties": {"BucketName": "training"}}}
-        body = {"Resources": resources, "Outputs": {key: {"Value": value} for key, value in OUTPUTS.items()}}
-        self.client("cloudformation").create_stack(StackName="training", TemplateBody=json.dumps(body))
+        resources = {
+            "Bucket": {"Type": "AWS::S3::Bucket", "Properties": {"BucketName": "training"}}
+        }
+        body = {
+            "Resources": resources,
+            "Outputs": {key: {"Value": value} for key, value in OUTPUTS.items()},
+        }
+        self.client("cloudformation").create_stack(
+            StackName="training", TemplateBody=json.dumps(body)
+        )
         self.client("logs").create_log_group(logGroupName="logs")
 
 
@@ -51,8 +63,14 @@ class Batch:
 
     def answer(self, model, params, **_):
         if model.name == "SubmitJob":
-            self.job, self.submitted = {"jobId": "1", "status": "RUNNING", "attempts": []}, self.submitted + 1
-            Thread(target=self.attempts, args=[json.loads(params["body"])["containerOverrides"]["environment"]]).start()
+            self.job, self.submitted = (
+                {"jobId": "1", "status": "RUNNING", "attempts": []},
+                self.submitted + 1,
+            )
+            Thread(
+                target=self.attempts,
+                args=[json.loads(params["body"])["containerOverrides"]["environment"]],
+            ).start()
         jobs = [json.loads(json.dumps(self.job))] if self.job else []
         return AWSResponse("", 200, {}, None), {"jobId": "1", "jobs": jobs, "jobSummaryList": jobs}
 
@@ -64,17 +82,23 @@ class Batch:
         variables |= {item["name"]: item["value"] for item in overrides} | {
             "AWS_ACCESS_KEY_ID": "job",
             "PANDFOG_CHECKPOINT_EVERY_S": "0",
-            "PATH": os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join(
+                [str(folder), str(Path(sys.executable).parent), os.environ["PATH"]]
+            ),
             "TMPDIR": str(folder),
         }
         for stream in ("first", "second"):
             logs.create_log_stream(logGroupName="logs", logStreamName=stream)
             self.job["container"] = {"logStreamName": stream}
             environment = offline_environment(self.account.endpoint) | variables
-            with subprocess.Popen(self.container["Command"], env=environment, stdout=subprocess.PIPE, text=True) as job:
+            with subprocess.Popen(
+                self.container["Command"], env=environment, stdout=subprocess.PIPE, text=True
+            ) as job:
                 for line in job.stdout:
                     event = {"timestamp": round(1000 * time()), "message": line.strip()}
-                    logs.put_log_events(logGroupName="logs", logStreamName=stream, logEvents=[event])
+                    logs.put_log_events(
+                        logGroupName="logs", logStreamName=stream, logEvents=[event]
+                    )
                     if stream == "first" and line.startswith("step 3/"):
                         job.kill()
                         break
@@ -92,10 +116,16 @@ def account(tmp_path, monkeypatch):
         yield stack
 
 
-def test_a_job_that_is_killed_resumes_and_delivers_a_bundle(account, assembly, manifest, recipe, tmp_path):
+def test_a_job_that_is_killed_resumes_and_delivers_a_bundle(
+    account, assembly, manifest, recipe, tmp_path
+):
     template, session, said = Template(assembly, "pandfog-training"), boto3.Session(), []
     template.physical = dict.fromkeys(template.of("S3::Bucket"), "training")
-    batch = Batch(account, template.resolved(template.one("Batch::JobDefinition")["ContainerProperties"]), session)
+    batch = Batch(
+        account,
+        template.resolved(template.one("Batch::JobDefinition")["ContainerProperties"]),
+        session,
+    )
     remote = submit.CloudTraining(session, "training", said.append)
     name = remote.upload(manifest, recipe.trained(steps=12, site_share=(0, 0)), None, None, "ours")
     bundle = load_bundle(remote.finish(name, tmp_path / "run"))
@@ -106,7 +136,10 @@ def test_a_job_that_is_killed_resumes_and_delivers_a_bundle(account, assembly, m
     assert {"checkpoint.npz", "model.zip"} < {path.name for path in (tmp_path / "run").iterdir()}
     assert ".whl[gpu]" in (tmp_path / "pip.log").read_text()
 
-    assert remote.upload(manifest, recipe.trained(steps=12, site_share=(0, 0)), None, None, "ours") == name
+    assert (
+        remote.upload(manifest, recipe.trained(steps=12, site_share=(0, 0)), None, None, "ours")
+        == name
+    )
     remote.finish(name, tmp_path / "again")
     assert batch.submitted == 1
 
@@ -115,13 +148,23 @@ def test_a_job_that_is_killed_resumes_and_delivers_a_bundle(account, assembly, m
     assert not any(b"Miller" in gzip.decompress(bucket.get(key)) for key in scans)
     assert "p0" not in bucket.get(f"runs/{name}/request.json").decode()
     statements = template.statements("Training")
-    calls = [call for call in aws_calls.read_calls(tmp_path / "calls.jsonl") if call["key"] == "job"]
-    assert all(allows(statements, call["action"], call["resource"], call["context"]) for call in calls)
-    assert {call["action"] for call in calls} == {action for s in statements for action in listed(s["Action"])}
+    calls = [
+        call for call in aws_calls.read_calls(tmp_path / "calls.jsonl") if call["key"] == "job"
+    ]
+    assert all(
+        allows(statements, call["action"], call["resource"], call["context"]) for call in calls
+    )
+    assert {call["action"] for call in calls} == {
+        action for s in statements for action in listed(s["Action"])
+    }
 
 
 def test_a_job_that_fails_is_reported(account, manifest, recipe, tmp_path):
-    Batch(account, {"Environment": [], "Command": ["sh", "-c", "echo no GPU; exit 1"]}, session := boto3.Session())
+    Batch(
+        account,
+        {"Environment": [], "Command": ["sh", "-c", "echo no GPU; exit 1"]},
+        session := boto3.Session(),
+    )
     remote = submit.CloudTraining(session, "training", (said := []).append)
     with pytest.raises(TrainingError, match="The job failed"):
         remote.finish(remote.upload(manifest, recipe, None, None, ""), tmp_path / "run")
@@ -136,10 +179,19 @@ def test_the_wheel_for_the_job_installs_and_its_gpu_extra_resolves(tmp_path):
         ROOT / "infra/pandfog_infra/pins/training.txt",
         ("--python", sys.executable, "--target", tmp_path / "site"),
     )
-    install = (find_uv_bin(), "pip", "install", *target, "--python-platform", "x86_64-manylinux_2_36")
+    install = (
+        find_uv_bin(),
+        "pip",
+        "install",
+        *target,
+        "--python-platform",
+        "x86_64-manylinux_2_36",
+    )
     assert (
         "jax-cuda12-plugin"
-        in run(*install, "--dry-run", "--constraint", pins, f"{tmp_path / name}[gpu]", cwd=tmp_path).stderr
+        in run(
+            *install, "--dry-run", "--constraint", pins, f"{tmp_path / name}[gpu]", cwd=tmp_path
+        ).stderr
     )
     run(*install, "--no-deps", tmp_path / name)
     assert (tmp_path / "site/pandfog_infra/batch/job.py").exists()

@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import pytest
 from pydicom import uid
 
+from builders.scans import write_series
 from deployed import allows, listed
-from exports import write_series
-from pandfog.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
 from pandfog.errors import FogError, SettingsError
 from pandfog.fog import names
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import SitePolicy
 from pandfog.fog.settings import load_settings
+from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
 from pandfog.results.report import read_report
-from pandfog_edge.credentials import aws_session
-from pandfog_edge.intake import take_in
+from pandfog_edge.fog.credentials import aws_session
+from pandfog_edge.ingest.intake import take_in
 from pandfog_infra.functions import BROKER, INFERENCE
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
 from support import cli, has_masks_of
@@ -41,7 +41,8 @@ def day(deployed, phantom, phantom_nifti, tmp_path_factory):
     """A model is published. One scan goes to the function and one to a worker; others go through the inbox."""
     folder, shipped = tmp_path_factory.mktemp("day"), load_bundle()
     other = Bundle.pack(
-        shipped.manifest.model_copy(update={"name": "other"}), {n: shipped.member(n) for n in (GRAPH, KNOWN_ANSWER)}
+        shipped.manifest.model_copy(update={"name": "other"}),
+        {n: shipped.member(n) for n in (GRAPH, KNOWN_ANSWER)},
     )
     (folder / "other.zip").write_bytes(other.content)
     deployed.operator("publish", folder / "other.zip")
@@ -51,15 +52,25 @@ def day(deployed, phantom, phantom_nifti, tmp_path_factory):
         zipped = shutil.make_archive(str(folder / "scan"), "zip", series)
         inbox.put(f"inbox/north/{MARK}.zip", Path(zipped).read_bytes())
     inbox.put(f"inbox/north/{MARK}.nii.gz", phantom_nifti.read_bytes()[:5000])
-    data, jobs = deployed.start_box(deployed.enroll("gateway", "north", "--gateway", last_resort=False)), []
+    data, jobs = (
+        deployed.start_box(deployed.enroll("gateway", "north", "--gateway", last_resort=False)),
+        [],
+    )
     for workers in (0, 1):
         if workers:
             deployed.start_box(deployed.enroll("worker", "north"))
         deployed.wait_for_fleet(data, workers, model=other.sha256)
         job_id = take_in(data, phantom_nifti).id
-        jobs.append(deployed.wait_for("the job", lambda i=job_id: (job := data.journal.get(i)).delivered and job))
+        jobs.append(
+            deployed.wait_for(
+                "the job", lambda i=job_id: (job := data.journal.get(i)).delivered and job
+            )
+        )
     deployed.wait_for(
-        "the inbox", lambda: "Versions" not in inbox.client.list_object_versions(Bucket=inbox.name, Prefix="inbox/")
+        "the inbox",
+        lambda: (
+            "Versions" not in inbox.client.list_object_versions(Bucket=inbox.name, Prefix="inbox/")
+        ),
     )
     return SimpleNamespace(data=data, jobs=jobs, inbox=inbox)
 
@@ -69,7 +80,9 @@ def test_enrolled_boxes_finish_scans_through_the_deployed_resources(deployed, da
     assert all(has_masks_of(day.data.result(job.id), phantom_result) for job in day.jobs)
     assert stat.S_IMODE((deployed.folder / "worker.toml").stat().st_mode) == 0o600
     assert "FAIL" not in cli("doctor", "-s", deployed.folder / "gateway.toml").stdout
-    assert '"site":"north"' in next(line for line in deployed.children["broker"].log.open() if "GatewayOffers" in line)
+    assert '"site":"north"' in next(
+        line for line in deployed.children["broker"].log.open() if "GatewayOffers" in line
+    )
 
 
 def test_the_inbox_answers_each_file_even_of_one_name(deployed, day, phantom_result, tmp_path):
@@ -81,7 +94,11 @@ def test_the_inbox_answers_each_file_even_of_one_name(deployed, day, phantom_res
     for result in results:
         assert len(list(result.iterdir())) == 7
         report = read_report(result)
-        assert (report.lungs, report.model.name, report.placement.cloud) == (phantom_result.report.lungs, "other", 40)
+        assert (report.lungs, report.model.name, report.placement.cloud) == (
+            phantom_result.report.lungs,
+            "other",
+            40,
+        )
     (refusal,) = (tmp_path / f"results/north/{MARK}.nii.gz").glob("*/*")
     assert json.loads(refusal.read_text())["error"].startswith(f"{MARK}.nii.gz is cut short")
     assert "Marked" not in deployed.children["inbox"].log.read_text()
@@ -104,7 +121,11 @@ def test_a_role_may_do_all_that_it_does_and_no_more(deployed, day, role):
             c["action"]
             for c in own
             if allows(
-                [statement], c["action"], c["resource"], c["context"], c["key"].partition(".")[2].partition(".")[0]
+                [statement],
+                c["action"],
+                c["resource"],
+                c["context"],
+                c["key"].partition(".")[2].partition(".")[0],
             )
         }
         unused = set(listed(statement["Action"])) - used
@@ -128,12 +149,15 @@ def test_credentials_are_kept_then_renewed_and_end_with_revocation(deployed, mon
     untrusting = settings.cloud.device.model_copy(update={"trusted_roots": None})
     with pytest.raises(FogError, match="CERTIFICATE_VERIFY_FAILED"):
         key(aws_session("laptop", settings.cloud.model_copy(update={"device": untrusting})))
-    cut = settings.cloud.device.model_copy(update={"certificate": settings.cloud.device.certificate[:200]})
+    cut = settings.cloud.device.model_copy(
+        update={"certificate": settings.cloud.device.certificate[:200]}
+    )
     with pytest.raises(SettingsError, match="damaged"):
         aws_session("laptop", settings.cloud.model_copy(update={"device": cut}))
     assert "Revoked laptop" in deployed.operator("revoke", "--site", "closed", "--all").stdout
     assert re.search(
-        "FAIL  site queue: .* revoked", cli("doctor", "-s", deployed.folder / "laptop.toml", check=False).stdout
+        "FAIL  site queue: .* revoked",
+        cli("doctor", "-s", deployed.folder / "laptop.toml", check=False).stdout,
     )
     assert "QueueUrls" not in deployed.client("sqs").list_queues(QueueNamePrefix="pandfog_closed_")
 
@@ -141,7 +165,10 @@ def test_credentials_are_kept_then_renewed_and_end_with_revocation(deployed, mon
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (("enroll", "gateway", "--site", "north", "-o", "again.toml"), "already has a box named gateway"),
+        (
+            ("enroll", "gateway", "--site", "north", "-o", "again.toml"),
+            "already has a box named gateway",
+        ),
         (("enroll", "new", "--site", "north", "-o", "gateway.toml"), "exists"),
         (("enroll", "new", "--site", "north", "-o", "no/folder.toml"), "can't be written"),
         (("enroll", "new", "--site", "west"), "no site west"),
@@ -166,11 +193,16 @@ def test_the_loopback_stack_is_the_template(deployed, tmp_path):
             table["KeySchema"],
             table["AttributeDefinitions"],
         ]
-        queues = {url.rpartition("/")[2].replace("_demo", "_north"): url for url in sqs.list_queues()["QueueUrls"]}
+        queues = {
+            url.rpartition("/")[2].replace("_demo", "_north"): url
+            for url in sqs.list_queues()["QueueUrls"]
+        }
         wanted = {q["QueueName"]: template.resolved(q) for q in template.of("SQS::Queue").values()}
         assert set(queues) == {name for name in wanted if not re.search("inbox|east|closed", name)}
         for name, url in queues.items():
-            attributes = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+            attributes = sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])[
+                "Attributes"
+            ]
             for key, value in wanted[name].items():
                 assert key == "QueueName" or json.loads(attributes[key]) == value, (name, key)
         for spec, part in ((BROKER, "SitenorthMapping"), (INFERENCE, "Inference")):
@@ -178,10 +210,16 @@ def test_the_loopback_stack_is_the_template(deployed, tmp_path):
                 template.one("Lambda::Function", spec.name.title()),
                 stack.children[spec.name].environment,
             )
-            assert (function["Handler"], template.one("Lambda::EventSourceMapping", part)["BatchSize"]) == (
+            assert (
+                function["Handler"],
+                template.one("Lambda::EventSourceMapping", part)["BatchSize"],
+            ) == (
                 spec.handler,
                 spec.batch_size,
             )
             assert set(function["Environment"]["Variables"]) <= set(environment)
-            ours, theirs = (json.loads(v["PANDFOG_FUNCTION"]) for v in (environment, deployed.variables(spec.name)))
+            ours, theirs = (
+                json.loads(v["PANDFOG_FUNCTION"])
+                for v in (environment, deployed.variables(spec.name))
+            )
             assert set(ours) - {"sites_file", "cloud"} == set(theirs)

@@ -50,16 +50,27 @@ def test_all_is_encrypted_private_and_behind_tls(assembly, stack):
         assert len(documents) == len(template.of(kind))
         for statements in documents:
             assert any(
-                s["Effect"] == "Deny" and s["Condition"].get("Bool") == {"aws:SecureTransport": "false"}
+                s["Effect"] == "Deny"
+                and s["Condition"].get("Bool") == {"aws:SecureTransport": "false"}
                 for s in statements
             )
-            assert all("Service" in s["Principal"] and s["Condition"] for s in statements if s["Effect"] == "Allow")
+            assert all(
+                "Service" in s["Principal"] and s["Condition"]
+                for s in statements
+                if s["Effect"] == "Allow"
+            )
     assert all(group["RetentionInDays"] for group in template.of("Logs::LogGroup").values())
-    assert not any("SecurityGroupIngress" in group for group in template.of("EC2::SecurityGroup").values())
+    assert not any(
+        "SecurityGroupIngress" in group for group in template.of("EC2::SecurityGroup").values()
+    )
 
 
 def test_slabs_and_results_expire_but_models_and_unanswered_inputs_do_not(tier):
-    rules = [rule for bucket in tier.of("S3::Bucket").values() for rule in bucket["LifecycleConfiguration"]["Rules"]]
+    rules = [
+        rule
+        for bucket in tier.of("S3::Bucket").values()
+        for rule in bucket["LifecycleConfiguration"]["Rules"]
+    ]
     assert {r.get("Prefix"): r["ExpirationInDays"] for r in rules if "Expiration" in str(r)} == {
         "sites/": 1,
         "results/": 30,
@@ -68,12 +79,22 @@ def test_slabs_and_results_expire_but_models_and_unanswered_inputs_do_not(tier):
 
 
 def test_each_feed_has_dead_letters_partial_failures_and_alarms(tier):
-    alarms = {alarm["AlarmName"] for alarm in tier.of("CloudWatch::Alarm").values() if alarm["AlarmActions"]}
+    alarms = {
+        alarm["AlarmName"]
+        for alarm in tier.of("CloudWatch::Alarm").values()
+        if alarm["AlarmActions"]
+    }
     for mapping in tier.of("Lambda::EventSourceMapping").values():
         assert mapping["FunctionResponseTypes"] == ["ReportBatchItemFailures"]
-        assert tier.resources[mapping["EventSourceArn"]["Fn::GetAtt"][0]]["Properties"]["RedrivePolicy"]
-    assert tier.one("Lambda::EventSourceMapping", "Inference")["ScalingConfig"] == {"MaximumConcurrency": 10}
-    assert {f"pandfog_{name}_{kind}" for name in FUNCTIONS for kind in ("errors", "dead-letters")} < alarms
+        assert tier.resources[mapping["EventSourceArn"]["Fn::GetAtt"][0]]["Properties"][
+            "RedrivePolicy"
+        ]
+    assert tier.one("Lambda::EventSourceMapping", "Inference")["ScalingConfig"] == {
+        "MaximumConcurrency": 10
+    }
+    assert {
+        f"pandfog_{name}_{kind}" for name in FUNCTIONS for kind in ("errors", "dead-letters")
+    } < alarms
     assert {"pandfog_site_closed_silent-gateway", "pandfog_site_north_old-messages"} < alarms
     manual = (ROOT / "docs/operating.md").read_text()
     assert all(f"`{name.rpartition('_')[2]}`" in manual for name in alarms)
@@ -81,7 +102,9 @@ def test_each_feed_has_dead_letters_partial_failures_and_alarms(tier):
 
 
 def test_a_full_stack_of_sites_fits_cloudformation(assembly, tier):
-    a_site = len(Template(assembly, "pandfog-sites-b").resources) + 1  # that one has no alarm on a gateway
+    a_site = (
+        len(Template(assembly, "pandfog-sites-b").resources) + 1
+    )  # that one has no alarm on a gateway
     rest = [name for name in tier.resources if "TierSite" not in name]
     assert len(rest) + SITES_PER_STACK * a_site <= 500
 
@@ -91,36 +114,50 @@ def test_training_scales_to_zero_on_spot(assembly):
     instances = training.one("Batch::ComputeEnvironment")["ComputeResources"]
     assert (instances["Type"], instances["MinvCpus"]) == ("SPOT", 0)
     assert not training.of("EC2::NatGateway")
-    assert {"Type": "GPU", "Value": "1"} in training.one("Batch::JobDefinition")["ContainerProperties"][
-        "ResourceRequirements"
-    ]
+    assert {"Type": "GPU", "Value": "1"} in training.one("Batch::JobDefinition")[
+        "ContainerProperties"
+    ]["ResourceRequirements"]
 
 
 def test_one_sites_role_and_senders_reach_nothing_of_anothers(tier):
     """`north` is the start of `north-east`, which a careless wildcard would let through."""
-    bucket, inbox = (f"arn:aws:s3:::{next(iter(tier.of('S3::Bucket', part)))}" for part in ("Storage", "Inbox"))
+    bucket, inbox = (
+        f"arn:aws:s3:::{next(iter(tier.of('S3::Bucket', part)))}" for part in ("Storage", "Inbox")
+    )
     role = tier.statements("Sitenorth")
-    sender = tier.resolved(tier.one("IAM::ManagedPolicy", "SitenorthSender")["PolicyDocument"]["Statement"])
+    sender = tier.resolved(
+        tier.one("IAM::ManagedPolicy", "SitenorthSender")["PolicyDocument"]["Statement"]
+    )
     actions = {action for statement in role + sender for action in listed(statement["Action"])}
 
     def reached(site, box):
         queues = "arn:aws:sqs:us-east-1:123456789012:"
         site_queue = next(iter(tier.of("SQS::Queue", f"Site{site.replace('-', '')}Queue")))
         places = [
-            *((resource, {}) for resource in (queues + site_queue, f"{queues}pandfog_{site}_{box}")),
+            *(
+                (resource, {})
+                for resource in (queues + site_queue, f"{queues}pandfog_{site}_{box}")
+            ),
             *((f"{bucket}/sites/{site}/jobs/a", {}), (bucket, {"s3:prefix": f"sites/{site}/"})),
             *((f"{inbox}/{part}/{site}/a", {}) for part in ("inbox", "results")),
             (inbox, {"s3:prefix": f"results/{site}/"}),
         ]
-        return [any(allows(role + sender, a, *place, thing="pandfog_north_box") for a in actions) for place in places]
+        return [
+            any(allows(role + sender, a, *place, thing="pandfog_north_box") for a in actions)
+            for place in places
+        ]
 
     assert reached("north", "box") == [True] * 7
     assert reached("north", "neighbour")[1] is False
     assert reached("north-east", "box") == reached("closed", "box") == [False] * 7
     assert not any(
-        allows(role, "s3:ListBucket", bucket, {"s3:prefix": prefix}) for prefix in ("", "sites/", "sites/north")
+        allows(role, "s3:ListBucket", bucket, {"s3:prefix": prefix})
+        for prefix in ("", "sites/", "sites/north")
     )
-    assert not any(allows(role, action, f"{bucket}/models/current") for action in ("s3:PutObject", "s3:DeleteObject"))
+    assert not any(
+        allows(role, action, f"{bucket}/models/current")
+        for action in ("s3:PutObject", "s3:DeleteObject")
+    )
     assert "PutObject" not in str(tier.statements("Siteclosed"))
     assert tier.one("IoT::RoleAlias", "SitenorthAlias")["CredentialDurationSeconds"] == 900
 
@@ -136,7 +173,10 @@ def test_each_bundle_is_arm64_and_fits_lambdas_limit(assembly):
 
 
 def test_the_pins_follow_the_lock():
-    locked = {f"{p['name']}=={p['version']}" for p in tomllib.loads((ROOT / "uv.lock").read_text())["package"]}
+    locked = {
+        f"{p['name']}=={p['version']}"
+        for p in tomllib.loads((ROOT / "uv.lock").read_text())["package"]
+    }
     files = (ROOT / "infra/pandfog_infra/pins").iterdir()
     pinned = {line.split()[0] for file in files for line in file.read_text().splitlines()}
     assert pinned

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pandfog.errors import SettingsError
-from pandfog_model.datasets.gather import find_cases, gather
-from pandfog_model.manifest import read_manifest
+from pandfog_model.data.datasets.gather import find_cases, gather
+from pandfog_model.data.manifest import read_manifest
 from support import cli
 
 LPS = np.diag([-2.0, -2.0, 6.0, 1])
@@ -35,24 +35,41 @@ def gathered(root, out):
 
 def assert_is(row, hu, lesion, lung, tolerance_hu=0):
     scan = row.load()
-    np.testing.assert_allclose([scan.volume.axial(z) for z in range(len(hu))], hu, atol=tolerance_hu)
+    np.testing.assert_allclose(
+        [scan.volume.axial(z) for z in range(len(hu))], hu, atol=tolerance_hu
+    )
     np.testing.assert_equal([scan.lesion, scan.lung], [lesion, lung])
 
 
 @pytest.mark.parametrize(
-    "folders", [("COVID-19-CT-Seg_20cases", "Infection_Mask", "Lung_Mask"), ("ct_scans", "infection_mask", "lung_mask")]
+    "folders",
+    [
+        ("COVID-19-CT-Seg_20cases", "Infection_Mask", "Lung_Mask"),
+        ("ct_scans", "infection_mask", "lung_mask"),
+    ],
 )
 def test_covid_19_ct_seg(truth, tmp_path, folders):
     hu, lesion, lung = truth
-    kaggle, grey = folders[0] == "ct_scans", np.rint(np.interp(hu, (-1250, 250), (0, 255))).astype("u1")
+    kaggle, grey = (
+        folders[0] == "ct_scans",
+        np.rint(np.interp(hu, (-1250, 250), (0, 255))).astype("u1"),
+    )
     masks = (lesion > 0).astype("u1"), 2 * lung
     for folder, true, windowed in zip(folders, (hu, *masks), (grey, *masks), strict=True):
         renamed, root = kaggle and true is hu, tmp_path / "in" / folder
-        put(root / ("coronacases_org_001.nii" if renamed else "coronacases_001.nii.gz"), true[:, ::-1], LAS)
+        put(
+            root / ("coronacases_org_001.nii" if renamed else "coronacases_001.nii.gz"),
+            true[:, ::-1],
+            LAS,
+        )
         for case in ("10_85902_1", "10_85902_3"):
             put(
                 root
-                / (f"radiopaedia_org_covid-19-pneumonia-{case}-dcm.nii" if renamed else f"radiopaedia_{case}.nii.gz"),
+                / (
+                    f"radiopaedia_org_covid-19-pneumonia-{case}-dcm.nii"
+                    if renamed
+                    else f"radiopaedia_{case}.nii.gz"
+                ),
                 windowed,
                 LAS,
             )
@@ -68,13 +85,17 @@ def test_mosmed_through_the_command(truth, tmp_path):
     for number in range(254, 260):
         put(tmp_path / f"COVID19_1110/studies/CT-1/study_0{number}.nii.gz", hu)
         if number > 254:
-            put(tmp_path / f"COVID19_1110/masks/study_0{number}_mask.nii.gz", (lesion > 0).astype("u1"))
+            put(
+                tmp_path / f"COVID19_1110/masks/study_0{number}_mask.nii.gz",
+                (lesion > 0).astype("u1"),
+            )
     cli("manifest", tmp_path / "COVID19_1110", "-o", tmp_path / "out", "--val-share", "0.2")
     rows = read_manifest(tmp_path / "out/manifest.csv")
     assert sorted(row.split for row in rows) == ["test", "train", "train", "train", "val"]
     assert_is(rows[0], hu, 3 * (lesion > 0), None)
     assert (
-        "splits may be in use" in cli("manifest", tmp_path / "COVID19_1110", "-o", tmp_path / "out", check=False).stderr
+        "splits may be in use"
+        in cli("manifest", tmp_path / "COVID19_1110", "-o", tmp_path / "out", check=False).stderr
     )
 
 
@@ -103,10 +124,16 @@ def test_medseg(truth, tmp_path):
 @pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
 def test_kaggles_arrays_whichever_way_they_lie(truth, tmp_path, axes):
     volumes = [
-        [part[np.arange(n) * 20 // n, ::2, ::2] for part in truth] for n in (45, 39, 418, 39, 66, 42, 42, 45, 93)
+        [part[np.arange(n) * 20 // n, ::2, ::2] for part in truth]
+        for n in (45, 39, 418, 39, 66, 42, 42, 45, 93)
     ]
-    volumes = [[np.roll(part, 4 * (number % 2), axis=1) for part in volume] for number, volume in enumerate(volumes)]
-    hu, lesion, lung = (np.concatenate(parts).transpose(axes) for parts in zip(*volumes, strict=True))
+    volumes = [
+        [np.roll(part, 4 * (number % 2), axis=1) for part in volume]
+        for number, volume in enumerate(volumes)
+    ]
+    hu, lesion, lung = (
+        np.concatenate(parts).transpose(axes) for parts in zip(*volumes, strict=True)
+    )
     np.save(tmp_path / "images_radiopedia.npy", hu[..., None].astype("f8"))
     np.save(
         tmp_path / "masks_radiopedia.npy",
@@ -129,7 +156,9 @@ def test_nnunet(truth, tmp_path, labels):
     hu, lesion, lung = truth
     put(tmp_path / "Dataset007_Ours/imagesTr/a_01_0000.nii.gz", hu)
     put(tmp_path / "Dataset007_Ours/labelsTr/a_01.nii.gz", lung + lesion)
-    (description := tmp_path / "Dataset007_Ours/dataset.json").write_text(json.dumps({"labels": labels}), "utf-8-sig")
+    (description := tmp_path / "Dataset007_Ours/dataset.json").write_text(
+        json.dumps({"labels": labels}), "utf-8-sig"
+    )
     (row,) = gathered(tmp_path / "Dataset007_Ours", tmp_path / "out")
     assert (row.site, row.patient, row.split) == ("Dataset007_Ours", "a_01", "train")
     assert_is(row, *truth)

@@ -9,14 +9,14 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage, stats
 
 import severe
-from exports import TWIN
-from pandfog.bundle import load_bundle
-from pandfog.labels import Side
+from builders.scans import EVALUATION_MODEL
+from pandfog.image.labels import Side
+from pandfog.inference.bundle import load_bundle
+from pandfog_model.data.manifest import Row, read_manifest
 from pandfog_model.evaluation.measures import PARTS, count, measures
 from pandfog_model.evaluation.page import worst_cases
 from pandfog_model.evaluation.scores import Score, score
 from pandfog_model.evaluation.summary import compare, summarise
-from pandfog_model.manifest import Row, read_manifest
 from support import cli, shared
 
 masks = arrays(bool, (4, 7, 6), fill=st.booleans())
@@ -35,7 +35,9 @@ def test_the_measures_of_a_worked_case():
     )
     lung_labels[1] = 255
     found = measures(count(lungs, lesions, lung_labels, lesion_labels, (5, 5, 5)))
-    assert {name: round(float(value), 1) for name, value in found.items() if name != "surface_dice"} == {
+    assert {
+        name: round(float(value), 1) for name, value in found.items() if name != "surface_dice"
+    } == {
         "lesion_dice": 76.9,
         "lung_dice": 87.5,
         "ground_glass_dice": 66.7,
@@ -55,7 +57,9 @@ def test_surface_dice_is_that_of_a_distance_transform(a, b, spacing_mm):
         for x, y in ((ours, theirs), (theirs, ours))
         if y.any()
     )
-    counts = count(a.view("u1"), a.view("u1"), None, b.view("u1"), spacing_mm)[PARTS.index("surface")]
+    counts = count(a.view("u1"), a.view("u1"), None, b.view("u1"), spacing_mm)[
+        PARTS.index("surface")
+    ]
     assert counts.tolist() == [close / 2, ours.sum(), theirs.sum()]
 
 
@@ -64,7 +68,16 @@ def scores_of(dice, patients):
     for value, patient in zip(dice, patients, strict=True):
         counts = np.zeros((len(PARTS), 3))
         counts[0] = 10 * value, 1000, 1000
-        made.append(Score(Row("", "site", str(patient), "test", Path(), Path(), None), 9, counts, None, None, None))
+        made.append(
+            Score(
+                Row("", "site", str(patient), "test", Path(), Path(), None),
+                9,
+                counts,
+                None,
+                None,
+                None,
+            )
+        )
     return made
 
 
@@ -72,16 +85,22 @@ def test_intervals_and_the_paired_test_draw_patients():
     ours, theirs = np.array([70, 80, 62, 91, 75, 77]), np.array([68, 74, 63, 85, 70, 76])
     estimate = summarise(scores_of(ours, range(6)))[-1].estimates["lesion_dice"]
     interval = stats.bootstrap((ours,), np.mean, method="percentile", rng=0).confidence_interval
-    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((ours.mean(), *interval), abs=0.7)
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(
+        (ours.mean(), *interval), abs=0.7
+    )
     assert summarise(scores_of(ours, [0] * 6))[-1].estimates["lesion_dice"].low is None
     difference = compare(scores_of(ours, range(6)), scores_of(theirs, range(6)))[-1]
     expected = stats.permutation_test((ours - theirs,), np.mean, permutation_type="samples")
-    assert (difference.estimate.value, difference.p_value) == pytest.approx((expected.statistic, expected.pvalue))
+    assert (difference.estimate.value, difference.p_value) == pytest.approx(
+        (expected.statistic, expected.pvalue)
+    )
 
 
 def test_the_page_shows_the_worst_first_and_names_stay_text(manifest):
     bundle = load_bundle()
-    scores = [score(Row(**vars(row) | {"site": "<script>"}), bundle) for row in read_manifest(manifest)]
+    scores = [
+        score(Row(**vars(row) | {"site": "<script>"}), bundle) for row in read_manifest(manifest)
+    ]
     page = worst_cases(scores, summarise(scores), bundle)
     assert "<script>" not in page
     order = [s.row.image.name for s in sorted(scores, key=lambda s: s.as_row()["lesion_dice"])]
@@ -90,7 +109,14 @@ def test_the_page_shows_the_worst_first_and_names_stay_text(manifest):
 
 def test_a_model_against_itself_differs_by_nothing(manifest, tmp_path):
     printed = cli(
-        "evaluate", manifest, "--split", "train", "--against", "shipped", "--page", tmp_path / "a/b.html"
+        "evaluate",
+        manifest,
+        "--split",
+        "train",
+        "--against",
+        "shipped",
+        "--page",
+        tmp_path / "a/b.html",
     ).stdout
     assert "0.0 (0.0 to 0.0)" in printed
     assert "data:image/jpeg" in (tmp_path / "a/b.html").read_text("utf-8")
@@ -98,10 +124,17 @@ def test_a_model_against_itself_differs_by_nothing(manifest, tmp_path):
 
 def test_the_twin_keeps_its_scores_on_the_test_patients():
     """Floors just under the model card's figures. The card says which targets those miss."""
-    report = json.loads(cli("evaluate", shared("ct/manifest.csv"), "--model", TWIN, "--json").stdout)
-    volumes = [scan for scan in report["scans"] if scan["slices"] > 1 and scan["scan"] != "radiopaedia-6.nii.gz"]
+    report = json.loads(
+        cli("evaluate", shared("ct/manifest.csv"), "--model", EVALUATION_MODEL, "--json").stdout
+    )
+    volumes = [
+        scan
+        for scan in report["scans"]
+        if scan["slices"] > 1 and scan["scan"] != "radiopaedia-6.nii.gz"
+    ]
     lesion, lung, error = (
-        np.mean([scan[name] for scan in volumes]) for name in ("lesion_dice", "lung_dice", "involved_error")
+        np.mean([scan[name] for scan in volumes])
+        for name in ("lesion_dice", "lung_dice", "involved_error")
     )
     assert len(volumes) == 4
     assert lesion >= 76.9
@@ -112,7 +145,9 @@ def test_the_twin_keeps_its_scores_on_the_test_patients():
 
 
 def test_a_filled_lobe_and_a_filled_lung_are_measured_and_graded():
-    (row,) = (row for row in read_manifest(shared("ct/manifest.csv")) if row.patient == "coronacases-010")
+    (row,) = (
+        row for row in read_manifest(shared("ct/manifest.csv")) if row.patient == "coronacases-010"
+    )
     found = list(severe.fillings(row.load(), Side.LEFT))
     for _, opaque_percent, report in found:
         assert report.lungs.left.involved_percent == pytest.approx(opaque_percent, abs=4)

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 
-from exports import write_nifti
+from builders.scans import write_nifti
 from pandfog.errors import SettingsError
-from pandfog_model.manifest import read_manifest
+from pandfog_model.data.manifest import read_manifest
 
 
 def rewritten(manifest, change):
-    (path := manifest.with_name("changed.csv")).write_bytes(change(manifest.read_text("utf-8")).encode())
+    (path := manifest.with_name("changed.csv")).write_bytes(
+        change(manifest.read_text("utf-8")).encode()
+    )
     return path
 
 
@@ -15,7 +17,10 @@ def rewritten(manifest, change):
     "change",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n").replace(",", ";") + "\r\n;;;;;\r\n",
-        lambda text: "My scans\n\n" + text.replace(",", " , ").replace("site", "Site").replace("train", "Train"),
+        lambda text: (
+            "My scans\n\n"
+            + text.replace(",", " , ").replace("site", "Site").replace("train", "Train")
+        ),
         lambda text: text.replace(",", "\t").replace("0.nii", ".\\0.nii"),
     ],
 )

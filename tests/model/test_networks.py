@@ -6,16 +6,14 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import timm_features
-from pandfog import inference
-from pandfog.bundle import load_bundle
 from pandfog.errors import TrainingError
+from pandfog.image.volume import Volume
+from pandfog.inference import runtime as inference
+from pandfog.inference.bundle import load_bundle
 from pandfog.phantom import chest_phantom
 from pandfog.pipeline import prepare
-from pandfog.slab_store import METADATA_KEY, chunk_key, label_slab, write_slabs
-from pandfog.volume import Volume
-from pandfog_model import losses
-from pandfog_model.checkpoint import Run
-from pandfog_model.export import export
+from pandfog.storage.slab_store import METADATA_KEY, chunk_key, label_slab, write_slabs
+from pandfog_model.export.bundle import export
 from pandfog_model.networks.compact import CompactEncoder
 from pandfog_model.networks.efficientnet import EfficientNetB0
 from pandfog_model.networks.gates import GATES
@@ -23,19 +21,29 @@ from pandfog_model.networks.imagenet import load_imagenet
 from pandfog_model.networks.layers import ConvNorm
 from pandfog_model.networks.multi_decoder import served
 from pandfog_model.recipe import load_recipe, recipe_of
-from pandfog_model.weights import start_from
+from pandfog_model.training import losses
+from pandfog_model.training.checkpoint import Run
+from pandfog_model.training.weights import start_from
 from support import missing
 
 RNG = np.random.default_rng(0)
 
 
 def run_of(recipe, sites=()):
-    return Run(recipe=recipe, patients_by_site=dict.fromkeys(sites, 1), data_sha256="", started_from=None, teacher=None)
+    return Run(
+        recipe=recipe,
+        patients_by_site=dict.fromkeys(sites, 1),
+        data_sha256="",
+        started_from=None,
+        teacher=None,
+    )
 
 
 def assert_graph_matches(network, bundle, shape):
     image = RNG.random((3, *shape), dtype=np.float32)
-    flax = nnx.jit(type(network).__call__)(network, image.transpose(1, 2, 0)[None])[0].transpose(2, 0, 1)
+    flax = nnx.jit(type(network).__call__)(network, image.transpose(1, 2, 0)[None])[0].transpose(
+        2, 0, 1
+    )
     np.testing.assert_allclose(inference.run_network(image, bundle), flax, atol=5e-3, rtol=1e-3)
 
 
@@ -47,21 +55,33 @@ def test_a_large_network_matches_timm_and_its_bundle_serves(name, tmp_path):
     except TrainingError:
         missing("the Hugging Face Hub")
     network, stored = learner.network(), np.load(timm_features.STORED)
-    for level, ours in enumerate(nnx.jit(lambda encoder, x: encoder(x))(network.encoder, timm_features.image())):
+    for level, ours in enumerate(
+        nnx.jit(lambda encoder, x: encoder(x))(network.encoder, timm_features.image())
+    ):
         theirs = stored[f"{recipe.network.pretrained}/{level}"]
-        np.testing.assert_allclose(ours.ravel()[:: timm_features.EVERY], theirs, atol=1e-4, rtol=1e-4)
+        np.testing.assert_allclose(
+            ours.ravel()[:: timm_features.EVERY], theirs, atol=1e-4, rtol=1e-4
+        )
     bundle = export(run_of(recipe), learner, licence="none")
     assert_graph_matches(learner.network(), bundle, (64, 64))
     prepared = prepare(Volume.from_array(*chest_phantom(slices=8)), recipe.preprocessing)
     write_slabs(tmp_path, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
     result, _ = label_slab(
-        *((tmp_path / key).read_bytes() for key in (METADATA_KEY, chunk_key(0))), "0" * 32, 0, bundle, by="w"
+        *((tmp_path / key).read_bytes() for key in (METADATA_KEY, chunk_key(0))),
+        "0" * 32,
+        0,
+        bundle,
+        by="w",
     )
-    np.testing.assert_array_equal(result.labels((8, 64, 64)), inference.infer_slab(next(prepared.slabs()), bundle))
+    np.testing.assert_array_equal(
+        result.labels((8, 64, 64)), inference.infer_slab(next(prepared.slabs()), bundle)
+    )
 
 
 def test_weights_that_are_not_the_encoders_are_refused(tmp_path):
-    save_file({"conv_stem.weight": np.zeros((8, 3, 3, 3), "f4")}, path := tmp_path / "other.safetensors")
+    save_file(
+        {"conv_stem.weight": np.zeros((8, 3, 3, 3), "f4")}, path := tmp_path / "other.safetensors"
+    )
     with pytest.raises(TrainingError, match=r"conv_stem\.weight does not fit"):
         load_imagenet(EfficientNetB0(rngs=nnx.Rngs(0)), str(path))
     path.write_bytes(b"cut")
@@ -70,7 +90,8 @@ def test_weights_that_are_not_the_encoders_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("channels", "groups", "size", "stride"), [(256, 32, 3, 2), (128, 32, 3, 1), (12, 12, 5, 2), (12, 12, 3, 1)]
+    ("channels", "groups", "size", "stride"),
+    [(256, 32, 3, 2), (128, 32, 3, 1), (12, 12, 5, 2), (12, 12, 3, 1)],
 )
 def test_a_regrouped_convolution_is_the_grouped_one(channels, groups, size, stride):
     layer, x = (
@@ -85,7 +106,8 @@ def test_a_regrouped_convolution_is_the_grouped_one(channels, groups, size, stri
 
 
 @pytest.mark.parametrize(
-    ("name", "varies"), [("sse", (1, 4, 4, 1)), ("cse", (1, 1, 1, 8)), ("scse", (1, 4, 4, 8)), ("rr", (1, 4, 4, 8))]
+    ("name", "varies"),
+    [("sse", (1, 4, 4, 1)), ("cse", (1, 1, 1, 8)), ("scse", (1, 4, 4, 8)), ("rr", (1, 4, 4, 8))],
 )
 def test_a_gate_starts_open_and_can_learn(name, varies):
     def factors(gate):
@@ -101,7 +123,9 @@ def test_four_classes_are_served_as_the_same_odds():
     _, clear, ground_glass, consolidation = np.asarray(jax.nn.softmax(scores)).T
     lesion = ground_glass + consolidation
     np.testing.assert_allclose(
-        jax.nn.sigmoid(served(scores)).T, [clear + lesion, lesion, consolidation / lesion], atol=1e-5
+        jax.nn.sigmoid(served(scores)).T,
+        [clear + lesion, lesion, consolidation / lesion],
+        atol=1e-5,
     )
 
 
@@ -117,18 +141,30 @@ def test_the_shipped_graph_matches_the_flax_weights_beside_it_and_every_site_sta
         scores, gates = network.ancillary(features := network.encode(images))
         return network.decoder(features, gates)[0], scores, network(images)
 
-    *at_site, plain = gated_and_ancillary(learner.network("new/site"), RNG.random((1, 64, 64, 3), "f4"))
+    *at_site, plain = gated_and_ancillary(
+        learner.network("new/site"), RNG.random((1, 64, 64, 3), "f4")
+    )
     np.testing.assert_allclose(at_site, [plain, plain], atol=1e-3)
 
 
-@pytest.mark.parametrize("loss", [losses.dice_and_entropy_loss, losses.dice_loss, losses.interaction_loss])
+@pytest.mark.parametrize(
+    "loss", [losses.dice_and_entropy_loss, losses.dice_loss, losses.interaction_loss]
+)
 def test_a_missing_label_gives_no_gradient(loss):
-    logits, known = RNG.normal(size=(2, 32, 32, 3)).astype("f4"), (RNG.random((2, 32, 32, 3)) > 0.5).astype("f4")
+    logits, known = (
+        RNG.normal(size=(2, 32, 32, 3)).astype("f4"),
+        (RNG.random((2, 32, 32, 3)) > 0.5).astype("f4"),
+    )
     targets = (RNG.random(logits.shape) > 0.5).astype("f4")
     gradient = np.asarray(jax.jit(jax.grad(loss))(logits, targets, known))
     assert not gradient[known == 0].any()
     assert gradient[known == 1].all()
-    assert 0 <= jax.jit(loss)(40 * targets - 20, targets, known) < 1e-3 < jax.jit(loss)(logits, targets, known)
+    assert (
+        0
+        <= jax.jit(loss)(40 * targets - 20, targets, known)
+        < 1e-3
+        < jax.jit(loss)(logits, targets, known)
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,5 +179,7 @@ def test_a_missing_label_gives_no_gradient(loss):
     ],
 )
 def test_the_categorical_loss_allows_what_the_labels_leave_open(targets, known, allowed):
-    loss = losses.categorical_loss(jnp.zeros((1, 1, 1, 4)), *(jnp.array([[[v]]], float) for v in (targets, known)))
+    loss = losses.categorical_loss(
+        jnp.zeros((1, 1, 1, 4)), *(jnp.array([[[v]]], float) for v in (targets, known))
+    )
     assert loss == pytest.approx(np.log(4 / allowed), abs=1e-6)

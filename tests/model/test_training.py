@@ -14,20 +14,20 @@ from hypothesis import strategies as st
 from tensorboardX.proto.event_pb2 import Event
 
 import pandfog
-from pandfog import inference
-from pandfog.bundle import load_bundle
-from pandfog.children import free_port
 from pandfog.errors import SettingsError, TrainingError
-from pandfog_model.checkpoint import flatten, load_checkpoint
-from pandfog_model.data import Sampler
+from pandfog.inference import runtime as inference
+from pandfog.inference.bundle import load_bundle
+from pandfog.process.children import free_port
+from pandfog_model.data.manifest import read_manifest
+from pandfog_model.data.sampler import Sampler
+from pandfog_model.data.training_scan import TrainingScan
 from pandfog_model.evaluation.scores import score
-from pandfog_model.export import export
-from pandfog_model.manifest import read_manifest
+from pandfog_model.export.bundle import export
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.recipe import load_recipe, recipe_of
-from pandfog_model.step import Learner
-from pandfog_model.train import train
-from pandfog_model.training_scan import TrainingScan
+from pandfog_model.training.checkpoint import flatten, load_checkpoint
+from pandfog_model.training.learner import Learner
+from pandfog_model.training.loop import train
 from support import cli
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -55,7 +55,11 @@ def state(folder):
 
 
 def moved_by(learner, batches):
-    before = {name: array.copy() for name, array in flatten(learner.state).items() if "/parameters/" in name}
+    before = {
+        name: array.copy()
+        for name, array in flatten(learner.state).items()
+        if "/parameters/" in name
+    }
     learner.step(50, batches)
     after = flatten(learner.state)
     return {name: (after[name] != array).any() for name, array in before.items()}
@@ -69,12 +73,17 @@ def test_training_sees_exactly_what_serving_feeds_the_network(manifest, monkeypa
     bundle, row, fed = load_bundle(), read_manifest(manifest)[0], set()
     inference.check_known_answer(bundle)
     run_network = inference.run_network
-    monkeypatch.setattr(inference, "run_network", lambda image, b: fed.add(image.tobytes()) or run_network(image, b))
+    monkeypatch.setattr(
+        inference, "run_network", lambda image, b: fed.add(image.tobytes()) or run_network(image, b)
+    )
     pandfog.segment(row.image)
     scan = TrainingScan.load(row, recipe_of(bundle))
     images = [scan.image(index).transpose(2, 0, 1) for index in range(20)]
     mirrored = scan.slabs[0].context > 0
-    assert {(image[::-1, :, ::-1] if z % 2 and mirrored else image).tobytes() for z, image in enumerate(images)} == fed
+    assert {
+        (image[::-1, :, ::-1] if z % 2 and mirrored else image).tobytes()
+        for z, image in enumerate(images)
+    } == fed
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(manifest, recipe, run_folder, tmp_path):
@@ -93,7 +102,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(manifest, recipe, run_fo
 
 
 @pytest.mark.parametrize("broken", ["loss", "weights"])
-def test_what_is_not_a_number_stops_the_run_and_keeps_the_checkpoint(manifest, recipe, tmp_path, monkeypatch, broken):
+def test_what_is_not_a_number_stops_the_run_and_keeps_the_checkpoint(
+    manifest, recipe, tmp_path, monkeypatch, broken
+):
     def step(learner, number, batches):
         if number == 2 and broken == "weights":
             learner.state = jax.tree.map(lambda leaf: np.asarray(leaf) * np.nan, learner.state)
@@ -106,17 +117,26 @@ def test_what_is_not_a_number_stops_the_run_and_keeps_the_checkpoint(manifest, r
 
 
 def test_a_sites_step_moves_its_own_parts_and_no_other_sites(scans, recipe, run_folder):
-    moved = moved_by(load_checkpoint(run_folder)[1], {"north": Sampler(scans, recipe).draw(119)[None]})
+    moved = moved_by(
+        load_checkpoint(run_folder)[1], {"north": Sampler(scans, recipe).draw(119)[None]}
+    )
     assert all(did == name.startswith(("shared/", "site:north/")) for name, did in moved.items())
     assert any("gates" in name for name in moved)
 
 
 def test_paper_ones_scheme_in_half_precision_trains_every_site_in_a_step(scans, recipe):
-    scheme = load_recipe("resnext50").training.model_dump(exclude={"steps", "batch", "crop"}) | {"site_share": (1, 1)}
+    scheme = load_recipe("resnext50").training.model_dump(exclude={"steps", "batch", "crop"}) | {
+        "site_share": (1, 1)
+    }
     recipe = recipe.trained(**scheme)
     sampler = Sampler(scans, recipe)
-    learner = Learner(MultiDecoder(recipe.network, rngs=nnx.Rngs(0)), recipe.training, sampler.sites, jnp.bfloat16)
-    assert all(did != name.startswith("pooled/") for name, did in moved_by(learner, sampler.draw(0)).items())
+    learner = Learner(
+        MultiDecoder(recipe.network, rngs=nnx.Rngs(0)), recipe.training, sampler.sites, jnp.bfloat16
+    )
+    assert all(
+        did != name.startswith("pooled/")
+        for name, did in moved_by(learner, sampler.draw(0)).items()
+    )
     assert {array.dtype.name for array in flatten(learner.state).values()} == {"float32", "int32"}
     losses = [learner.step(50, sampler.draw(0)) for _ in range(12)]
     assert losses[-1] < losses[0]
@@ -128,31 +148,50 @@ def test_a_teacher_fills_in_missing_labels_and_leaves_the_others(manifest, recip
     assert taught.has_lung.all()
     assert np.mean((taught.masks[..., 0] > 127) == (labelled.masks[..., 0] > 127)) > 0.9
     np.testing.assert_array_equal(taught.masks[..., 1], labelled.masks[..., 1])
-    assert (TrainingScan.load(row, recipe.trained(teacher_weight=0.5), bundle).masks != labelled.masks).any()
+    assert (
+        TrainingScan.load(row, recipe.trained(teacher_weight=0.5), bundle).masks != labelled.masks
+    ).any()
 
 
 def test_fine_tuning_takes_the_network_from_the_bundle_and_draws_curves(manifest, bundle, tmp_path):
-    (with_val := manifest.with_name("val.csv")).write_text(manifest.read_text("utf-8").replace("test", "val"), "utf-8")
-    recipe = load_recipe("fine-tune", ["training.steps=3", "training.batch=4", "training.crop=48"], bundle)
+    (with_val := manifest.with_name("val.csv")).write_text(
+        manifest.read_text("utf-8").replace("test", "val"), "utf-8"
+    )
+    recipe = load_recipe(
+        "fine-tune", ["training.steps=3", "training.batch=4", "training.crop=48"], bundle
+    )
     run = train(with_val, recipe, tmp_path, start=bundle)
     assert (run.started_from, run.teacher) == (bundle.sha256, bundle.sha256)
     assert (
-        score(read_manifest(manifest)[2], export(*load_checkpoint(tmp_path), licence="")).measures()["lung_dice"] > 80
+        score(
+            read_manifest(manifest)[2], export(*load_checkpoint(tmp_path), licence="")
+        ).measures()["lung_dice"]
+        > 80
     )
     records, points = next(tmp_path.glob("events.out.tfevents.*")).read_bytes(), []
     while records:  # each is its length, a checksum, the event, and a checksum
         size = int.from_bytes(records[:8], "little")
         event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
         points += [(event.step, value.tag) for value in event.summary.value]
-    assert points == [(1, "loss/pooled"), (2, "loss/pooled"), (3, "loss/pooled"), (3, "validation/lesion_dice")]
+    assert points == [
+        (1, "loss/pooled"),
+        (2, "loss/pooled"),
+        (3, "loss/pooled"),
+        (3, "validation/lesion_dice"),
+    ]
 
 
 def test_four_devices_and_two_processes_make_the_update_of_one(manifest, recipe, tmp_path):
     small = recipe.trained(steps=2, site_share=(0, 0), optimizer="adam", learning_rate=1e-3)
-    (path := tmp_path / "recipe.toml").write_text(tomli_w.dumps(small.model_dump(exclude_none=True)))
+    (path := tmp_path / "recipe.toml").write_text(
+        tomli_w.dumps(small.model_dump(exclude_none=True))
+    )
     command = [sys.executable, "-m", "pandfog_cli", "train", manifest, "--recipe", path, "-o"]
     together = ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", "2", "--process"]
-    runs = [(tmp_path / "four", [], 4), *((tmp_path / "two", [*together, number], 2) for number in "01")]
+    runs = [
+        (tmp_path / "four", [], 4),
+        *((tmp_path / "two", [*together, number], 2) for number in "01"),
+    ]
     processes = [
         subprocess.Popen([*command, out, *more], env=os.environ | {"JAX_NUM_CPU_DEVICES": str(n)})
         for out, more, n in runs
@@ -173,7 +212,9 @@ def test_four_devices_and_two_processes_make_the_update_of_one(manifest, recipe,
 @given(step=st.integers(0, 10_000))
 @settings(max_examples=40)
 def test_whatever_is_painted_a_batch_stays_in_range_and_lesions_stay_in_lungs(scans, recipe, step):
-    sampler = Sampler(scans[:1], recipe.trained(severe_share=0.8, synthetic_share=0.8, spot_share=0.8, crop=96))
+    sampler = Sampler(
+        scans[:1], recipe.trained(severe_share=0.8, synthetic_share=0.8, spot_share=0.8, crop=96)
+    )
     ((site, batch),) = sampler.draw(step).items()
     assert all(array.dtype == np.float32 and array.min() >= 0 for array in batch)
     assert max(batch.images.max(), batch.targets.max()) <= 1.001
@@ -197,7 +238,9 @@ def test_a_bad_recipe_is_refused_before_anything_loads(manifest, tmp_path, argum
 
 
 def test_a_bad_test_row_is_found_before_training(manifest, recipe, tmp_path):
-    (bad := manifest.with_name("bad.csv")).write_text(manifest.read_text("utf-8").replace("2-lesion", "2"), "utf-8")
+    (bad := manifest.with_name("bad.csv")).write_text(
+        manifest.read_text("utf-8").replace("2-lesion", "2"), "utf-8"
+    )
     with pytest.raises(SettingsError, match="line 4"):
         train(bad, recipe, tmp_path)
     assert not list(tmp_path.iterdir())

@@ -5,10 +5,10 @@ import pytest
 
 import pandfog
 from pandfog.errors import BundleError, SettingsError
-from pandfog_model.checkpoint import load_checkpoint
-from pandfog_model.export import export
+from pandfog_model.export.bundle import export
 from pandfog_model.recipe import load_recipe
-from pandfog_model.train import train
+from pandfog_model.training.checkpoint import load_checkpoint
+from pandfog_model.training.loop import train
 from pandfog_model.xray.manifest import read_radiographs
 from pandfog_model.xray.scores import per_class, source_alone
 from support import cli
@@ -25,9 +25,15 @@ def model(xray_manifest, xray_recipe, tmp_path_factory):
 
 def test_classify_answers_for_each_picture_and_refuses_a_ct(model, xray_manifest, phantom_series):
     images = [xray_manifest.parent / f"{index}.png" for index in (75, 76, 77)]
-    done = cli("classify", *images, next(phantom_series.iterdir()), "--model", model, "--json", check=False)
+    done = cli(
+        "classify", *images, next(phantom_series.iterdir()), "--model", model, "--json", check=False
+    )
     *answers, refused = json.loads(done.stdout)
-    assert [max(a["probabilities"], key=a["probabilities"].get) for a in answers] == ["normal", "pneumonia", "covid"]
+    assert [max(a["probabilities"], key=a["probabilities"].get) for a in answers] == [
+        "normal",
+        "pneumonia",
+        "covid",
+    ]
     assert sum(answers[0]["probabilities"].values()) == pytest.approx(1)
     assert done.returncode == 1
     assert "is CT, not a radiograph" in refused["error"]
@@ -46,11 +52,20 @@ def test_each_class_is_measured_against_the_rest():
     measures = per_class([[866, 19, 0], [19, 575, 0], [17, 17, 66]])
     assert sum(m["sensitivity"] for m in measures.values()) / 3 == pytest.approx(86.9, abs=0.05)
     assert measures["covid"] == pytest.approx(
-        {"sensitivity": 66, "specificity": 100, "accuracy": 97.85, "precision": 100, "f_score": 79.52}, abs=0.01
+        {
+            "sensitivity": 66,
+            "specificity": 100,
+            "accuracy": 97.85,
+            "precision": 100,
+            "f_score": 79.52,
+        },
+        abs=0.01,
     )
 
 
 def test_the_source_alone_is_learnt_from_train_or_else_from_the_rows(xray_manifest):
     rows = read_radiographs(xray_manifest)
-    assert source_alone(rows[75:], [replace(row, label="covid") for row in rows[:75]]) == pytest.approx(100 / 3)
+    assert source_alone(
+        rows[75:], [replace(row, label="covid") for row in rows[:75]]
+    ) == pytest.approx(100 / 3)
     assert source_alone([replace(row, source=row.label) for row in rows[75:]], rows[:75]) == 100

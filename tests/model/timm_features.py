@@ -24,6 +24,7 @@ if __name__ == "__main__":
                 torch.tensor(image()).permute(0, 3, 1, 2)
             )
         features |= {
-            f"timm/{name}/{n}": level.permute(0, 2, 3, 1).numpy().ravel()[::EVERY] for n, level in enumerate(levels)
+            f"timm/{name}/{n}": level.permute(0, 2, 3, 1).numpy().ravel()[::EVERY]
+            for n, level in enumerate(levels)
         }
     np.savez_compressed(STORED, **features)

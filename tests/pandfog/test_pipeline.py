@@ -7,10 +7,10 @@ import pytest
 import pandfog
 import robustness
 import small_opacities
-from exports import datasets, restack, save, voxels_of, write_series
-from pandfog import cores
+from builders.scans import datasets, restack, save, voxels_of, write_series
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.phantom import chest_phantom
+from pandfog.process import cores
 from pandfog.results.comparison import smallest_change_points
 
 
@@ -24,7 +24,9 @@ def centre_mm(result, mask):
 
 def test_a_real_chest_has_two_lungs_on_their_sides_no_table_and_a_grade(chest_result):
     report, lungs = chest_result.report, chest_result.lungs
-    assert centre_mm(chest_result, lungs == 1)[0] > centre_mm(chest_result, lungs == 2)[0] + 80  # x is to the right
+    assert (
+        centre_mm(chest_result, lungs == 1)[0] > centre_mm(chest_result, lungs == 2)[0] + 80
+    )  # x is to the right
     assert not lungs[:, 370:].any()  # behind the patient's back
     assert cc3d.connected_components(lungs > 0, return_N=True)[1] <= 4
     assert 2800 < report.lungs.total.volume_ml < 3800
@@ -35,20 +37,34 @@ def test_a_real_chest_has_two_lungs_on_their_sides_no_table_and_a_grade(chest_re
 def test_noise_kernel_thickness_and_plane_move_a_real_chest_little(chest):
     original, moved = robustness.shifts(chest)
     assert np.abs(list(moved.values())).max() <= 2
-    assert (np.abs(list(moved.values())) <= [smallest_change_points(percent) for percent in original]).all()
+    assert (
+        np.abs(list(moved.values())) <= [smallest_change_points(percent) for percent in original]
+    ).all()
 
 
 def test_the_figures_are_the_masks_counted(phantom_result):
     voxel_ml = abs(np.linalg.det(phantom_result.affine)) / 1000
     lungs, lesions = phantom_result.lungs, phantom_result.lesions
     assert not lesions[lungs == 0].any()
-    for figures, side in ((phantom_result.report.lungs.right, 1), (phantom_result.report.lungs.left, 2)):
-        counted = [voxel_ml * np.sum((lungs == side) & kind) for kind in (True, lesions == 1, lesions == 2)]
-        assert [figures.volume_ml, figures.ground_glass_ml, figures.consolidation_ml] == pytest.approx(
-            counted, abs=0.01
+    for figures, side in (
+        (phantom_result.report.lungs.right, 1),
+        (phantom_result.report.lungs.left, 2),
+    ):
+        counted = [
+            voxel_ml * np.sum((lungs == side) & kind) for kind in (True, lesions == 1, lesions == 2)
+        ]
+        assert [
+            figures.volume_ml,
+            figures.ground_glass_ml,
+            figures.consolidation_ml,
+        ] == pytest.approx(counted, abs=0.01)
+        assert figures.involved_percent == pytest.approx(
+            100 * sum(counted[1:]) / counted[0], abs=0.01
         )
-        assert figures.involved_percent == pytest.approx(100 * sum(counted[1:]) / counted[0], abs=0.01)
-    assert phantom_result.report.lungs.right.involved_percent > 2 * phantom_result.report.lungs.left.involved_percent
+    assert (
+        phantom_result.report.lungs.right.involved_percent
+        > 2 * phantom_result.report.lungs.left.involved_percent
+    )
 
 
 def test_one_core_gives_the_same_masks(phantom, phantom_result, monkeypatch):
@@ -78,11 +94,15 @@ def test_the_shortcut_on_thin_slices_finds_opacities_of_6_mm_at_every_height(thi
         assert small_opacities.found(voxels, affine, np.array(moved), -400).sum() >= 11
 
 
-def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(thin, tmp_path):
+def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(
+    thin, tmp_path
+):
     fast, full = (pandfog.segment(thin, every_slice=every) for every in (False, True))
     np.testing.assert_array_equal(fast.lungs[:, :, ::2], fast.lungs[:, :, 1::2])
     assert (full.lungs[:, :, ::2] != full.lungs[:, :, 1::2]).any()
-    assert fast.report.lungs.total.involved_percent == pytest.approx(full.report.lungs.total.involved_percent, abs=1)
+    assert fast.report.lungs.total.involved_percent == pytest.approx(
+        full.report.lungs.total.involved_percent, abs=1
+    )
     unseen = shutil.copytree(thin, tmp_path / "scan") / "0003.dcm"
     unseen.write_bytes(unseen.read_bytes()[:-5000])
     with pytest.raises(DamagedScanError, match="0003"):
@@ -103,7 +123,8 @@ def test_no_slice_is_left_out_where_some_lie_far_apart(tmp_path):
 
 class TestWithheld:
     @pytest.mark.parametrize(
-        ("part", "edge"), [(np.s_[:, :, :26], "top"), (np.s_[:, :, 18:], "bottom"), (np.s_[38:], "sides")]
+        ("part", "edge"),
+        [(np.s_[:, :, :26], "top"), (np.s_[:, :, 18:], "bottom"), (np.s_[38:], "sides")],
     )
     def test_lungs_partly_in_view(self, phantom, part, edge):
         severity = segment(phantom[0][part], phantom[1]).report.severity
@@ -116,10 +137,18 @@ class TestWithheld:
         assert "breaks off and resumes" in segment(voxels, phantom[1]).report.severity.withheld
 
     def test_a_child(self, phantom, tmp_path):
-        assert "child" in pandfog.segment(write_series(tmp_path, *phantom, PatientAge="012Y")).report.severity.withheld
+        assert (
+            "child"
+            in pandfog.segment(
+                write_series(tmp_path, *phantom, PatientAge="012Y")
+            ).report.severity.withheld
+        )
 
     def test_an_implausible_volume(self, phantom):
-        assert "implausible" in segment(phantom[0], phantom[1] @ np.diag([1, 1, 0.2, 1])).report.severity.withheld
+        assert (
+            "implausible"
+            in segment(phantom[0], phantom[1] @ np.diag([1, 1, 0.2, 1])).report.severity.withheld
+        )
 
     def test_an_airless_lung_never_looks_healthy(self, chest, chest_result):
         voxels, affine = robustness.voxels_of(chest)

@@ -9,12 +9,12 @@ from pathlib import Path
 import pydicom
 import pytest
 
-from exports import save
+from builders.scans import save
+from builders.web_gateway import OWN_PAGE, PASSWORD, WebGateway, statuses
 from manual import ROOT
-from pandfog_edge.intake import take_in
+from pandfog_edge.ingest.intake import take_in
 from peers import ended
 from support import cli, contents, has_masks_of, missing, program, run
-from web_client import OWN_PAGE, PASSWORD, WebGateway, statuses
 
 RELEASE = "152ae2c"
 PACKAGES = (".", "cli", "edge_agent", "functions", "infra", "model", "benchmarks")
@@ -26,17 +26,25 @@ pytestmark = pytest.mark.xdist_group("released")
 def released(tmp_path_factory):
     """Runs Python with the released code in place of today's."""
     folder = tmp_path_factory.mktemp("released")
-    if run(program("git"), "archive", "-o", folder / "code.tar", RELEASE, cwd=ROOT, check=False).returncode:
+    if run(
+        program("git"), "archive", "-o", folder / "code.tar", RELEASE, cwd=ROOT, check=False
+    ).returncode:
         missing(f"the commit {RELEASE} in the git history")
     with tarfile.open(folder / "code.tar") as archive:
         archive.extractall(folder)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder / package) for package in PACKAGES)}
-    return lambda *arguments, **options: run(sys.executable, "-P", *arguments, env=environment, **options)
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(folder / package) for package in PACKAGES)
+    }
+    return lambda *arguments, **options: run(
+        sys.executable, "-P", *arguments, env=environment, **options
+    )
 
 
 def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
     (tmp_path / "inbox").mkdir()
-    (tmp_path / "pandfog.toml").write_text('[gateway]\nwatch = "inbox"\nquiet_s = 0.1\nmin_free_gb = 0')
+    (tmp_path / "pandfog.toml").write_text(
+        '[gateway]\nwatch = "inbox"\nquiet_s = 0.1\nmin_free_gb = 0'
+    )
     stored = json.loads(released(Path(__file__).with_name("write_data.py"), tmp_path).stdout)
     old, copies = stored["jobs"], contents(tmp_path / "pandfog-data" / "results")
     assert [old[name]["state"] for name in ("computing", "received", "receiving")] == [
@@ -49,9 +57,15 @@ def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
     with WebGateway(tmp_path, watch="inbox") as gateway:
         client, data = gateway.stranger(), gateway.data
         assert client.get("/jobs", headers={"authorization": "Bearer a token"}).status_code == 200
-        login = gateway.stranger(headers=OWN_PAGE).post("/login", json={"name": "ana", "password": PASSWORD})
+        login = gateway.stranger(headers=OWN_PAGE).post(
+            "/login", json={"name": "ana", "password": PASSWORD}
+        )
         assert login.json()["scopes"] == ["read", "admin"]
-        token = client.post("/oauth/token", data={"grant_type": "client_credentials"}, auth=("ris", stored["secret"]))
+        token = client.post(
+            "/oauth/token",
+            data={"grant_type": "client_credentials"},
+            auth=("ris", stored["secret"]),
+        )
         client.headers["authorization"] = f"Bearer {token.json()['access_token']}"
         assert client.get("/audit", params={"subject": ids["first"]}).json()[-1]["who"] == "ana"
 
@@ -81,17 +95,26 @@ def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
         ended(data, len(old) + 2)
         assert data.journal.get(ids["sent"]).superseded_by == correction.id
         assert client.delete(f"/jobs/{third['job']}").status_code == 204
-        assert not [path for name in ("first", "redo") for path in data.root.rglob(f"*{ids[name][:8]}*")]
+        assert not [
+            path for name in ("first", "redo") for path in data.root.rglob(f"*{ids[name][:8]}*")
+        ]
 
 
-def test_results_and_summaries_count_as_ours(released, phantom_series, phantom_nifti, phantom_result, tmp_path):
+def test_results_and_summaries_count_as_ours(
+    released, phantom_series, phantom_nifti, phantom_result, tmp_path
+):
     (tmp_path / "junk.txt").write_text("no scan")
     batch = "segment", phantom_series, phantom_nifti, "junk.txt", "-o", "out"
     assert "2 measured" in released("-m", "pandfog_cli", *batch, cwd=tmp_path, check=False).stdout
     assert not list(tmp_path.rglob(".*"))
-    assert "too small" in cli("compare", "out/series", "out/phantom", "-o", ".", cwd=tmp_path).stdout
+    assert (
+        "too small" in cli("compare", "out/series", "out/phantom", "-o", ".", cwd=tmp_path).stdout
+    )
     assert (tmp_path / "comparison.html").read_text().count("<img") == 12
     assert cli(*batch, cwd=tmp_path, check=False).stdout.count("Done before") == 2
     for name in ("series", "phantom"):
         phantom_result.save(tmp_path / "out" / name)
-        assert json.loads((tmp_path / "out" / name / "report.json").read_text())["source"]["format"] == "array"
+        assert (
+            json.loads((tmp_path / "out" / name / "report.json").read_text())["source"]["format"]
+            == "array"
+        )

@@ -6,18 +6,19 @@ import sys
 from pathlib import Path
 
 from exports import datasets, save, write_nifti, write_series
-from pandfog.fog.settings import load_settings
-from pandfog.phantom import chest_phantom
-from pandfog_edge import intake, journal
 from pandfog_edge.data_folder import DataFolder
-from pandfog_edge.delivery import Courier
 from pandfog_edge.gateway import Gateway
-from pandfog_edge.status import read_status
 from pandfog_edge.studies import Studies
 from pandfog_edge.watch import Watcher
 from pandfog_edge.web.access_file import open_access
 from pandfog_edge.web.accounts import Account, Accounts
 from pandfog_edge.web.audit import Audit
+
+from pandfog.fog.settings import load_settings
+from pandfog.phantom import chest_phantom
+from pandfog_edge import intake, journal
+from pandfog_edge.delivery import Courier
+from pandfog_edge.status import read_status
 
 assert journal.FORMAT_VERSION == 2, "this is not the released code"
 home, phantom = Path(sys.argv[1]), chest_phantom(1, slices=40, side=160)
@@ -70,5 +71,8 @@ accounts.set_password("ana", "a password of my own")
 accounts.grant("a token", "ris", ["read"], 3600)
 Audit(database).note("ana", "127.0.0.1", "saw", jobs["first"])
 
-statuses = {status.job: status.model_dump(mode="json") for status in read_status(data, data.journal.recent(99)).jobs}
+statuses = {
+    status.job: status.model_dump(mode="json")
+    for status in read_status(data, data.journal.recent(99)).jobs
+}
 print(json.dumps({"secret": secret, "jobs": {name: statuses[job] for name, job in jobs.items()}}))

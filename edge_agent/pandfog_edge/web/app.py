@@ -14,14 +14,15 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pandfog.results.report import NOTICE
-from pandfog_edge.gateway import Gateway
 from pandfog_edge.http_server import HttpServer
-from pandfog_edge.status import Pulse
-from pandfog_edge.studies import Studies
+from pandfog_edge.ingest.studies import Studies
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.status import LiveStatus
 from pandfog_edge.telemetry import log
-from pandfog_edge.web import administration, events, images, jobs, login, problems, stow, thing, tokens
-from pandfog_edge.web.accounts import FIRST_PASSWORD
+from pandfog_edge.web import problems
+from pandfog_edge.web.auth.accounts import FIRST_PASSWORD
 from pandfog_edge.web.context import Context
+from pandfog_edge.web.routes import administration, events, images, jobs, login, stow, thing, tokens
 from pandfog_edge.web.uploads import FOLDER_PREFIX
 
 PAGE = Path(__file__).with_name("page")
@@ -39,22 +40,31 @@ HEADERS = {
 
 
 @contextmanager
-def serving(gateway: Gateway, studies: Studies, pulse: Callable[[], Pulse]) -> Iterator[int]:
+def serving(
+    gateway: Gateway, studies: Studies, live_status: Callable[[], LiveStatus]
+) -> Iterator[int]:
     """Gives the port."""
-    here = Context(gateway, studies, pulse)
+    here = Context(gateway, studies, live_status)
     settings = here.settings
     here.uploads.mkdir(mode=0o700, exist_ok=True)
     for left_by_a_crash in here.uploads.glob(f"{FOLDER_PREFIX}*"):  # it was never acknowledged
         shutil.rmtree(left_by_a_crash, ignore_errors=True)
     address, keys = (str(settings.listen), settings.port), "gateway.web.port or gateway.web.listen"
-    server = HttpServer(_Hardened(create_app(here)), address, keys, settings.certificate, settings.key)
+    server = HttpServer(
+        _Hardened(create_app(here)), address, keys, settings.certificate, settings.key
+    )
     with ExitStack() as stack:
         groups = settings.openid.groups if settings.openid else {}
-        if password := here.accounts.first_password(provider_has_admins=any("admin" in s for s in groups.values())):
+        if password := here.accounts.first_password(
+            provider_has_admins=any("admin" in s for s in groups.values())
+        ):
             print(f"{FIRST_PASSWORD} {password}", flush=True)
         server.start()
         stack.callback(server.stop)
-        log("web", url=f"{'https' if settings.certificate else 'http'}://{settings.listen}:{server.port}/")
+        log(
+            "web",
+            url=f"{'https' if settings.certificate else 'http'}://{settings.listen}:{server.port}/",
+        )
         if settings.dns_sd:
             stack.enter_context(thing.announced(gateway.name, settings, server.port))
         yield server.port
@@ -79,7 +89,7 @@ def create_app(here: Context) -> FastAPI:
     for part in (jobs, events, images, stow, login, tokens, administration, thing):
         app.include_router(part.router)
     if here.settings.openid:
-        from pandfog_edge.web.openid import add_openid
+        from pandfog_edge.web.routes.openid import add_openid
 
         add_openid(app, here.settings.openid, https=bool(here.settings.certificate))
 
@@ -118,4 +128,8 @@ class _Hardened:
                     headers.setdefault(name, value)
             await send(message)
 
-        await self._app(scope, receive if path in STREAMED or path.startswith(STREAMED[-1]) else limited, with_headers)
+        await self._app(
+            scope,
+            receive if path in STREAMED or path.startswith(STREAMED[-1]) else limited,
+            with_headers,
+        )

@@ -48,8 +48,14 @@ def explain_errors(app: FastAPI) -> None:
                 return problem(400, "The upload was cut off. Send it again.")
             case OSError() | sqlite3.OperationalError():
                 log_error("request failed", error)
-                return problem(507, "The gateway can't use its disk. Check its free space, and try again.")
-        if not (status := next((status for kind, status in STATUSES.items() if isinstance(error, kind)), None)):
+                return problem(
+                    507, "The gateway can't use its disk. Check its free space, and try again."
+                )
+        if not (
+            status := next(
+                (status for kind, status in STATUSES.items() if isinstance(error, kind)), None
+            )
+        ):
             log_error("request failed", error)
         return problem(status or 500, str(errors.explained(error)))
 

@@ -25,7 +25,9 @@ ROOM_EVERY_BYTES = 2**26
 NAME_LENGTH = 200
 FOLDER_PREFIX = "pandfog-upload-"
 BINARY = {"type": "string", "format": "binary"}
-Base64 = Annotated[bool, Query(description="The body is the file in base64, for clients that send only text")]
+Base64 = Annotated[
+    bool, Query(description="The body is the file in base64, for clients that send only text")
+]
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,13 @@ class Upload:
     def as_scan(self) -> Path:
         """One file that `read_scan` opens: the only part, or a zip of them all."""
         parts = [part for part in self.parts if not any(map(is_litter, part.name.split("/")[-1:]))]
-        parts = [part for part in parts if part.name] or parts  # a form's other fields have no file name
+        parts = [
+            part for part in parts if part.name
+        ] or parts  # a form's other fields have no file name
         if not parts:
-            raise NotAScanError("The upload holds no file", "Send a DICOM folder, zip or file, or a NIfTI file.")
+            raise NotAScanError(
+                "The upload holds no file", "Send a DICOM folder, zip or file, or a NIfTI file."
+            )
         if len(parts) == 1:
             return parts[0].path.rename(parts[0].path.with_name(f"input{_suffix(parts[0].path)}"))
         with zipfile.ZipFile(path := parts[0].path.with_name("input.zip"), "w") as archive:
@@ -91,7 +97,10 @@ async def received(
         if not sink.complete:
             raise HTTPException(400, "The upload was cut off before its end. Send it again.")
         own = _file_name(request.headers.get("content-disposition", ""))
-        name = own or next((part.name.partition("/")[0] for part in sink.parts if part.name), f"upload-{token_hex(3)}")
+        name = own or next(
+            (part.name.partition("/")[0] for part in sink.parts if part.name),
+            f"upload-{token_hex(3)}",
+        )
         yield Upload(sink.parts, name)
 
 
@@ -121,7 +130,16 @@ class _Sink:
         def begin() -> None:
             lines = (line.partition(":") for line in headers.decode(errors="replace").split("\n"))
             self._open(
-                _file_name(next((value for name, _, value in lines if name.lower() == "content-disposition"), ""))
+                _file_name(
+                    next(
+                        (
+                            value
+                            for name, _, value in lines
+                            if name.lower() == "content-disposition"
+                        ),
+                        "",
+                    )
+                )
             )
             headers.clear()
 
@@ -168,11 +186,19 @@ def _header(name: str, value: str) -> Message:
 
 
 def _file_name(disposition: str) -> str:
-    return one_line(_header("content-disposition", disposition).get_filename("")).replace("\\", "/")[-NAME_LENGTH:]
+    return one_line(_header("content-disposition", disposition).get_filename("")).replace(
+        "\\", "/"
+    )[-NAME_LENGTH:]
 
 
 def _suffix(path: Path) -> str:
     """NIfTI is read by its name's end, and an upload may have no name."""
     with path.open("rb") as file:
         head = file.read(348)
-    return ".nii.gz" if head[:2] == b"\x1f\x8b" else ".nii" if head[344:] == b"n+1\0" or head[4:8] == b"n+2\0" else ""
+    return (
+        ".nii.gz"
+        if head[:2] == b"\x1f\x8b"
+        else ".nii"
+        if head[344:] == b"n+1\0" or head[4:8] == b"n+2\0"
+        else ""
+    )

@@ -48,9 +48,15 @@ def adjudicate(schedule: Schedule, message: ToBroker, now: float, site: Site) ->
     _forget_the_silent(outcome.schedule, now)
     if isinstance(message, Heartbeat):
         _register(outcome.schedule, message, now)
-    elif message.agent in outcome.schedule.gateways or len(outcome.schedule.gateways) < MAX_GATEWAYS:
+    elif (
+        message.agent in outcome.schedule.gateways or len(outcome.schedule.gateways) < MAX_GATEWAYS
+    ):
         _Round(outcome, message, now, site).run()
-    told = set(outcome.schedule.gateways) if outcome.schedule.workers.keys() != schedule.workers.keys() else set()
+    told = (
+        set(outcome.schedule.gateways)
+        if outcome.schedule.workers.keys() != schedule.workers.keys()
+        else set()
+    )
     if isinstance(message, Offer) and message.wants_fleet:
         told.add(message.agent)
     if told:
@@ -60,7 +66,9 @@ def adjudicate(schedule: Schedule, message: ToBroker, now: float, site: Site) ->
 
 
 def _forget_the_silent(schedule: Schedule, now: float) -> None:
-    schedule.gateways = {n: g for n, g in schedule.gateways.items() if now - g.seen_at < GATEWAY_SILENCE_S}
+    schedule.gateways = {
+        n: g for n, g in schedule.gateways.items() if now - g.seen_at < GATEWAY_SILENCE_S
+    }
     for name in [name for name, worker in schedule.workers.items() if worker.present_until < now]:
         del schedule.workers[name]
         schedule.release(name)
@@ -83,7 +91,13 @@ class _Round:
     """The answer to one offer."""
 
     def __init__(self, outcome: Outcome, offer: Offer, now: float, site: Site) -> None:
-        self.outcome, self.schedule, self.offer, self.now, self.site = outcome, outcome.schedule, offer, now, site
+        self.outcome, self.schedule, self.offer, self.now, self.site = (
+            outcome,
+            outcome.schedule,
+            offer,
+            now,
+            site,
+        )
         known = self.schedule.gateways.get(offer.agent)
         if not known or known.boot != offer.boot:
             known = self.schedule.gateways[offer.agent] = Gateway(boot=offer.boot, seen_at=now)
@@ -94,22 +108,35 @@ class _Round:
         offered = {job.job: job for job in self.offer.jobs}
         for name, job in self.gateway.jobs.items():
             self._note_progress(job, offered.get(name))
-        self.gateway.jobs = {name: self.gateway.jobs.get(name) or self._new_job(job) for name, job in offered.items()}
+        self.gateway.jobs = {
+            name: self.gateway.jobs.get(name) or self._new_job(job) for name, job in offered.items()
+        }
         for name, job in sorted(self.gateway.jobs.items(), key=lambda item: item[1].rank):
-            job.assignments = [held for held in job.assignments if self._still_holds(held, job, offered[name])]
+            job.assignments = [
+                held for held in job.assignments if self._still_holds(held, job, offered[name])
+            ]
             self._assign(job, offered[name])
             self._invoke(job, offered[name])
 
     def _new_job(self, offered: OfferedJob) -> Job:
         began_at = self.now - offered.waited_s
         rank = began_at - URGENT_HEAD_START_S * offered.urgent
-        return Job(rank=rank, began_at=began_at, slab_megapixels=offered.slab_megapixels, slab_bytes=offered.slab_bytes)
+        return Job(
+            rank=rank,
+            began_at=began_at,
+            slab_megapixels=offered.slab_megapixels,
+            slab_bytes=offered.slab_bytes,
+        )
 
     def _note_progress(self, job: Job, offered: OfferedJob | None) -> None:
-        waiting, uploaded = (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
+        waiting, uploaded = (
+            (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
+        )
         for held in job.assignments:
             left = [slab for slab in held.slabs if slab in waiting]
-            uploading = held.performer == CLOUD and uploaded.intersection(left).difference(held.invoked)
+            uploading = held.performer == CLOUD and uploaded.intersection(left).difference(
+                held.invoked
+            )
             if left != held.slabs or uploading:
                 self.schedule.renew(held.performer, job.rank, self.now)
             held.slabs = left
@@ -139,7 +166,12 @@ class _Round:
         if not free:
             return
         able = {name for name in (*self.schedule.workers, CLOUD) if self._may_take(name, offered)}
-        lapsed = {p for j in self.schedule.jobs() for p, at in j.lapsed.items() if self.now - at < LAPSE_MEMORY_S}
+        lapsed = {
+            p
+            for j in self.schedule.jobs()
+            for p, at in j.lapsed.items()
+            if self.now - at < LAPSE_MEMORY_S
+        }
         able = (able - lapsed) or able
         workers = []
         for name, backlog_s in self.schedule.backlogs_s(job.rank).items():
@@ -151,7 +183,9 @@ class _Round:
         upload: list[int] = []
         for performer, count in sorted(shares.items()):
             slabs, free = free[:count], free[count:]
-            job.assignments.append(Assignment(performer=performer, slabs=slabs, renewed_at=self.now, reason=reason))
+            job.assignments.append(
+                Assignment(performer=performer, slabs=slabs, renewed_at=self.now, reason=reason)
+            )
             if performer == CLOUD:
                 upload = slabs
             else:
@@ -173,17 +207,28 @@ class _Round:
     def _invoke(self, job: Job, offered: OfferedJob) -> None:
         for held in job.assignments:
             if held.performer == CLOUD:
-                ready = sorted(set(held.slabs).intersection(offered.uploaded).difference(held.invoked))
+                ready = sorted(
+                    set(held.slabs).intersection(offered.uploaded).difference(held.invoked)
+                )
                 held.invoked += ready
                 for slab in ready:
-                    invoke = Invoke(site=self.site.name, job=offered.job, model=offered.model, slabs=(slab,))
+                    invoke = Invoke(
+                        site=self.site.name, job=offered.job, model=offered.model, slabs=(slab,)
+                    )
                     self.outcome.to_function.append(invoke)
                     self.schedule.cloud_invoked_at = self.now
 
     def _cloud_lane(self, job: Job, backlog_s: float) -> Lane:
         cloud, invoked_at = self.site.cloud, self.schedule.cloud_invoked_at
-        start_s = 0 if invoked_at is not None and self.now - invoked_at < CLOUD_STAYS_WARM_S else cloud.cold_start_s
-        upload_s, run_s = job.slab_bytes / self.offer.uplink_bytes_per_s, job.slab_megapixels / cloud.megapixels_per_s
+        start_s = (
+            0
+            if invoked_at is not None and self.now - invoked_at < CLOUD_STAYS_WARM_S
+            else cloud.cold_start_s
+        )
+        upload_s, run_s = (
+            job.slab_bytes / self.offer.uplink_bytes_per_s,
+            job.slab_megapixels / cloud.megapixels_per_s,
+        )
         first_s = backlog_s + upload_s + start_s + cloud.overhead_s + run_s
         return Lane(CLOUD, first_s, max(upload_s, run_s / cloud.concurrency))
 

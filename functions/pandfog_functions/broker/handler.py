@@ -21,7 +21,9 @@ SQS_BATCH = 10
 
 class Broker:
     def __init__(self, environment: BrokerEnvironment) -> None:
-        config = Config(connect_timeout=1, read_timeout=2, retries={"mode": "standard", "max_attempts": 2})
+        config = Config(
+            connect_timeout=1, read_timeout=2, retries={"mode": "standard", "max_attempts": 2}
+        )
         self.environment = environment
         self._table = ScheduleTable(boto3.client("dynamodb", config=config), environment.table)
         self._sqs = boto3.client("sqs", config=config)
@@ -45,11 +47,19 @@ class Broker:
             self._send(queue, answers)
             for plan in answers:
                 if isinstance(plan, Plan):
-                    logger.info("decided", site=name, job=plan.job, reason=plan.reason, adjudication_ms=adjudication_ms)
+                    logger.info(
+                        "decided",
+                        site=name,
+                        job=plan.job,
+                        reason=plan.reason,
+                        adjudication_ms=adjudication_ms,
+                    )
 
     def _send(self, queue: str, answers: list[Message]) -> None:
         for start in range(0, len(answers), SQS_BATCH):
-            bodies = enumerate(answer.model_dump_json() for answer in answers[start : start + SQS_BATCH])
+            bodies = enumerate(
+                answer.model_dump_json() for answer in answers[start : start + SQS_BATCH]
+            )
             try:
                 sent = self._sqs.send_message_batch(
                     QueueUrl=self.environment.queue_url_prefix + queue,

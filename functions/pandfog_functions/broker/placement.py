@@ -29,14 +29,21 @@ def place(
     if policy.cloud == "never":
         cloud = None
     if cloud and (policy.cloud == "always" or not workers):
-        why = "the site's policy is 'always'" if policy.cloud == "always" else "no worker is available"
+        why = (
+            "the site's policy is 'always'"
+            if policy.cloud == "always"
+            else "no worker is available"
+        )
         return Counter({CLOUD: slabs}), why
     if not workers:
         return Counter(), "no worker is available"
     shares, fog_s = _fill(slabs, workers, None, inf)
     left_s = policy.target_s - waited_s
     if fog_s <= left_s:
-        return shares, f"the fog finishes in {waited_s + fog_s:.1f} s, within the target of {policy.target_s:g} s"
+        return (
+            shares,
+            f"the fog finishes in {waited_s + fog_s:.1f} s, within the target of {policy.target_s:g} s",
+        )
     late = f"the fog alone needs {ceil(10 * (waited_s + fog_s)) / 10} s, past the target of {policy.target_s:g} s"
     if cloud is None:
         return shares, f"{late}, but the cloud may not be used"
@@ -46,10 +53,14 @@ def place(
     return mixed, f"{late}; with the cloud, {waited_s + mixed_s:.1f} s"
 
 
-def _fill(slabs: int, workers: Sequence[Lane], cloud: Lane | None, target_s: float) -> tuple[Counter[str], float]:
+def _fill(
+    slabs: int, workers: Sequence[Lane], cloud: Lane | None, target_s: float
+) -> tuple[Counter[str], float]:
     """Give each slab in turn to whoever would finish it first; to the cloud only if no worker would be in time."""
     first = min(workers, key=lambda lane: (lane.first_s, lane.performer))
-    next_done = [(w.first_s + (0 if w is first else JOINING_S), w.performer, w.each_s) for w in workers]
+    next_done = [
+        (w.first_s + (0 if w is first else JOINING_S), w.performer, w.each_s) for w in workers
+    ]
     heapq.heapify(next_done)
     shares: Counter[str] = Counter()
     finish_s = 0.0

@@ -56,12 +56,18 @@ class Schedule(BaseModel):
         for job in self.jobs():
             for held in job.assignments if job.rank <= up_to_rank else ():
                 if worker := self.workers.get(held.performer):
-                    backlogs[held.performer] += len(held.slabs) * job.slab_megapixels / worker.megapixels_per_s
+                    backlogs[held.performer] += (
+                        len(held.slabs) * job.slab_megapixels / worker.megapixels_per_s
+                    )
         return backlogs
 
     def members(self) -> tuple[Member, ...]:
         return tuple(
-            Member(agent=name, megapixels_per_s=self.workers[name].megapixels_per_s, backlog_s=round(backlog_s, 2))
+            Member(
+                agent=name,
+                megapixels_per_s=self.workers[name].megapixels_per_s,
+                backlog_s=round(backlog_s, 2),
+            )
             for name, backlog_s in sorted(self.backlogs_s().items())
         )
 

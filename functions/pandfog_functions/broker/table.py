@@ -16,9 +16,9 @@ class ScheduleTable:
 
     def load(self, site: str) -> tuple[Schedule, str]:
         """The schedule and its revision. One that is absent, or unreadable to this release, starts afresh."""
-        item = self._client.get_item(TableName=self._name, Key={"site": {"S": site}}, ConsistentRead=True).get(
-            "Item", {}
-        )
+        item = self._client.get_item(
+            TableName=self._name, Key={"site": {"S": site}}, ConsistentRead=True
+        ).get("Item", {})
         revision = item.get("revision", {}).get("S", "none")
         try:
             return Schedule.model_validate_json(zlib.decompress(item["schedule"]["B"])), revision
@@ -26,7 +26,9 @@ class ScheduleTable:
             return Schedule(), revision
 
     def store(self, site: str, schedule: Schedule, revision_read: str) -> None:
-        packed = zlib.compress(schedule.model_dump_json().encode(), 1)  # writes are billed by the kilobyte
+        packed = zlib.compress(
+            schedule.model_dump_json().encode(), 1
+        )  # writes are billed by the kilobyte
         self._client.put_item(
             TableName=self._name,
             Item={"site": {"S": site}, "revision": {"S": uuid4().hex}, "schedule": {"B": packed}},

@@ -7,14 +7,14 @@ from tempfile import TemporaryDirectory
 
 import boto3
 
-from pandfog.bundle import load_bundle
 from pandfog.errors import PandfogError
 from pandfog.fog.bucket import Bucket
+from pandfog.inference.bundle import load_bundle
 from pandfog_infra.batch import run_folder
-from pandfog_model.checkpoint import CHECKPOINT, load_checkpoint
-from pandfog_model.export import export
-from pandfog_model.manifest import FILE_COLUMNS, write_manifest
-from pandfog_model.train import CHECKPOINT_EVERY_S, train
+from pandfog_model.data.manifest import FILE_COLUMNS, write_manifest
+from pandfog_model.export.bundle import export
+from pandfog_model.training.checkpoint import CHECKPOINT, load_checkpoint
+from pandfog_model.training.loop import CHECKPOINT_EVERY_S, train
 
 LINES = 200
 
@@ -23,7 +23,10 @@ def run_job(bucket: Bucket, run: str, scratch: Path, checkpoint_every_s: float) 
     prefix = run_folder.run_prefix(run)
     request = run_folder.Request.model_validate_json(bucket.get(prefix + run_folder.REQUEST))
     (state := scratch / "state").mkdir()
-    names = {row[column] for row in request.rows for column in FILE_COLUMNS} | {request.start, request.teacher}
+    names = {row[column] for row in request.rows for column in FILE_COLUMNS} | {
+        request.start,
+        request.teacher,
+    }
     for name in filter(None, names):
         bucket.client.download_file(bucket.name, run_folder.DATA_PREFIX + name, str(scratch / name))
     write_manifest(manifest := scratch / "manifest.csv", request.rows)
@@ -40,7 +43,9 @@ def run_job(bucket: Bucket, run: str, scratch: Path, checkpoint_every_s: float) 
         for path in state.iterdir():
             bucket.client.upload_file(str(path), bucket.name, prefix + run_folder.STATE + path.name)
 
-    start, teacher = (load_bundle(scratch / name) if name else None for name in (request.start, request.teacher))
+    start, teacher = (
+        load_bundle(scratch / name) if name else None for name in (request.start, request.teacher)
+    )
     train(
         manifest,
         request.recipe,
@@ -52,7 +57,9 @@ def run_job(bucket: Bucket, run: str, scratch: Path, checkpoint_every_s: float) 
         on_checkpoint=on_checkpoint,
     )
     on_checkpoint()  # the curves are complete only now
-    bucket.put(prefix + run_folder.BUNDLE, export(*load_checkpoint(state), licence=request.licence).content)
+    bucket.put(
+        prefix + run_folder.BUNDLE, export(*load_checkpoint(state), licence=request.licence).content
+    )
     print("The bundle is delivered")
 
 

@@ -8,7 +8,14 @@ from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
 
-PACKAGES = ("pandfog", "pandfog_cli", "pandfog_edge", "pandfog_functions", "pandfog_infra", "pandfog_model")
+PACKAGES = (
+    "pandfog",
+    "pandfog_cli",
+    "pandfog_edge",
+    "pandfog_functions",
+    "pandfog_infra",
+    "pandfog_model",
+)
 WHEEL = b"Wheel-Version: 1.0\nGenerator: pandfog\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -25,7 +32,9 @@ def own_wheel() -> tuple[str, bytes]:
     members[f"{stem}.dist-info/METADATA"] = (installed.read_text("METADATA") or "").encode()
     members[f"{stem}.dist-info/WHEEL"] = WHEEL
     record = f"{stem}.dist-info/RECORD"
-    lines = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in members.items()]
+    lines = [
+        f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in members.items()
+    ]
     members[record] = "".join([*lines, f"{record},,\n"]).encode()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

@@ -9,17 +9,23 @@ from time import sleep
 
 import boto3
 
-from pandfog.bundle import Bundle
 from pandfog.errors import TrainingError
 from pandfog.fog.bucket import Bucket
-from pandfog.inference import check_known_answer
-from pandfog.ownership import write_output
-from pandfog_infra.account import BUCKET_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT, QUEUE_OUTPUT, stack_outputs
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.runtime import check_known_answer
+from pandfog.storage.ownership import write_output
+from pandfog_infra.account import (
+    BUCKET_OUTPUT,
+    DEFINITION_OUTPUT,
+    LOGS_OUTPUT,
+    QUEUE_OUTPUT,
+    stack_outputs,
+)
 from pandfog_infra.batch import run_folder
 from pandfog_infra.batch.own_wheel import own_wheel
-from pandfog_model.manifest import read_manifest
+from pandfog_model.data.manifest import read_manifest
+from pandfog_model.data.records import rows_of
 from pandfog_model.recipe import Recipe
-from pandfog_model.records import rows_of
 
 POLL_S = 5.0
 OWNER = "cloud-run.txt"
@@ -35,26 +41,43 @@ class CloudTraining:
         self._bucket, self._say = Bucket(session.client("s3"), bucket), say
         self._batch, self._logs = session.client("batch"), session.client("logs")
 
-    def upload(self, manifest: Path, recipe: Recipe, start: Bundle | None, teacher: Bundle | None, licence: str) -> str:
+    def upload(
+        self,
+        manifest: Path,
+        recipe: Recipe,
+        start: Bundle | None,
+        teacher: Bundle | None,
+        licence: str,
+    ) -> str:
         """Returns the run's name, which the same request has again.
 
         What goes up is voxels and spacing, under their hashes: no header, no file name, no `test` scan.
         """
         if not start and Path(recipe.network.pretrained or "").is_file():
-            raise TrainingError("The job can't read a file here", "Give network.pretrained as a name on the Hub.")
+            raise TrainingError(
+                "The job can't read a file here", "Give network.pretrained as a name on the Hub."
+            )
         rows = read_manifest(manifest)
         rows = rows_of("train", rows, manifest) + [row for row in rows if row.split == "val"]
         patients = list(dict.fromkeys((row.site, row.patient) for row in rows))
         records = []
         for row in rows:
-            stored = {column: self._store(content, ".nii.gz") for column, content in row.load().as_nifti().items()}
+            stored = {
+                column: self._store(content, ".nii.gz")
+                for column, content in row.load().as_nifti().items()
+            }
             patient = str(patients.index((row.site, row.patient)))
             records.append(
-                {"site": row.site, "patient": patient, "split": row.split, "lesion": "", "lung": ""} | stored
+                {"site": row.site, "patient": patient, "split": row.split, "lesion": "", "lung": ""}
+                | stored
             )
             self._say(f"Uploaded {len(records)} of {len(rows)} scans")
-        start_key, teacher_key = (self._store(b.content, ".zip") if b else None for b in (start, teacher))
-        request = run_folder.Request(recipe=recipe, rows=records, start=start_key, teacher=teacher_key, licence=licence)
+        start_key, teacher_key = (
+            self._store(b.content, ".zip") if b else None for b in (start, teacher)
+        )
+        request = run_folder.Request(
+            recipe=recipe, rows=records, start=start_key, teacher=teacher_key, licence=licence
+        )
         run = hashlib.sha256(content := request.model_dump_json().encode()).hexdigest()[:24]
         prefix = run_folder.run_prefix(run)
         self._bucket.put(prefix + run_folder.REQUEST, content)
@@ -65,15 +88,23 @@ class CloudTraining:
         prefix, owner = run_folder.run_prefix(run), folder / OWNER
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()) and not (owner.exists() and owner.read_text() == run):
-            raise TrainingError(f"{folder} holds another run, or other files", "Train into a new folder.")
+            raise TrainingError(
+                f"{folder} holds another run, or other files", "Train into a new folder."
+            )
         owner.write_text(run)
         if not self._bucket.keys(prefix + run_folder.BUNDLE):
             job = self._job_under_way(run) or self._submit(run)
-            self._say(f"Job {job}. It goes on if you stop this command, and the same command finds it again.")
+            self._say(
+                f"Job {job}. It goes on if you stop this command, and the same command finds it again."
+            )
             self._follow(job)
         for key in self._bucket.keys(prefix + run_folder.STATE):
-            self._bucket.client.download_file(self._bucket.name, key, str(folder / key.rpartition("/")[2]))
-        check_known_answer(bundle := Bundle.from_bytes(self._bucket.get(prefix + run_folder.BUNDLE)))
+            self._bucket.client.download_file(
+                self._bucket.name, key, str(folder / key.rpartition("/")[2])
+            )
+        check_known_answer(
+            bundle := Bundle.from_bytes(self._bucket.get(prefix + run_folder.BUNDLE))
+        )
         write_output(path := folder / run_folder.BUNDLE, bundle.content)
         return path
 
@@ -82,14 +113,20 @@ class CloudTraining:
         key, bucket = run_folder.DATA_PREFIX + name, self._bucket
         if bucket.keys(key):  # copying it onto itself starts its time to expiry again
             source = f"{bucket.name}/{key}"
-            bucket.client.copy_object(Bucket=bucket.name, Key=key, CopySource=source, MetadataDirective="REPLACE")
+            bucket.client.copy_object(
+                Bucket=bucket.name, Key=key, CopySource=source, MetadataDirective="REPLACE"
+            )
         else:
             bucket.put(key, content)
         return name
 
     def _job_under_way(self, run: str) -> str | None:
-        found = self._batch.list_jobs(jobQueue=self._queue, filters=[{"name": "JOB_NAME", "values": [_job_name(run)]}])
-        return next((job["jobId"] for job in found["jobSummaryList"] if job["status"] not in ENDED), None)
+        found = self._batch.list_jobs(
+            jobQueue=self._queue, filters=[{"name": "JOB_NAME", "values": [_job_name(run)]}]
+        )
+        return next(
+            (job["jobId"] for job in found["jobSummaryList"] if job["status"] not in ENDED), None
+        )
 
     def _submit(self, run: str) -> str:
         code = run_folder.run_prefix(run) + run_folder.CODE
@@ -114,7 +151,9 @@ class CloudTraining:
                 *(attempt.get("container", {}) for attempt in job.get("attempts", [])),
                 job.get("container", {}),
             ]
-            for stream in dict.fromkeys(filter(None, (container.get("logStreamName") for container in containers))):
+            for stream in dict.fromkeys(
+                filter(None, (container.get("logStreamName") for container in containers))
+            ):
                 for line in self._new_lines(stream, tokens):
                     self._say(line)
             if job["status"] != status:
@@ -131,7 +170,9 @@ class CloudTraining:
 
     def _new_lines(self, stream: str, tokens: dict[str, str]) -> Iterator[str]:
         """A stream's end is where it gives back the token that it was given."""
-        with suppress(self._logs.exceptions.ResourceNotFoundException):  # it is named before it exists
+        with suppress(
+            self._logs.exceptions.ResourceNotFoundException
+        ):  # it is named before it exists
             while True:
                 token = tokens.get(stream)
                 after = {"nextToken": token} if token else {}

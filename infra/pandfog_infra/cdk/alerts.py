@@ -23,14 +23,19 @@ class Alerts(Construct):
         self.topic = sns.Topic(self, "Topic", master_key=key, enforce_ssl=True)
         for service in ("cloudwatch", "budgets"):
             sender = iam.ServicePrincipal(
-                f"{service}.amazonaws.com", conditions={"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}
+                f"{service}.amazonaws.com",
+                conditions={"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}},
             )
             self.topic.add_to_resource_policy(
-                iam.PolicyStatement(principals=[sender], actions=["sns:Publish"], resources=[self.topic.topic_arn])
+                iam.PolicyStatement(
+                    principals=[sender], actions=["sns:Publish"], resources=[self.topic.topic_arn]
+                )
             )
             key.add_to_resource_policy(
                 iam.PolicyStatement(
-                    principals=[sender], actions=["kms:Decrypt", "kms:GenerateDataKey*"], resources=["*"]
+                    principals=[sender],
+                    actions=["kms:Decrypt", "kms:GenerateDataKey*"],
+                    resources=["*"],
                 )
             )
         if config.email:
@@ -72,14 +77,22 @@ class Alerts(Construct):
             self,
             "Budget",
             budget=budget.BudgetDataProperty(
-                budget_type="COST", time_unit="MONTHLY", budget_limit=budget.SpendProperty(amount=usd, unit="USD")
+                budget_type="COST",
+                time_unit="MONTHLY",
+                budget_limit=budget.SpendProperty(amount=usd, unit="USD"),
             ),
             notifications_with_subscribers=[
                 budget.NotificationWithSubscribersProperty(
                     notification=budget.NotificationProperty(
-                        notification_type=kind, comparison_operator="GREATER_THAN", threshold=percent
+                        notification_type=kind,
+                        comparison_operator="GREATER_THAN",
+                        threshold=percent,
                     ),
-                    subscribers=[budget.SubscriberProperty(subscription_type="SNS", address=self.topic.topic_arn)],
+                    subscribers=[
+                        budget.SubscriberProperty(
+                            subscription_type="SNS", address=self.topic.topic_arn
+                        )
+                    ],
                 )
                 for kind, percent in (("ACTUAL", 80), ("FORECASTED", 100))
             ],

@@ -17,7 +17,14 @@ from pandfog_infra.functions import BROKER
 
 class Broker(Construct):
     def __init__(
-        self, scope: Construct, name: str, *, config: TierConfig, storage: Storage, inference: Inference, alerts: Alerts
+        self,
+        scope: Construct,
+        name: str,
+        *,
+        config: TierConfig,
+        storage: Storage,
+        inference: Inference,
+        alerts: Alerts,
     ) -> None:
         super().__init__(scope, name)
         environment = BrokerEnvironment(
@@ -32,8 +39,20 @@ class Broker(Construct):
         self.handler.allow(["dynamodb:GetItem", "dynamodb:PutItem"], [storage.table.table_arn])
         self.handler.allow(["sqs:SendMessage"], [inference.queue.queue_arn])
         for actions, queues, reason in (
-            (CONSUME, names.site_queue(config.fleet, "*"), "It serves every site; a list would outgrow the policy."),
-            (["sqs:SendMessage"], names.agent_queue(config.fleet, "*", "*"), "Enrolment makes the boxes' queues."),
+            (
+                CONSUME,
+                names.site_queue(config.fleet, "*"),
+                "It serves every site; a list would outgrow the policy.",
+            ),
+            (
+                ["sqs:SendMessage"],
+                names.agent_queue(config.fleet, "*", "*"),
+                "Enrolment makes the boxes' queues.",
+            ),
         ):
-            self.handler.allow(actions, [Stack.of(self).format_arn(service="sqs", resource=queues)], wildcard=reason)
+            self.handler.allow(
+                actions,
+                [Stack.of(self).format_arn(service="sqs", resource=queues)],
+                wildcard=reason,
+            )
         watch_function(self.handler, self.dead_letters, alerts)

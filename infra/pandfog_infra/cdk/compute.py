@@ -23,7 +23,13 @@ CONSUME = ("sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes")
 
 class Handler(Construct):
     def __init__(
-        self, scope: Construct, name: str, *, spec: Function, environment: Environment, sites: Mapping[str, SitePolicy]
+        self,
+        scope: Construct,
+        name: str,
+        *,
+        spec: Function,
+        environment: Environment,
+        sites: Mapping[str, SitePolicy],
     ) -> None:
         super().__init__(scope, name)
         self.spec = spec
@@ -48,12 +54,18 @@ class Handler(Construct):
                 role=self.role,
                 log_group=self.log_group,
             )
-        excuse(self.function, "L1", f"Its wheels and bytecode are for Python {function_code.PYTHON}, which is tested.")
+        excuse(
+            self.function,
+            "L1",
+            f"Its wheels and bytecode are for Python {function_code.PYTHON}, which is tested.",
+        )
 
     def allow(self, actions: Sequence[str], resources: Sequence[str], **more: Any) -> None:
         self.role.add_to_principal_policy(statement(self.role, actions, resources, **more))
 
-    def consume(self, scope: Construct, queue: sqs.Queue, *, concurrency: int | None = None) -> None:
+    def consume(
+        self, scope: Construct, queue: sqs.Queue, *, concurrency: int | None = None
+    ) -> None:
         """The cap sits on the mapping, since a new account may have too little concurrency to reserve any."""
         lambda_.EventSourceMapping(
             scope,
@@ -67,12 +79,16 @@ class Handler(Construct):
 
 
 def log_group(scope: Construct, name: str = "Logs") -> logs.LogGroup:
-    return logs.LogGroup(scope, name, retention=logs.RetentionDays.ONE_MONTH, removal_policy=RemovalPolicy.DESTROY)
+    return logs.LogGroup(
+        scope, name, retention=logs.RetentionDays.ONE_MONTH, removal_policy=RemovalPolicy.DESTROY
+    )
 
 
 def dead_letters(scope: Construct, fleet: str, spec: Function) -> sqs.Queue:
     retention = Duration.seconds(DEAD_LETTER_RETENTION_S)
-    return _queue(scope, "DeadLetters", queue_name=spec.dead_letter_queue(fleet), retention_period=retention)
+    return _queue(
+        scope, "DeadLetters", queue_name=spec.dead_letter_queue(fleet), retention_period=retention
+    )
 
 
 def feed(scope: Construct, queue_name: str, spec: Function, dead: sqs.Queue) -> sqs.Queue:
@@ -83,9 +99,13 @@ def feed(scope: Construct, queue_name: str, spec: Function, dead: sqs.Queue) -> 
         queue_name=queue_name,
         visibility_timeout=Duration.seconds(spec.visibility_timeout_s),
         retention_period=Duration.seconds(spec.retention_s),
-        dead_letter_queue=sqs.DeadLetterQueue(queue=dead, max_receive_count=spec.receives_before_dead),
+        dead_letter_queue=sqs.DeadLetterQueue(
+            queue=dead, max_receive_count=spec.receives_before_dead
+        ),
     )
 
 
 def _queue(scope: Construct, name: str, **properties: Any) -> sqs.Queue:
-    return sqs.Queue(scope, name, encryption=sqs.QueueEncryption.SQS_MANAGED, enforce_ssl=True, **properties)
+    return sqs.Queue(
+        scope, name, encryption=sqs.QueueEncryption.SQS_MANAGED, enforce_ssl=True, **properties
+    )

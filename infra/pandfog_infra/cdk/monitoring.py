@@ -18,26 +18,50 @@ WIDGET_ALARMS = 100
 def counted(fleet: str, metric: Metric, **dimensions: str) -> cloudwatch.Metric:
     """Summed over five minutes."""
     return cloudwatch.Metric(
-        namespace=metrics_namespace(fleet), metric_name=metric.value, dimensions_map=dimensions, statistic="Sum"
+        namespace=metrics_namespace(fleet),
+        metric_name=metric.value,
+        dimensions_map=dimensions,
+        statistic="Sum",
     )
 
 
 def watch_function(handler: Handler, dead_letters: sqs.Queue, alerts: Alerts) -> None:
     subject = handler.spec.name
     alerts.alarm(handler, subject, "errors", handler.function.metric_errors(), 1)
-    alerts.alarm(handler, subject, "dead-letters", dead_letters.metric_approximate_number_of_messages_visible(), 1)
+    alerts.alarm(
+        handler,
+        subject,
+        "dead-letters",
+        dead_letters.metric_approximate_number_of_messages_visible(),
+        1,
+    )
 
 
 def watch_queue(queue: sqs.Queue, subject: str, age_s: int, alerts: Alerts) -> None:
-    alerts.alarm(queue, subject, "old-messages", queue.metric_approximate_age_of_oldest_message(), age_s)
+    alerts.alarm(
+        queue, subject, "old-messages", queue.metric_approximate_age_of_oldest_message(), age_s
+    )
 
 
 class Monitoring(Construct):
-    def __init__(self, scope: Construct, name: str, *, fleet: str, handlers: Sequence[Handler], alerts: Alerts) -> None:
+    def __init__(
+        self,
+        scope: Construct,
+        name: str,
+        *,
+        fleet: str,
+        handlers: Sequence[Handler],
+        alerts: Alerts,
+    ) -> None:
         super().__init__(scope, name)
         # A handler that reports a partial failure has not raised, so Lambda's own count misses it.
-        failures = {"m": counted(fleet, Metric.FAILED_MESSAGES), "s": counted(fleet, Metric.FAILED_SLABS)}
-        failed = cloudwatch.MathExpression(expression="FILL(m, 0) + FILL(s, 0)", using_metrics=failures, label="failed")
+        failures = {
+            "m": counted(fleet, Metric.FAILED_MESSAGES),
+            "s": counted(fleet, Metric.FAILED_SLABS),
+        }
+        failed = cloudwatch.MathExpression(
+            expression="FILL(m, 0) + FILL(s, 0)", using_metrics=failures, label="failed"
+        )
         alerts.alarm(self, "functions", "failures", failed, FAILURES_IN_FIVE_MINUTES)
 
         def graph(title: str, metrics: Sequence[cloudwatch.IMetric]) -> cloudwatch.GraphWidget:
@@ -50,12 +74,20 @@ class Monitoring(Construct):
 
         functions = {handler.spec.name: handler.function for handler in handlers}
         # By name, so that this stack does not depend on those of the groups of sites.
-        alarms = [cloudwatch.Alarm.from_alarm_name(self, name, name) for name in alerts.alarm_names[:WIDGET_ALARMS]]
+        alarms = [
+            cloudwatch.Alarm.from_alarm_name(self, name, name)
+            for name in alerts.alarm_names[:WIDGET_ALARMS]
+        ]
         self.dashboard = cloudwatch.Dashboard(self, "Dashboard")
-        self.dashboard.add_widgets(cloudwatch.AlarmStatusWidget(alarms=alarms, title="Alarms", width=24, height=4))
+        self.dashboard.add_widgets(
+            cloudwatch.AlarmStatusWidget(alarms=alarms, title="Alarms", width=24, height=4)
+        )
         self.dashboard.add_widgets(
             search(
-                "Gateways heard", f'"{metrics_namespace(fleet)}",site', f'MetricName="{Metric.GATEWAY_OFFERS}"', "Sum"
+                "Gateways heard",
+                f'"{metrics_namespace(fleet)}",site',
+                f'MetricName="{Metric.GATEWAY_OFFERS}"',
+                "Sum",
             ),
             search(
                 "Oldest message, s",
@@ -63,7 +95,10 @@ class Monitoring(Construct):
                 f'MetricName="ApproximateAgeOfOldestMessage" {fleet}',
                 "Maximum",
             ),
-            graph("Work", [counted(fleet, metric) for metric in Metric if metric != Metric.GATEWAY_OFFERS]),
+            graph(
+                "Work",
+                [counted(fleet, metric) for metric in Metric if metric != Metric.GATEWAY_OFFERS],
+            ),
         )
         self.dashboard.add_widgets(
             graph("Calls", [f.metric_invocations(label=label) for label, f in functions.items()]),

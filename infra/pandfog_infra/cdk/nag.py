@@ -13,11 +13,18 @@ def excuse(scope: Construct, rule: str, reason: str) -> None:
 
 
 def statement(
-    scope: Construct, actions: Sequence[str], resources: Sequence[str], *, wildcard: str = "", **more: Any
+    scope: Construct,
+    actions: Sequence[str],
+    resources: Sequence[str],
+    *,
+    wildcard: str = "",
+    **more: Any,
 ) -> iam.PolicyStatement:
     """`wildcard` says why a resource has a `*`."""
     for resource in resources if wildcard else ():
-        excuse(scope, f"IAM5[Resource::{_as_nag_prints(Stack.of(scope).resolve(resource))}]", wildcard)
+        excuse(
+            scope, f"IAM5[Resource::{_as_nag_prints(Stack.of(scope).resolve(resource))}]", wildcard
+        )
     return iam.PolicyStatement(actions=list(actions), resources=list(resources), **more)
 
 

@@ -18,8 +18,12 @@ DAY = Duration.days(1)
 class Storage(Construct):
     def __init__(self, scope: Construct, name: str) -> None:
         super().__init__(scope, name)
-        self.bucket = private_bucket(self, [s3.LifecycleRule(id="slabs", prefix=names.SITES_PREFIX, expiration=DAY)])
-        excuse(self.bucket, "S1", "It holds models and, for a day at most, pixels under random names.")
+        self.bucket = private_bucket(
+            self, [s3.LifecycleRule(id="slabs", prefix=names.SITES_PREFIX, expiration=DAY)]
+        )
+        excuse(
+            self.bucket, "S1", "It holds models and, for a day at most, pixels under random names."
+        )
         self.table = dynamodb.Table(
             self,
             "Schedules",
@@ -27,14 +31,22 @@ class Storage(Construct):
             billing_mode=dynamodb.BillingMode.PAY_PER_REQUEST,
             removal_policy=RemovalPolicy.DESTROY,
         )
-        excuse(self.table, "DDB3", "The agents' next heartbeats rebuild it; an old schedule is of no use.")
+        excuse(
+            self.table,
+            "DDB3",
+            "The agents' next heartbeats rebuild it; an old schedule is of no use.",
+        )
 
     def reading_models(self, scope: Construct) -> iam.PolicyStatement:
         models = [objects_under(scope, self.bucket, names.MODELS_PREFIX)]
-        return statement(scope, ["s3:GetObject"], models, wildcard="Models are named by their hashes.")
+        return statement(
+            scope, ["s3:GetObject"], models, wildcard="Models are named by their hashes."
+        )
 
 
-def private_bucket(scope: Construct, rules: Sequence[s3.LifecycleRule], *, versioned: bool = False) -> s3.Bucket:
+def private_bucket(
+    scope: Construct, rules: Sequence[s3.LifecycleRule], *, versioned: bool = False
+) -> s3.Bucket:
     """It outlives its stack, and so do the models, or unanswered scans, in it."""
     return s3.Bucket(
         scope,
@@ -45,7 +57,10 @@ def private_bucket(scope: Construct, rules: Sequence[s3.LifecycleRule], *, versi
         minimum_tls_version=1.2,
         versioned=versioned,
         removal_policy=RemovalPolicy.RETAIN,
-        lifecycle_rules=[*rules, s3.LifecycleRule(id="uploads", abort_incomplete_multipart_upload_after=DAY)],
+        lifecycle_rules=[
+            *rules,
+            s3.LifecycleRule(id="uploads", abort_incomplete_multipart_upload_after=DAY),
+        ],
     )
 
 

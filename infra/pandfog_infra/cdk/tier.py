@@ -20,11 +20,17 @@ class CloudTier(Construct):
         self.storage = storage = Storage(self, "Storage")
         self.alerts = alerts = Alerts(self, "Alerts", config=config)
         self.inference = Inference(self, "Inference", config=config, storage=storage, alerts=alerts)
-        self.broker = Broker(self, "Broker", config=config, storage=storage, inference=self.inference, alerts=alerts)
+        self.broker = Broker(
+            self, "Broker", config=config, storage=storage, inference=self.inference, alerts=alerts
+        )
         self.inbox = None
         if any(site.inbox for site in config.sites):
             self.inbox = Inbox(self, "Inbox", config=config, storage=storage, alerts=alerts)
-        groups = {group: self._stack_for(group) for group in dict.fromkeys(s.group for s in config.sites) if group}
+        groups = {
+            group: self._stack_for(group)
+            for group in dict.fromkeys(s.group for s in config.sites)
+            if group
+        }
         self.sites = {
             site.name: Site(
                 groups[site.group] if site.group else self,
@@ -39,13 +45,17 @@ class CloudTier(Construct):
             for site in config.sites
         }
         handlers = [part.handler for part in (self.broker, self.inference, self.inbox) if part]
-        self.monitoring = Monitoring(self, "Monitoring", fleet=config.fleet, handlers=handlers, alerts=alerts)
+        self.monitoring = Monitoring(
+            self, "Monitoring", fleet=config.fleet, handlers=handlers, alerts=alerts
+        )
         CfnOutput(self, "BucketName", key=BUCKET_OUTPUT, value=storage.bucket.bucket_name)
         CfnOutput(self, "TopicArn", key="AlertsTopic", value=alerts.topic.topic_arn)
 
     def _stack_for(self, group: str) -> Stack:
         own = Stack.of(self)
-        account, region = (None if Token.is_unresolved(value) else value for value in (own.account, own.region))
+        account, region = (
+            None if Token.is_unresolved(value) else value for value in (own.account, own.region)
+        )
         return Stack(
             Stage.of(self),
             f"{own.node.id}-sites-{group}",

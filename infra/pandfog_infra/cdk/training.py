@@ -21,11 +21,19 @@ INSTANCE_POLICY = "service-role/AmazonEC2ContainerServiceforEC2Role"
 
 
 class Training(Construct):
-    def __init__(self, scope: Construct, name: str, *, config: TrainingConfig, vpc: ec2.IVpc | None = None) -> None:
+    def __init__(
+        self, scope: Construct, name: str, *, config: TrainingConfig, vpc: ec2.IVpc | None = None
+    ) -> None:
         """`vpc` needs a way to the internet, for the image and the packages."""
         super().__init__(scope, name)
-        self.bucket = private_bucket(self, [s3.LifecycleRule(id="all", expiration=Duration.days(KEEP_DAYS))])
-        excuse(self.bucket, "S1", f"It holds scans without headers or names, and weights, for {KEEP_DAYS} days.")
+        self.bucket = private_bucket(
+            self, [s3.LifecycleRule(id="all", expiration=Duration.days(KEEP_DAYS))]
+        )
+        excuse(
+            self.bucket,
+            "S1",
+            f"It holds scans without headers or names, and weights, for {KEEP_DAYS} days.",
+        )
         self.queue = batch.JobQueue(self, "Queue")
         self.queue.add_compute_environment(self._instances(config, vpc or self._vpc()), 1)
         self.logs = log_group(self)
@@ -41,17 +49,31 @@ class Training(Construct):
     def _vpc(self) -> ec2.Vpc:
         outward = ec2.SubnetConfiguration(name="Outward", subnet_type=ec2.SubnetType.PUBLIC)
         vpc = ec2.Vpc(
-            self, "Vpc", nat_gateways=0, subnet_configuration=[outward], restrict_default_security_group=False
+            self,
+            "Vpc",
+            nat_gateways=0,
+            subnet_configuration=[outward],
+            restrict_default_security_group=False,
         )
         vpc.add_gateway_endpoint("S3", service=ec2.GatewayVpcEndpointAwsService.S3)
-        vpc.add_flow_log("Flows", destination=ec2.FlowLogDestination.to_cloud_watch_logs(log_group(self, "FlowLogs")))
+        vpc.add_flow_log(
+            "Flows",
+            destination=ec2.FlowLogDestination.to_cloud_watch_logs(log_group(self, "FlowLogs")),
+        )
         return vpc
 
-    def _instances(self, config: TrainingConfig, vpc: ec2.IVpc) -> batch.ManagedEc2EcsComputeEnvironment:
+    def _instances(
+        self, config: TrainingConfig, vpc: ec2.IVpc
+    ) -> batch.ManagedEc2EcsComputeEnvironment:
         """Their security group lets nothing in."""
-        disk = ec2.BlockDeviceVolume.ebs(DISK_GIB, encrypted=True, volume_type=ec2.EbsDeviceVolumeType.GP3)
+        disk = ec2.BlockDeviceVolume.ebs(
+            DISK_GIB, encrypted=True, volume_type=ec2.EbsDeviceVolumeType.GP3
+        )
         template = ec2.LaunchTemplate(
-            self, "Template", require_imdsv2=True, block_devices=[ec2.BlockDevice(device_name="/dev/xvda", volume=disk)]
+            self,
+            "Template",
+            require_imdsv2=True,
+            block_devices=[ec2.BlockDevice(device_name="/dev/xvda", volume=disk)],
         )
         instances = batch.ManagedEc2EcsComputeEnvironment(
             self,
@@ -68,19 +90,32 @@ class Training(Construct):
         )
         policy = f"arn:<AWS::Partition>:iam::aws:policy/{INSTANCE_POLICY}"
         excuse(
-            instances, f"IAM4[Policy::{policy}]", "AWS keeps it in step with the ECS agent. Jobs have their own role."
+            instances,
+            f"IAM4[Policy::{policy}]",
+            "AWS keeps it in step with the ECS agent. Jobs have their own role.",
         )
         return instances
 
     def _definition(self, config: TrainingConfig) -> batch.CfnJobDefinition:
         """CDK's own construct would add a role that can write any log group and read any registry."""
-        self.role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("ecs-tasks.amazonaws.com"))
-        data, runs = (self.bucket.arn_for_objects(f"{prefix}*") for prefix in (DATA_PREFIX, RUNS_PREFIX))
+        self.role = iam.Role(
+            self, "Role", assumed_by=iam.ServicePrincipal("ecs-tasks.amazonaws.com")
+        )
+        data, runs = (
+            self.bucket.arn_for_objects(f"{prefix}*") for prefix in (DATA_PREFIX, RUNS_PREFIX)
+        )
         for actions, resources in ((["s3:GetObject"], [data, runs]), (["s3:PutObject"], [runs])):
             self.role.add_to_principal_policy(
-                statement(self.role, actions, resources, wildcard="Scans and runs are named by their hashes.")
+                statement(
+                    self.role,
+                    actions,
+                    resources,
+                    wildcard="Scans and runs are named by their hashes.",
+                )
             )
-        self.role.add_to_principal_policy(statement(self.role, ["s3:ListBucket"], [self.bucket.bucket_arn]))
+        self.role.add_to_principal_policy(
+            statement(self.role, ["s3:ListBucket"], [self.bucket.bucket_arn])
+        )
         job = batch.CfnJobDefinition
         variables = {
             BUCKET_VARIABLE: self.bucket.bucket_name,
@@ -97,8 +132,13 @@ class Training(Construct):
                 image=config.image,
                 command=["sh", "-ec", BOOTSTRAP],
                 job_role_arn=self.role.role_arn,
-                environment=[job.EnvironmentProperty(name=key, value=value) for key, value in variables.items()],
-                resource_requirements=[job.ResourceRequirementProperty(type=k, value=str(n)) for k, n in needs.items()],
+                environment=[
+                    job.EnvironmentProperty(name=key, value=value)
+                    for key, value in variables.items()
+                ],
+                resource_requirements=[
+                    job.ResourceRequirementProperty(type=k, value=str(n)) for k, n in needs.items()
+                ],
                 log_configuration=job.LogConfigurationProperty(
                     log_driver="awslogs", options={"awslogs-group": self.logs.log_group_name}
                 ),
@@ -106,10 +146,16 @@ class Training(Construct):
             retry_strategy=job.RetryStrategyProperty(
                 attempts=ATTEMPTS,
                 evaluate_on_exit=[
-                    job.EvaluateOnExitProperty(action="RETRY", on_status_reason="Host EC2*"),  # Spot took it back
-                    job.EvaluateOnExitProperty(action="RETRY", on_reason="CannotPullContainerError*"),
+                    job.EvaluateOnExitProperty(
+                        action="RETRY", on_status_reason="Host EC2*"
+                    ),  # Spot took it back
+                    job.EvaluateOnExitProperty(
+                        action="RETRY", on_reason="CannotPullContainerError*"
+                    ),
                     job.EvaluateOnExitProperty(action="EXIT", on_reason="*"),
                 ],
             ),
-            timeout=job.TimeoutProperty(attempt_duration_seconds=Duration.days(LONGEST_ATTEMPT_DAYS).to_seconds()),
+            timeout=job.TimeoutProperty(
+                attempt_duration_seconds=Duration.days(LONGEST_ATTEMPT_DAYS).to_seconds()
+            ),
         )

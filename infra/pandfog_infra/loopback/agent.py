@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pandfog.cores import tune_interpreter
 from pandfog.fog.settings import load_settings
+from pandfog.process.cores import tune_interpreter
 from pandfog_edge.agent import serve
 
 

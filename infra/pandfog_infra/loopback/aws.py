@@ -13,10 +13,12 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from moto.sqs.models import Queue
 from werkzeug.serving import make_server
 
-from pandfog.files import write_whole
+from pandfog.storage.files import write_whole
 
 
-def serve(port_file: str, wrap: Callable[[WSGIApplication], WSGIApplication] = lambda moto: moto) -> None:
+def serve(
+    port_file: str, wrap: Callable[[WSGIApplication], WSGIApplication] = lambda moto: moto
+) -> None:
     """Racing conditional writes have several winners in moto's DynamoDB, so all requests take turns."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     moto, turn = wrap(DomainDispatcherApplication(create_backend_app)), threading.Lock()

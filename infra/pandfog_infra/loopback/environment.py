@@ -8,7 +8,11 @@ DUMMY_KEY = "loopback"
 
 def offline_environment(endpoint: str) -> dict[str, str]:
     """This process's variables, less the user's AWS profile and proxies."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith("AWS_") and not k.upper().endswith("_PROXY")}
+    kept = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith("AWS_") and not k.upper().endswith("_PROXY")
+    }
     return kept | {
         "AWS_ACCESS_KEY_ID": DUMMY_KEY,
         "AWS_SECRET_ACCESS_KEY": DUMMY_KEY,

@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from mypy_boto3_sqs.type_defs import MessageTypeDef
 
 
-def poll(function_name: str, queue_url: str, handler: Callable[[Any, None], Any] | None = None) -> None:
+def poll(
+    function_name: str, queue_url: str, handler: Callable[[Any, None], Any] | None = None
+) -> None:
     """As in Lambda, what the handler reports as failed, or all if it raises, comes back after a while."""
     function, sqs = FUNCTIONS[function_name], boto3.client("sqs")
     handler = handler or resolve_name(function.handler)
-    arn = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
+    arn = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=["QueueArn"])["Attributes"][
+        "QueueArn"
+    ]
     print("polling")
     while True:
         messages = sqs.receive_message(
@@ -29,14 +33,17 @@ def poll(function_name: str, queue_url: str, handler: Callable[[Any, None], Any]
         if not messages:
             continue
         try:
-            response = handler({"Records": [sqs_record(message, arn) for message in messages]}, None)
+            response = handler(
+                {"Records": [sqs_record(message, arn) for message in messages]}, None
+            )
         except Exception:
             traceback.print_exc()
             continue
         failed = {failure["itemIdentifier"] for failure in response["batchItemFailures"]}
         if done := [message for message in messages if message["MessageId"] not in failed]:
             sqs.delete_message_batch(
-                QueueUrl=queue_url, Entries=[{"Id": m["MessageId"], "ReceiptHandle": m["ReceiptHandle"]} for m in done]
+                QueueUrl=queue_url,
+                Entries=[{"Id": m["MessageId"], "ReceiptHandle": m["ReceiptHandle"]} for m in done],
             )
 
 

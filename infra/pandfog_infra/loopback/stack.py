@@ -12,14 +12,14 @@ import botocore.session
 import tomli_w
 from botocore.config import Config
 
-from pandfog.children import Child
 from pandfog.errors import FogError
 from pandfog.fog import DEFAULT_FLEET, names
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.messages import Fleet
 from pandfog.fog.policy import CloudSpeed, SitePolicy
 from pandfog.fog.settings import load_settings
-from pandfog_edge.data_folder import DataFolder
+from pandfog.process.children import Child
+from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.status import read_status
 from pandfog_functions.broker.schedule import Schedule
 from pandfog_functions.broker.table import ScheduleTable
@@ -53,9 +53,7 @@ class LoopbackStack:
         try:
             port_file = self.folder / "aws.port"
             self.spawn(EMULATOR, self.emulator, str(port_file))
-            self.endpoint = (
-                f"http://127.0.0.1:{self.wait_for('moto', lambda: port_file.exists() and port_file.read_text())}"
-            )
+            self.endpoint = f"http://127.0.0.1:{self.wait_for('moto', lambda: port_file.exists() and port_file.read_text())}"
             self.deploy()
         except BaseException:
             self.__exit__()
@@ -80,7 +78,9 @@ class LoopbackStack:
     def start_worker(self, name: str, *, cores: int = 1, **more: Any) -> None:
         self.start_agent(name, {"worker": {"cores": cores}, **more})
 
-    def start_gateway(self, name: str, *, agent: dict[str, Any] | None = None, **settings: Any) -> DataFolder:
+    def start_gateway(
+        self, name: str, *, agent: dict[str, Any] | None = None, **settings: Any
+    ) -> DataFolder:
         gateway = {
             "lan_host": "127.0.0.1",
             "lan_port": 0,
@@ -89,7 +89,9 @@ class LoopbackStack:
             "stall_s": 20,
             "web": {"enabled": False},
         } | settings
-        return DataFolder(load_settings(self.start_agent(name, {"gateway": gateway, **(agent or {})})))
+        return DataFolder(
+            load_settings(self.start_agent(name, {"gateway": gateway, **(agent or {})}))
+        )
 
     def start_agent(self, name: str, settings: dict[str, Any], *, alone: bool = False) -> Path:
         """Returns its settings file."""
@@ -107,23 +109,36 @@ class LoopbackStack:
         self.spawn(name, AGENT, str(path))
         return path
 
-    def wait_for_fleet(self, gateway: DataFolder, workers: int, *, model: str | None = None) -> Fleet:
+    def wait_for_fleet(
+        self, gateway: DataFolder, workers: int, *, model: str | None = None
+    ) -> Fleet:
         """Until the broker has told this gateway of so many workers, and both functions listen."""
 
         def ready() -> Fleet | None:
             status = read_status(gateway, [])
-            complete = status.fleet and len(status.fleet.workers) == workers and model in (None, status.model)
-            return status.fleet if complete and "polling" in self.children[INFERENCE.name].log.read_text() else None
+            complete = (
+                status.fleet
+                and len(status.fleet.workers) == workers
+                and model in (None, status.model)
+            )
+            return (
+                status.fleet
+                if complete and "polling" in self.children[INFERENCE.name].log.read_text()
+                else None
+            )
 
         return self.wait_for("the fleet", ready)
 
-    def wait_for[T](self, what: str, found: Callable[[], T | None], timeout_s: float = START_TIMEOUT_S) -> T:
+    def wait_for[T](
+        self, what: str, found: Callable[[], T | None], timeout_s: float = START_TIMEOUT_S
+    ) -> T:
         deadline = monotonic() + timeout_s
         while not (value := found()):
             self.require_alive()
             if monotonic() > deadline:
                 raise FogError(
-                    f"Waited {timeout_s:g} s for {what} in vain", "Check that loopback connections are allowed."
+                    f"Waited {timeout_s:g} s for {what} in vain",
+                    "Check that loopback connections are allowed.",
                 )
             sleep(0.05)
         return value
@@ -162,35 +177,63 @@ class LoopbackStack:
         (sites := self.folder / SITES_FILE).write_bytes(SITES.dump_json({SITE: self._policy}))
         prefix = site_url.rpartition("/")[0] + "/"
         broker = BrokerEnvironment(
-            fleet=FLEET, table=TABLE, queue_url_prefix=prefix, sites_file=sites.absolute(), cloud=LOOPBACK_CLOUD
+            fleet=FLEET,
+            table=TABLE,
+            queue_url_prefix=prefix,
+            sites_file=sites.absolute(),
+            cloud=LOOPBACK_CLOUD,
         )
         self.start_function(BROKER, site_url, broker.variables())
-        self.start_function(INFERENCE, inference_url, InferenceEnvironment(fleet=FLEET, bucket=BUCKET).variables())
+        self.start_function(
+            INFERENCE, inference_url, InferenceEnvironment(fleet=FLEET, bucket=BUCKET).variables()
+        )
 
     def _create_feed(self, name: str, function: Function) -> str:
         sqs = self.client("sqs")
 
         def create(name: str, **attributes: object) -> str:
-            attributes |= {"SqsManagedSseEnabled": "true"} | ({"FifoQueue": "true"} if function.fifo else {})
+            attributes |= {"SqsManagedSseEnabled": "true"} | (
+                {"FifoQueue": "true"} if function.fifo else {}
+            )
             return str(
-                sqs.create_queue(QueueName=name, Attributes={k: str(v) for k, v in attributes.items()})["QueueUrl"]
+                sqs.create_queue(
+                    QueueName=name, Attributes={k: str(v) for k, v in attributes.items()}
+                )["QueueUrl"]
             )
 
-        dead = create(function.dead_letter_queue(FLEET), MessageRetentionPeriod=DEAD_LETTER_RETENTION_S)
-        arn = sqs.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
+        dead = create(
+            function.dead_letter_queue(FLEET), MessageRetentionPeriod=DEAD_LETTER_RETENTION_S
+        )
+        arn = sqs.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])["Attributes"][
+            "QueueArn"
+        ]
         return create(
             name,
             VisibilityTimeout=function.visibility_timeout_s,
             MessageRetentionPeriod=function.retention_s,
-            RedrivePolicy=json.dumps({"deadLetterTargetArn": arn, "maxReceiveCount": function.receives_before_dead}),
+            RedrivePolicy=json.dumps(
+                {"deadLetterTargetArn": arn, "maxReceiveCount": function.receives_before_dead}
+            ),
         )
 
     def start_function(self, function: Function, queue_url: str, variables: dict[str, str]) -> None:
-        self.spawn(function.name, "pandfog_infra.loopback.poller:poll", function.name, queue_url, variables=variables)
+        self.spawn(
+            function.name,
+            "pandfog_infra.loopback.poller:poll",
+            function.name,
+            queue_url,
+            variables=variables,
+        )
 
-    def spawn(self, name: str, target: str, *arguments: str, variables: dict[str, str] | None = None) -> None:
+    def spawn(
+        self, name: str, target: str, *arguments: str, variables: dict[str, str] | None = None
+    ) -> None:
         self.children[name] = Child(
-            self.folder, name, offline_environment(self.endpoint) | (variables or {}), target, *arguments
+            self.folder,
+            name,
+            offline_environment(self.endpoint) | (variables or {}),
+            target,
+            *arguments,
         )
 
 

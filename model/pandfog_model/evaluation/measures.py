@@ -6,25 +6,41 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from pandfog.arrays import Bytes, Indices, Mask
-from pandfog.labels import Lesion
-from pandfog_model.manifest import UNKNOWN_KIND, UNLABELLED
+from pandfog.image.arrays import Bytes, Indices, Mask
+from pandfog.image.labels import Lesion
+from pandfog_model.data.manifest import UNKNOWN_KIND, UNLABELLED
 
 SURFACE_TOLERANCE_MM = 3.0
-PARTS = ("lesion", "no_lesion", "lung", "outside", "clear", "involved", "ground_glass", "consolidation", "surface")
+PARTS = (
+    "lesion",
+    "no_lesion",
+    "lung",
+    "outside",
+    "clear",
+    "involved",
+    "ground_glass",
+    "consolidation",
+    "surface",
+)
 
 Counts = NDArray[np.float64]
 """(..., len(PARTS), 3): of each part, how much is shared, predicted and labelled."""
 
 
 def count(
-    lungs: Bytes, lesions: Bytes, lung_labels: Bytes | None, lesion_labels: Bytes | None, spacing_mm: Sequence[float]
+    lungs: Bytes,
+    lesions: Bytes,
+    lung_labels: Bytes | None,
+    lesion_labels: Bytes | None,
+    spacing_mm: Sequence[float],
 ) -> Counts:
     """Each part is counted on the slices that have labels for it. All masks are in axial order."""
     counts = np.zeros((len(PARTS), 3))
 
     def add(part: str, predicted: Mask, labelled: Mask) -> None:
-        counts[PARTS.index(part)] += [np.count_nonzero(mask) for mask in (predicted & labelled, predicted, labelled)]
+        counts[PARTS.index(part)] += [
+            np.count_nonzero(mask) for mask in (predicted & labelled, predicted, labelled)
+        ]
 
     has_kinds = lesion_labels is not None and any(kind in lesion_labels for kind in Lesion)
     for z, (lung, lesion) in enumerate(zip(lungs > 0, lesions > 0, strict=True)):
@@ -56,8 +72,14 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
     )
     with np.errstate(invalid="ignore", divide="ignore"):
         dice = {part: 200 * shared[part] / (predicted[part] + labelled[part]) for part in PARTS}
-        found, true = (100 * side["involved"] / (side["involved"] + side["clear"]) for side in (predicted, labelled))
-        has_lung, has_kinds = labelled["outside"] > 0, labelled["ground_glass"] + labelled["consolidation"] > 0
+        found, true = (
+            100 * side["involved"] / (side["involved"] + side["clear"])
+            for side in (predicted, labelled)
+        )
+        has_lung, has_kinds = (
+            labelled["outside"] > 0,
+            labelled["ground_glass"] + labelled["consolidation"] > 0,
+        )
         classes = np.array(
             [
                 np.where(has_lung, dice["outside"], dice["no_lesion"]),
@@ -69,8 +91,12 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
         return {
             "lesion_dice": dice["lesion"],
             "lung_dice": dice["lung"],
-            "ground_glass_dice": np.where(labelled["ground_glass"] > 0, dice["ground_glass"], np.nan),
-            "consolidation_dice": np.where(labelled["consolidation"] > 0, dice["consolidation"], np.nan),
+            "ground_glass_dice": np.where(
+                labelled["ground_glass"] > 0, dice["ground_glass"], np.nan
+            ),
+            "consolidation_dice": np.where(
+                labelled["consolidation"] > 0, dice["consolidation"], np.nan
+            ),
             "surface_dice": dice["surface"],
             "sensitivity": 100 * shared["lesion"] / labelled["lesion"],
             "specificity": 100 * shared["no_lesion"] / labelled["no_lesion"],
@@ -83,7 +109,12 @@ def _surface(mask: Mask) -> Mask:
     """The voxels with a neighbour outside. The scan's own ends are no surface."""
     padded, inner = np.pad(mask, 1, mode="edge"), mask.copy()
     for axis, shift in product(range(3), (0, 2)):
-        inner &= padded[tuple(slice(shift, shift + n) if a == axis else slice(1, -1) for a, n in enumerate(mask.shape))]
+        inner &= padded[
+            tuple(
+                slice(shift, shift + n) if a == axis else slice(1, -1)
+                for a, n in enumerate(mask.shape)
+            )
+        ]
     return mask & ~inner
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from pandfog.arrays import Mask
-from pandfog.bundle import Bundle
+from pandfog.image.arrays import Mask
+from pandfog.image.volume import Volume
+from pandfog.inference.bundle import Bundle
 from pandfog.results.html import render
 from pandfog.results.pictures import paint
-from pandfog.volume import Volume
 
 if TYPE_CHECKING:
     from pandfog_model.evaluation.scores import Score
@@ -39,10 +39,16 @@ def worst_slice(volume: Volume, found: Mask, labelled: Mask) -> Image.Image:
 def worst_cases(scores: Sequence[Score], summaries: Sequence[Summary], bundle: Bundle) -> str:
     """Volumes get at least half of the places, which single slices would otherwise take."""
     ranked = sorted(
-        ((score.as_row(), score) for score in scores if score.picture and score.as_row()["lesion_dice"] is not None),
+        (
+            (score.as_row(), score)
+            for score in scores
+            if score.picture and score.as_row()["lesion_dice"] is not None
+        ),
         key=lambda case: float(str(case[0]["lesion_dice"])),
     )
-    volumes, slices = ([case for case in ranked if (case[1].slices > 1) == many] for many in (True, False))
+    volumes, slices = (
+        [case for case in ranked if (case[1].slices > 1) == many] for many in (True, False)
+    )
     cases = [*volumes[: max(CASES // 2, CASES - len(slices))], *slices][:CASES]
     shown = [(row, score.picture) for row, score in cases]
     return render(

@@ -25,7 +25,9 @@ class Estimate:
     high: float | None
 
     def __str__(self) -> str:
-        return f"{self.value:.1f}" + ("" if self.low is None else f" ({self.low:.1f} to {self.high:.1f})")
+        return f"{self.value:.1f}" + (
+            "" if self.low is None else f" ({self.low:.1f} to {self.high:.1f})"
+        )
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,13 @@ def summarise(scores: Sequence[Score]) -> list[Summary]:
     for name, group in _groups(scores).items():
         owners = _patients(group)
         weights = _draws(patients := int(owners.max()) + 1)[:, owners]
-        known = {m: int(np.isfinite(v).sum()) for m, v in _means(group, np.eye(patients)[:, owners]).items()}
-        estimates = {m: _estimate(drawn, known[m]) for m, drawn in _means(group, weights).items() if known[m]}
+        known = {
+            m: int(np.isfinite(v).sum())
+            for m, v in _means(group, np.eye(patients)[:, owners]).items()
+        }
+        estimates = {
+            m: _estimate(drawn, known[m]) for m, drawn in _means(group, weights).items() if known[m]
+        }
         summaries.append(Summary(name, len(group), patients, estimates))
     return summaries
 
@@ -70,11 +77,21 @@ def compare(scores: Sequence[Score], others: Sequence[Score]) -> list[Difference
             signs = (
                 np.array(list(product((-1, 1), repeat=patients)))
                 if patients <= EXACT_PATIENTS
-                else np.vstack([np.ones(patients), np.random.default_rng(0).choice((-1, 1), (PERMUTATIONS, patients))])
+                else np.vstack(
+                    [
+                        np.ones(patients),
+                        np.random.default_rng(0).choice((-1, 1), (PERMUTATIONS, patients)),
+                    ]
+                )
             )
             p_value = float(np.mean(abs(signs @ gains) >= abs(gains.sum()) - 1e-9))
             differences.append(
-                Difference(name, patients, _estimate(_draws(patients) @ gains / patients, patients), p_value)
+                Difference(
+                    name,
+                    patients,
+                    _estimate(_draws(patients) @ gains / patients, patients),
+                    p_value,
+                )
             )
     return differences
 
@@ -82,14 +99,18 @@ def compare(scores: Sequence[Score], others: Sequence[Score]) -> list[Difference
 def _gains(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> NDArray[np.float64]:
     """On clear slices, a model that marks nothing has no Dice. Against one that marks something, it has 100."""
     return np.where(
-        np.isnan(ours) & np.isnan(theirs), np.nan, np.nan_to_num(ours, nan=100) - np.nan_to_num(theirs, nan=100)
+        np.isnan(ours) & np.isnan(theirs),
+        np.nan,
+        np.nan_to_num(ours, nan=100) - np.nan_to_num(theirs, nan=100),
     )
 
 
 def _groups(scores: Sequence[Score]) -> dict[str, list[Score]]:
     groups = defaultdict(list)
     for score in sorted(scores, key=lambda s: (s.slices == 1, s.row.site)):
-        groups[f"{score.row.site}, {'single slices' if score.slices == 1 else 'volumes'}"].append(score)
+        groups[f"{score.row.site}, {'single slices' if score.slices == 1 else 'volumes'}"].append(
+            score
+        )
     volumes = [score for score in scores if score.slices > 1]
     return groups | ({ALL_VOLUMES: volumes} if volumes else {})
 
@@ -100,7 +121,9 @@ def _patients(group: Sequence[Score]) -> NDArray[np.intp]:
 
 def _draws(patients: int) -> NDArray[np.float64]:
     """How often each patient is drawn, in each resample. The first takes each once."""
-    drawn = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
+    drawn = np.random.default_rng(0).multinomial(
+        patients, np.full(patients, 1 / patients), RESAMPLES
+    )
     return np.vstack([np.ones(patients), drawn])
 
 

@@ -12,20 +12,29 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from pydantic import ValidationError
 
-from pandfog.arrays import Floats
-from pandfog.bundle import Archive
-from pandfog.classifier import load_either
 from pandfog.errors import TrainingError
-from pandfog.ownership import require_replaceable, write_output
-from pandfog_model.checkpoint import Run, load_checkpoint, new_learner
+from pandfog.image.arrays import Floats
+from pandfog.inference.bundle import Archive
+from pandfog.storage.ownership import require_replaceable, write_output
+from pandfog.xray.classifier import load_either
 from pandfog_model.federation.ledger import ROUNDS, Attempt, Ledger
-from pandfog_model.federation.plan import CHECK, FEWEST_SITES, FINISH, Answer, Order, Plan, packed, unpacked
+from pandfog_model.federation.plan import (
+    CHECK,
+    FEWEST_SITES,
+    FINISH,
+    Answer,
+    Order,
+    Plan,
+    packed,
+    unpacked,
+)
 from pandfog_model.federation.secure_sum import CLIPPING_RANGE, secure_mean
 from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
 from pandfog_model.federation.site import MODEL, write_bundle
 from pandfog_model.recipe import Recipe
-from pandfog_model.train import train
-from pandfog_model.weights import start_from
+from pandfog_model.training.checkpoint import Run, load_checkpoint, new_learner
+from pandfog_model.training.loop import train
+from pandfog_model.training.weights import start_from
 
 TRIES = 4
 MOMENTUM = 0.5
@@ -47,7 +56,13 @@ class Coordinator:
         say: Callable[[str], None] = lambda line: None,
     ) -> None:
         """Goes on from the last kept round in `folder`, if there is one."""
-        self._plan, self._folder, self._start, self._timeout_s, self._say = plan, folder, start, timeout_s, say
+        self._plan, self._folder, self._start, self._timeout_s, self._say = (
+            plan,
+            folder,
+            start,
+            timeout_s,
+            say,
+        )
         if not Ledger.is_in(folder):
             require_replaceable([folder / MODEL, folder / ROUNDS])
         self._learner = new_learner(plan.recipe, pretrained=not start and not Ledger.is_in(folder))
@@ -60,11 +75,15 @@ class Coordinator:
         self._silent: set[str] = set()
         """Online, but with no answer. They are asked again once they have been offline, or are needed."""
 
-    def run(self, grid: Grid, sites: Collection[str], on_round: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self, grid: Grid, sites: Collection[str], on_round: Callable[[], None] = lambda: None
+    ) -> None:
         self._grid, history, failures = grid, self._history, 0
         if history.kept:
             self._say(f"Going on after round {len(history.kept)}")
-        self._gather(set(sites) - set(history.finished), FEWEST_SITES if self.ledger.has_rounds_left else 0)
+        self._gather(
+            set(sites) - set(history.finished), FEWEST_SITES if self.ledger.has_rounds_left else 0
+        )
         while self.ledger.has_rounds_left:
             attempt = self._attempt()
             self._say(attempt.line(self._plan.rounds))
@@ -81,22 +100,38 @@ class Coordinator:
         ledger, history, ready = self.ledger, self._history, self._ready()
         number, started = ledger.begin(), monotonic()
         count = max(FEWEST_SITES, math.ceil(self._plan.fraction * len(ready) - 1e-9))
-        picked = random.Random(f"{self._plan.recipe.training.seed} {number}").sample(sorted(ready), count)
+        picked = random.Random(f"{self._plan.recipe.training.seed} {number}").sample(
+            sorted(ready), count
+        )
         *others, largest = sorted(self._answers[site].weight for site in picked)
         cap = min(largest, sum(others))
-        orders = {ready[site]: packed(self._order(site, number, cap), ledger.vector) for site in picked}
-        mean, nodes = secure_mean(self._grid, orders, attempt=number, largest_weight=cap, timeout_s=self._timeout_s)
+        orders = {
+            ready[site]: packed(self._order(site, number, cap), ledger.vector) for site in picked
+        }
+        mean, nodes = secure_mean(
+            self._grid, orders, attempt=number, largest_weight=cap, timeout_s=self._timeout_s
+        )
         sites = sorted(site for site in picked if ready[site] in nodes)
-        outcome, loss, state = "failed: too few sites were left, so nothing was unmasked", None, None
-        if mean is not None and not (mean.shape == ledger.vector.shape and abs(mean).max() <= CLIPPING_RANGE):
+        outcome, loss, state = (
+            "failed: too few sites were left, so nothing was unmasked",
+            None,
+            None,
+        )
+        if mean is not None and not (
+            mean.shape == ledger.vector.shape and abs(mean).max() <= CLIPPING_RANGE
+        ):
             outcome = "rolled back: the sum is broken"
         elif mean is not None:
             state = self._advanced(mean.astype(np.float32))
             answers = self._check(
-                {s: node for s, node in ready.items() if s in sites or s not in picked}, state[0], number
+                {s: node for s, node in ready.items() if s in sites or s not in picked},
+                state[0],
+                number,
             )
             outcome, loss = self._verdict(answers), _mean_loss(answers.values())
-            self._answers = answers if outcome == "kept" else {site: self._answers[site] for site in answers}
+            self._answers = (
+                answers if outcome == "kept" else {site: self._answers[site] for site in answers}
+            )
         attempt = Attempt(
             number=number,
             round=len(history.kept) + 1,
@@ -118,7 +153,9 @@ class Coordinator:
         if not answers:
             return "failed: no site checked it"
         limits = {site: WORSE_FACTOR * self._answers[site].loss + WORSE_MARGIN for site in answers}
-        worse = 2 * sum(answer.loss > limits[site] for site, answer in answers.items()) >= len(answers)
+        worse = 2 * sum(answer.loss > limits[site] for site, answer in answers.items()) >= len(
+            answers
+        )
         return "rolled back: it is much worse" if worse else "kept"
 
     def _ready(self) -> dict[str, int]:
@@ -126,10 +163,15 @@ class Coordinator:
         deadline = monotonic() + self._timeout_s
         while True:
             online = self._gather((), FEWEST_SITES)
-            newcomers = {site: online[site] for site in online.keys() - self._answers.keys() - self._silent}
+            newcomers = {
+                site: online[site] for site in online.keys() - self._answers.keys() - self._silent
+            }
             self._answers |= self._check(newcomers, self.ledger.vector)
             self._silent = online.keys() - self._answers.keys()
-            if len(ready := {site: node for site, node in online.items() if site in self._answers}) >= FEWEST_SITES:
+            if (
+                len(ready := {site: node for site, node in online.items() if site in self._answers})
+                >= FEWEST_SITES
+            ):
                 return ready
             if monotonic() > deadline:
                 raise _too_few(ready)
@@ -143,7 +185,9 @@ class Coordinator:
             online = {node.name: node.node_id for node in self._grid.get_nodes()}
             if len(online) >= fewest:
                 enough_at = min(enough_at, monotonic())
-                if online.keys() >= set(wanted) or monotonic() - enough_at > min(LATECOMERS_S, self._timeout_s):
+                if online.keys() >= set(wanted) or monotonic() - enough_at > min(
+                    LATECOMERS_S, self._timeout_s
+                ):
                     return online
             elif monotonic() - started > self._timeout_s:
                 raise _too_few(online)
@@ -161,16 +205,23 @@ class Coordinator:
                 self._say(f"{site} gave an answer that can't be read")
         return answers
 
-    def _ask(self, kind: str, nodes: dict[str, int], vector: Floats, attempt: int = 0) -> dict[str, Message]:
+    def _ask(
+        self, kind: str, nodes: dict[str, int], vector: Floats, attempt: int = 0
+    ) -> dict[str, Message]:
         start = self._start.content if self._start and not attempt else b""
-        messages = [Message(packed(self._order(s, attempt), vector, start), node, kind) for s, node in nodes.items()]
+        messages = [
+            Message(packed(self._order(s, attempt), vector, start), node, kind)
+            for s, node in nodes.items()
+        ]
         replies = self._grid.send_and_receive(messages, timeout=self._timeout_s) if messages else ()
         by_node = {reply.metadata.src_node_id: reply for reply in replies if not reply.has_error()}
         return {site: by_node[node] for site, node in nodes.items() if node in by_node}
 
     def _order(self, site: str, attempt: int, weight_cap: int | None = None) -> Order:
         run, kept = self._history.run, self._history.kept
-        return Order(run=run, plan=self._plan, site=site, attempt=attempt, kept=kept, weight_cap=weight_cap)
+        return Order(
+            run=run, plan=self._plan, site=site, attempt=attempt, kept=kept, weight_cap=weight_cap
+        )
 
     def _finish(self, sites: Collection[str]) -> None:
         ledger, history = self.ledger, self._history
@@ -178,11 +229,13 @@ class Coordinator:
             self._export()
         ledger.finish(self._ask(FINISH, self._gather((), 0), ledger.vector))
         if absent := sorted(set(sites) - set(history.finished)):
-            self._say(f"Still without their own bundles: {', '.join(absent)}. Run this again when they can join.")
+            self._say(
+                f"Still without their own bundles: {', '.join(absent)}. Run this again when they can join."
+            )
 
     def _export(self) -> None:
         """A classifier has no such bundle: its last layers are at the sites."""
-        from pandfog_model.export import export
+        from pandfog_model.export.bundle import export
 
         plan, history = self._plan, self._history
         trained = {site for attempt in history.attempts if attempt.kept for site in attempt.sites}
@@ -196,12 +249,18 @@ class Coordinator:
         )
         load_shared(self._learner, self.ledger.vector)
         remarks = {"federation": {"run": history.run, "rounds": plan.rounds, "own_layers": None}}
-        write_bundle(self._folder, export(run, self._learner, licence=plan.licence, remarks=remarks), history.run)
+        write_bundle(
+            self._folder,
+            export(run, self._learner, licence=plan.licence, remarks=remarks),
+            history.run,
+        )
 
 
-def public_start(manifest: Path, plan: Plan, folder: Path, start: Archive[Any] | None) -> Archive[Any]:
+def public_start(
+    manifest: Path, plan: Plan, folder: Path, start: Archive[Any] | None
+) -> Archive[Any]:
     """Train on the coordinator's own data, by the plan's recipe. Done once for a folder."""
-    from pandfog_model.export import export
+    from pandfog_model.export.bundle import export
 
     train(manifest, plan.recipe, home := folder / "public", start=start)
     if not (home / MODEL).exists():
@@ -210,7 +269,11 @@ def public_start(manifest: Path, plan: Plan, folder: Path, start: Archive[Any] |
 
 
 def _mean_loss(answers: Collection[Answer]) -> float | None:
-    return float(np.average([a.loss for a in answers], weights=[a.weight for a in answers])) if answers else None
+    return (
+        float(np.average([a.loss for a in answers], weights=[a.weight for a in answers]))
+        if answers
+        else None
+    )
 
 
 def _too_few(sites: Iterable[str]) -> TrainingError:

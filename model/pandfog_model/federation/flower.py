@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from pandfog.children import LOOPBACK
+from pandfog.process.children import LOOPBACK
 
 APP = b"""
 [project]
@@ -37,7 +37,10 @@ def superlink(sites_file: str, *arguments: str) -> None:
     from flwr.proto.control_pb2 import RegisterNodeRequest, StartRunRequest
     from flwr.proto.fab_pb2 import Fab
     from flwr.superlink.auth_plugin.noop_auth_plugin import NoOpControlAuthnPlugin
-    from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
+    from flwr.superlink.cli.flower_superlink import (
+        SuperLinkLifespan,
+        _parse_superlink_lifespan_config,
+    )
     from flwr.superlink.main import create_app
     from flwr.superlink.servicer.control.control_handlers import register_node, start_run
     from starlette.responses import Response
@@ -46,16 +49,26 @@ def superlink(sites_file: str, *arguments: str) -> None:
     sys.argv = ["flower-superlink", "--isolation=process", "--enable-supernode-auth", *arguments]
     config = _parse_superlink_lifespan_config()
     app = create_app(config, SuperLinkLifespan)
-    state, (_, owner) = app.state.linkstate_factory.state(), NoOpControlAuthnPlugin().validate_tokens_in_metadata([])
+    state, (_, owner) = (
+        app.state.linkstate_factory.state(),
+        NoOpControlAuthnPlugin().validate_tokens_in_metadata([]),
+    )
     assert owner
     for name, key in json.loads(Path(sites_file).read_bytes()).items():
         register_node(RegisterNodeRequest(public_key=key.encode(), name=name), owner, state)
-    start_run(StartRunRequest(fab=Fab(content=build_fab_from_files({"pyproject.toml": APP})[0])), owner, state, None)
+    start_run(
+        StartRunRequest(fab=Fab(content=build_fab_from_files({"pyproject.toml": APP})[0])),
+        owner,
+        state,
+        None,
+    )
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         path, local = scope.get("path", ""), scope.get("client", [""])[0] == LOOPBACK
         allowed = (
-            scope["type"] == "lifespan" or path.startswith("/v1/fleet/") or (local and path.startswith("/v1/runtime/"))
+            scope["type"] == "lifespan"
+            or path.startswith("/v1/fleet/")
+            or (local and path.startswith("/v1/runtime/"))
         )
         await (app if allowed else Response(status_code=404))(scope, receive, send)
 

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from pandfog.errors import OutputError, SettingsError
-from pandfog.ownership import require_replaceable, write_output
+from pandfog.storage.ownership import require_replaceable, write_output
 
 NAME = r"\w[\w.-]{0,63}"
 MAKE_ONE = "`pandfog federate key NAME` makes NAME.key, which stays at the site, and NAME.pub for the coordinator."
@@ -25,13 +25,22 @@ def make_key(stem: Path) -> tuple[Path, Path]:
         stem.parent.mkdir(parents=True, exist_ok=True)
         if not private.exists():
             require_replaceable([public])
-            form = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+            form = (
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.OpenSSH,
+                serialization.NoEncryption(),
+            )
             write_secret(private, key.private_bytes(*form))
         write_output(
-            public, key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+            public,
+            key.public_key().public_bytes(
+                serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+            ),
         )
     except OSError as error:
-        raise OutputError(f"Can't write {private} ({error.strerror})", "Choose another folder.") from error
+        raise OutputError(
+            f"Can't write {private} ({error.strerror})", "Choose another folder."
+        ) from error
     return private, public
 
 
@@ -42,7 +51,10 @@ def write_secret(path: Path, content: bytes) -> None:
 
 def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
     try:
-        if isinstance(key := serialization.load_ssh_private_key(path.read_bytes(), None), ec.EllipticCurvePrivateKey):
+        if isinstance(
+            key := serialization.load_ssh_private_key(path.read_bytes(), None),
+            ec.EllipticCurvePrivateKey,
+        ):
             return key
         raise ValueError("it is no ECDSA key")
     except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
@@ -55,14 +67,20 @@ def read_public_keys(paths: Sequence[Path]) -> dict[str, str]:
     for path in paths:
         _require_name(path.stem)
         try:
-            key = serialization.load_ssh_public_key(path.read_text(encoding="utf-8-sig").strip().encode())
+            key = serialization.load_ssh_public_key(
+                path.read_text(encoding="utf-8-sig").strip().encode()
+            )
             if not isinstance(key, ec.EllipticCurvePublicKey):
                 raise ValueError("it is no ECDSA key")
         except (OSError, ValueError, UnsupportedAlgorithm) as error:
             raise SettingsError(f"{path} is no site's public key ({error})", MAKE_ONE) from error
-        pem = key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+        pem = key.public_bytes(
+            serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+        ).decode()
         if path.stem in keys or pem in keys.values():
-            raise SettingsError(f"{path} repeats another site's name or key", "Give each site's once.")
+            raise SettingsError(
+                f"{path} repeats another site's name or key", "Give each site's once."
+            )
         keys[path.stem] = pem
     return keys
 
@@ -70,5 +88,6 @@ def read_public_keys(paths: Sequence[Path]) -> dict[str, str]:
 def _require_name(name: str) -> None:
     if not re.fullmatch(NAME, name):
         raise SettingsError(
-            f"'{name}' can't name a site", "Use up to 64 letters, digits, dots, dashes and underscores."
+            f"'{name}' can't name a site",
+            "Use up to 64 letters, digits, dots, dashes and underscores.",
         )

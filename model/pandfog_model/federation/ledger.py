@@ -9,12 +9,12 @@ from uuid import uuid4
 import numpy as np
 from pydantic import BaseModel, Field
 
-from pandfog.arrays import Floats
 from pandfog.errors import TrainingError
-from pandfog.files import write_whole
-from pandfog_model.checkpoint import pack, stored_arrays
+from pandfog.image.arrays import Floats
+from pandfog.storage.files import write_whole
+from pandfog_model.data.records import write_records
 from pandfog_model.federation.plan import Plan
-from pandfog_model.records import write_records
+from pandfog_model.training.checkpoint import pack, stored_arrays
 
 LEDGER, ROUNDS = "federation.npz", "rounds.csv"
 
@@ -70,7 +70,10 @@ class Ledger:
             return cls(folder, History(plan=plan), first, np.zeros_like(first))._save()
         with stored_arrays(folder / LEDGER) as arrays:
             ledger = cls(
-                folder, History.model_validate_json(str(arrays["history"])), arrays["vector"], arrays["velocity"]
+                folder,
+                History.model_validate_json(str(arrays["history"])),
+                arrays["vector"],
+                arrays["velocity"],
             )
         if ledger.history.plan != plan:
             raise TrainingError(
@@ -102,5 +105,8 @@ class Ledger:
 
     def _save(self) -> Self:
         history = np.array(self.history.model_dump_json())
-        write_whole(self.folder / LEDGER, pack({"history": history, "vector": self.vector, "velocity": self.velocity}))
+        write_whole(
+            self.folder / LEDGER,
+            pack({"history": history, "vector": self.vector, "velocity": self.velocity}),
+        )
         return self

@@ -17,11 +17,11 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
-from pandfog.certificates import self_signed
-from pandfog.children import LOOPBACK, Child
 from pandfog.errors import SettingsError
-from pandfog.ownership import write_output
+from pandfog.process.certificates import self_signed
+from pandfog.process.children import LOOPBACK, Child
 from pandfog.results.folder import folder_name
+from pandfog.storage.ownership import write_output
 from pandfog_model.federation.keys import write_secret
 from pandfog_model.federation.runtime import POLL_S, Runtime
 
@@ -44,7 +44,9 @@ def split_address(address: str) -> tuple[str, int]:
 def certify(folder: Path, host: str) -> Path:
     """Write the certificate that the sites need, made once for each host name. Returns the file with its key."""
     if not (identity := folder / f"tls-{folder_name(host)}.pem").exists():
-        write_secret(identity, b"".join(self_signed("pandfog-coordinator", sorted({host, LOOPBACK}))))
+        write_secret(
+            identity, b"".join(self_signed("pandfog-coordinator", sorted({host, LOOPBACK})))
+        )
     certificate, end, _ = identity.read_bytes().partition(b"-----END CERTIFICATE-----\n")
     write_output(folder / CERTIFICATE, certificate + end, _is_one_of_ours)
     return identity
@@ -52,7 +54,10 @@ def certify(folder: Path, host: str) -> Path:
 
 def _is_one_of_ours(certificate: Path) -> bool:
     content = certificate.read_bytes()
-    return any(identity.read_bytes().startswith(content) for identity in certificate.parent.glob("tls-*.pem"))
+    return any(
+        identity.read_bytes().startswith(content)
+        for identity in certificate.parent.glob("tls-*.pem")
+    )
 
 
 class _Grid(HttpGrid):
@@ -68,7 +73,9 @@ class _Grid(HttpGrid):
         self.names |= {node.node_id: node.name for node in nodes}
         return nodes
 
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
         messages, replies, deadline = list(messages), [], monotonic() + (timeout or float("inf"))
         sites = [self.names[message.metadata.dst_node_id] for message in messages]
         waiting = dict(zip(self.push_messages(messages), sites, strict=True))
@@ -107,7 +114,9 @@ def superlink(
     runtime = Runtime(port, folder, certificate)
     tls = (f"--ssl-{name}={identity}" for name in ("certfile", "keyfile", "ca-certfile"))
     arguments = str(sites), f"--host={interface}", *runtime.arguments, *tls
-    child = Child(folder, "superlink", os.environ, "pandfog_model.federation.flower:superlink", *arguments)
+    child = Child(
+        folder, "superlink", os.environ, "pandfog_model.federation.flower:superlink", *arguments
+    )
 
     def watch_all() -> None:
         child.require_alive()
@@ -117,7 +126,10 @@ def superlink(
         while not (token := runtime.next_token(TaskType.SERVER_APP)):
             watch_all()
             sleep(POLL_S)
-        with runtime.task(token) as client, closing(_Grid(runtime.address, False, certificate, token=token)) as grid:
+        with (
+            runtime.task(token) as client,
+            closing(_Grid(runtime.address, False, certificate, token=token)) as grid,
+        ):
             given = client.PullTaskInput(PullTaskInputRequest())
             TaskIdentity.task_id, TaskIdentity.run_id = given.task_id, given.run.run_id
             TaskIdentity.node_id = given.context.node_id

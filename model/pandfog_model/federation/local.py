@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from pandfog.children import LOOPBACK, Child, free_port
 from pandfog.errors import PandfogError, SettingsError
-from pandfog.memory import keep_freed_memory
+from pandfog.process.children import LOOPBACK, Child, free_port
+from pandfog.process.memory import keep_freed_memory
 from pandfog.results.folder import folder_name
+from pandfog_model.data.records import Entry, write_records
 from pandfog_model.federation.coordinator import Coordinator
 from pandfog_model.federation.keys import make_key, read_public_keys
 from pandfog_model.federation.link import CERTIFICATE, certify, superlink
 from pandfog_model.federation.node import join
 from pandfog_model.federation.plan import FEWEST_SITES
 from pandfog_model.federation.site import MODEL, Site
-from pandfog_model.records import Entry, write_records
 
 SITES, MANIFEST = "sites", "manifest.csv"
 DEALT_SITES = 4
@@ -35,7 +35,9 @@ def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[s
     if count is None and any(row.site for row in rows):
         for row in rows:
             if not row.site:
-                raise SettingsError(f"{row.where}: the site is empty", "Name one in every row, or in none.")
+                raise SettingsError(
+                    f"{row.where}: the site is empty", "Name one in every row, or in none."
+                )
             sites[folder_name(row.site).casefold()].append(row)
     else:
         rng, count = np.random.default_rng(seed), count or DEALT_SITES
@@ -45,7 +47,9 @@ def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[s
             if row.person not in homes:
                 homes[row.person] = int(rng.choice(count, p=shares[getattr(row, "label", "")]))
             sites[f"site-{homes[row.person] + 1}"].append(row)
-    training = {name: own for name, own in sorted(sites.items()) if any(row.split == "train" for row in own)}
+    training = {
+        name: own for name, own in sorted(sites.items()) if any(row.split == "train" for row in own)
+    }
     if len(training) < FEWEST_SITES:
         raise SettingsError(
             f"A federation needs {FEWEST_SITES} sites with train rows, and the manifest gives {len(training)}",
@@ -63,7 +67,9 @@ def write_site_manifests(folder: Path, sites: dict[str, list[Entry]]) -> dict[st
     return homes
 
 
-def run_locally(coordinator: Coordinator, folder: Path, homes: dict[str, Path], say: Callable[[str], None]) -> None:
+def run_locally(
+    coordinator: Coordinator, folder: Path, homes: dict[str, Path], say: Callable[[str], None]
+) -> None:
     keys = read_public_keys([make_key(home / name)[1] for name, home in homes.items()])
     address, children = f"{LOOPBACK}:{free_port()}", list[Child]()
     certify(folder, LOOPBACK)
@@ -74,7 +80,10 @@ def run_locally(coordinator: Coordinator, folder: Path, homes: dict[str, Path], 
         for child in children:
             if child.process.poll() == 1:
                 child.require_alive()
-        if coordinator.ledger.has_rounds_left and sum(c.process.poll() is None for c in children) < FEWEST_SITES:
+        if (
+            coordinator.ledger.has_rounds_left
+            and sum(c.process.poll() is None for c in children) < FEWEST_SITES
+        ):
             for child in children:
                 child.require_alive()
 
@@ -91,6 +100,11 @@ def run_locally(coordinator: Coordinator, folder: Path, homes: dict[str, Path], 
 def _site(home: str, name: str, address: str, certificate: str) -> None:
     keep_freed_memory()
     try:
-        join(Site(Path(home, MANIFEST), Path(home), print), address, Path(home, f"{name}.key"), Path(certificate))
+        join(
+            Site(Path(home, MANIFEST), Path(home), print),
+            address,
+            Path(home, f"{name}.key"),
+            Path(certificate),
+        )
     except PandfogError as error:
         sys.exit(str(error))

@@ -12,8 +12,8 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message
 
-from pandfog.children import Child, free_port
 from pandfog.errors import SettingsError, TrainingError
+from pandfog.process.children import Child, free_port
 from pandfog_model.federation.keys import read_private_key
 from pandfog_model.federation.link import CERTIFICATE, split_address
 from pandfog_model.federation.runtime import POLL_S, Runtime
@@ -22,7 +22,11 @@ from pandfog_model.federation.site import MODEL, STATE, Site
 ONLINE_AFTER_DEATH_S = 70
 """Flower counts a killed site as online for a minute, and refuses its key meanwhile."""
 SENDING_S, LINGER_S = 20, 3
-REFUSED, UNTRUSTED, SENT = "Failed to initialize the connection", "CERTIFICATE_VERIFY_FAILED", "Sent successfully"
+REFUSED, UNTRUSTED, SENT = (
+    "Failed to initialize the connection",
+    "CERTIFICATE_VERIFY_FAILED",
+    "Sent successfully",
+)
 
 
 def join(site: Site, address: str, key: Path, certificate: Path) -> None:
@@ -36,7 +40,9 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
             f"{certificate} is no certificate ({error})", f"Ask the coordinator for {CERTIFICATE}."
         ) from error
     if (site.folder / MODEL).exists():
-        site.say(f"{site.folder} already holds its bundle. For another federation, join into a new folder.")
+        site.say(
+            f"{site.folder} already holds its bundle. For another federation, join into a new folder."
+        )
         return
     site.say(f"Waiting for the coordinator at {address}")
     refused_at = None
@@ -66,10 +72,13 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
             return
         if UNTRUSTED in (log := node.log.read_text(errors="replace")):
             raise TrainingError(
-                f"{address} does not match {certificate}", f"Ask the coordinator for its address and its {CERTIFICATE}."
+                f"{address} does not match {certificate}",
+                f"Ask the coordinator for its address and its {CERTIFICATE}.",
             )
         refused_at = (refused_at or monotonic()) if REFUSED in log else None
-        if refused_at and (not (site.folder / STATE).exists() or monotonic() - refused_at > ONLINE_AFTER_DEATH_S):
+        if refused_at and (
+            not (site.folder / STATE).exists() or monotonic() - refused_at > ONLINE_AFTER_DEATH_S
+        ):
             raise TrainingError(
                 f"The coordinator at {address} refused the key {key}: it is unknown there, or in use",
                 "Send the coordinator this site's .pub file, and check this machine's clock.",
@@ -83,7 +92,10 @@ def _serve(site: Site, node: Child, runtime: Runtime) -> None:
         if not (token := runtime.next_token(TaskType.CLIENT_APP)):
             sleep(POLL_S)
             continue
-        with suppress(httpx.HTTPError, ObjectPullError), runtime.task(token) as client:  # the node may end at any time
+        with (
+            suppress(httpx.HTTPError, ObjectPullError),
+            runtime.task(token) as client,
+        ):  # the node may end at any time
             message, context, *_ = pull_task_input(client)
             reply, sent = site.answer(message), _sent(node)
             push_message(client, reply, context)
@@ -91,7 +103,9 @@ def _serve(site: Site, node: Child, runtime: Runtime) -> None:
     deadline = monotonic() + SENDING_S
     while node.process.poll() is None and _sent(node) == sent and monotonic() < deadline:
         sleep(POLL_S)
-    if site.finished:  # the SuperLink drops a reply whose node signs off before the coordinator has fetched it
+    if (
+        site.finished
+    ):  # the SuperLink drops a reply whose node signs off before the coordinator has fetched it
         sleep(LINGER_S)
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
-from pandfog.arrays import Floats
+from pandfog.image.arrays import Floats
 from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
-from pandfog_model.step import Held
+from pandfog_model.training.learner import Held
 
 FEWEST_SITES = 3
 """With two, each could take its own update from the sum and have the other's."""
@@ -72,11 +72,15 @@ class Answer(BaseModel, frozen=True, extra="forbid"):
 
 def packed(text: BaseModel, vector: Floats | None = None, start: bytes = b"") -> RecordDict:
     values = b"" if vector is None else vector.astype("<f4").tobytes()
-    return RecordDict({RECORD: ConfigRecord({"json": text.model_dump_json(), "vector": values, "start": start})})
+    return RecordDict(
+        {RECORD: ConfigRecord({"json": text.model_dump_json(), "vector": values, "start": start})}
+    )
 
 
 def unpacked(content: RecordDict) -> tuple[str, Floats, bytes]:
-    text, values, start = (content.config_records[RECORD][key] for key in ("json", "vector", "start"))
+    text, values, start = (
+        content.config_records[RECORD][key] for key in ("json", "vector", "start")
+    )
     assert isinstance(values, bytes)
     assert isinstance(start, bytes)
     return str(text), np.frombuffer(values, "<f4"), start

@@ -13,7 +13,15 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common import Code, FitIns, FitRes, Parameters, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import (
+    Code,
+    FitIns,
+    FitRes,
+    Parameters,
+    Status,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import LegacyContext
@@ -26,7 +34,7 @@ from flwr.server.workflow.secure_aggregation.secaggplus_workflow import Workflow
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from pandfog.arrays import Floats
+from pandfog.image.arrays import Floats
 from pandfog_model.federation.plan import FEWEST_SITES
 
 CLIPPING_RANGE, LEVELS, MODULUS = 8.0, 2**22, 2**32
@@ -39,7 +47,12 @@ class RefusalError(Exception):
 
 
 def secure_mean(
-    grid: Grid, orders: Mapping[int, RecordDict], *, attempt: int, largest_weight: int, timeout_s: float
+    grid: Grid,
+    orders: Mapping[int, RecordDict],
+    *,
+    attempt: int,
+    largest_weight: int,
+    timeout_s: float,
 ) -> tuple[NDArray[np.float64] | None, list[int]]:
     """Send each node its order. Returns the mean of their updates and whose they are; None if too few were left."""
     strategy = _Strategy(grid, list(orders))
@@ -67,7 +80,11 @@ def masking(message: Message, context: Context, train: ClientAppCallable) -> Mes
     asked: Any = message.content.config_records[RECORD_KEY_CONFIGS]
     if asked[Key.STAGE] == Stage.SETUP:
         terms = asked[Key.CLIPPING_RANGE], asked[Key.TARGET_RANGE], asked[Key.MOD_RANGE]
-        if asked[Key.THRESHOLD] < _threshold(asked[Key.SHARE_NUMBER]) or terms != (CLIPPING_RANGE, LEVELS, MODULUS):
+        if asked[Key.THRESHOLD] < _threshold(asked[Key.SHARE_NUMBER]) or terms != (
+            CLIPPING_RANGE,
+            LEVELS,
+            MODULUS,
+        ):
             raise RefusalError("the terms of the secure sum are too weak")
     elif asked[Key.STAGE] == Stage.UNMASK:
         nodes = [*asked[Key.ACTIVE_NODE_ID_LIST], *asked[Key.DEAD_NODE_ID_LIST]]
@@ -81,7 +98,9 @@ def _threshold(sites: int) -> int:
 
 
 class _Workflow(SecAggPlusWorkflow):
-    def __init__(self, orders: Mapping[int, RecordDict], largest_weight: int, timeout_s: float) -> None:
+    def __init__(
+        self, orders: Mapping[int, RecordDict], largest_weight: int, timeout_s: float
+    ) -> None:
         super().__init__(
             num_shares=1.0,
             reconstruction_threshold=_threshold(len(orders)),
@@ -93,10 +112,14 @@ class _Workflow(SecAggPlusWorkflow):
         )
         self._orders = orders
 
-    def collect_masked_vectors_stage(self, grid: Grid, context: LegacyContext, state: WorkflowState) -> bool:
+    def collect_masked_vectors_stage(
+        self, grid: Grid, context: LegacyContext, state: WorkflowState
+    ) -> bool:
         # A site that left before it shared its keys has masked nothing. Flower would still ask the others for them.
         state.sampled_node_ids = set(state.active_node_ids)
-        state.nid_to_neighbours = {node: set(state.active_node_ids) for node in state.active_node_ids}
+        state.nid_to_neighbours = {
+            node: set(state.active_node_ids) for node in state.active_node_ids
+        }
         state.nid_to_fitins = dict(self._orders)
         return super().collect_masked_vectors_stage(grid, context, state)
 
@@ -118,10 +141,15 @@ class _Strategy(FedAvg):
         return None, {}
 
 
-def _masks(seed: bytes, num_range: int, dimensions_list: list[tuple[int, ...]]) -> list[NDArray[np.int64]]:
+def _masks(
+    seed: bytes, num_range: int, dimensions_list: list[tuple[int, ...]]
+) -> list[NDArray[np.int64]]:
     """In place of Flower's, which folds a key into the 32-bit seed of a Mersenne Twister: few enough to try all."""
     sizes = [math.prod(shape) for shape in dimensions_list]
-    stream = np.frombuffer(hashlib.shake_256(seed).digest(4 * sum(sizes)), "<u4").astype(np.int64) % num_range
+    stream = (
+        np.frombuffer(hashlib.shake_256(seed).digest(4 * sum(sizes)), "<u4").astype(np.int64)
+        % num_range
+    )
     pieces = np.split(stream, np.cumsum(sizes)[:-1])
     return [piece.reshape(shape) for piece, shape in zip(pieces, dimensions_list, strict=True)]
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from pandfog.arrays import Floats
-from pandfog_model.devices import Tree, replicated
-from pandfog_model.step import POOLED, SHARED, Learner
+from pandfog.image.arrays import Floats
+from pandfog_model.training.devices import Tree, replicated
+from pandfog_model.training.learner import POOLED, SHARED, Learner
 
 MEAN_UNIT = 16.0
 """Means go in this unit, and variances as logarithms, so that their changes fit the secure sum's range."""
@@ -19,7 +19,10 @@ MEAN_UNIT = 16.0
 
 def shared_vector(learner: Learner) -> Floats:
     with np.errstate(all="ignore"):  # the caller checks the values
-        leaves = [_encoded(path, np.asarray(leaf)) for path, leaf in jax.tree.leaves_with_path(_shared(learner))]
+        leaves = [
+            _encoded(path, np.asarray(leaf))
+            for path, leaf in jax.tree.leaves_with_path(_shared(learner))
+        ]
     return np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float32)
 
 
@@ -32,7 +35,10 @@ def shared_sizes(learner: Learner) -> tuple[int, int]:
 def load_shared(learner: Learner, vector: Floats) -> None:
     leaves, structure = jax.tree.flatten_with_path(_shared(learner))
     pieces = np.split(vector, np.cumsum([leaf.size for _, leaf in leaves])[:-1])
-    values = [_decoded(path, piece.reshape(leaf.shape)) for (path, leaf), piece in zip(leaves, pieces, strict=True)]
+    values = [
+        _decoded(path, piece.reshape(leaf.shape))
+        for (path, leaf), piece in zip(leaves, pieces, strict=True)
+    ]
     kernels, *normalisation = replicated(jax.tree.unflatten(structure, values))
     learner.state[SHARED]["parameters"] = kernels
     if normalisation:
@@ -41,7 +47,11 @@ def load_shared(learner: Learner, vector: Floats) -> None:
 
 def _shared(learner: Learner) -> list[Tree]:
     kernels, pooled = learner.state[SHARED]["parameters"], learner.state[POOLED]
-    return [kernels] if "classifier" in pooled["parameters"] else [kernels, pooled["parameters"], pooled["statistics"]]
+    return (
+        [kernels]
+        if "classifier" in pooled["parameters"]
+        else [kernels, pooled["parameters"], pooled["statistics"]]
+    )
 
 
 def _encoded(path: tuple[Any, ...], leaf: Floats) -> Floats:

@@ -15,7 +15,9 @@ class Stage(nnx.Module):
 
     def __init__(self, inputs: int, width: int, *, first: bool, rngs: nnx.Rngs):
         self.down = ConvNorm(inputs, width, size=4 if first else 3, stride=2, rngs=rngs)
-        self.block = nnx.List([] if first else [ConvNorm(width, width, rngs=rngs) for _ in range(2)])
+        self.block = nnx.List(
+            [] if first else [ConvNorm(width, width, rngs=rngs) for _ in range(2)]
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu(self.down(x))

@@ -9,7 +9,15 @@ from flax import nnx
 from pandfog_model.networks.layers import Conv, ConvNorm, Decoder, Encoder
 
 STEM_WIDTH = 32
-STAGES = ((1, 3, 1, 16), (2, 3, 2, 24), (2, 5, 2, 40), (3, 3, 2, 80), (3, 5, 1, 112), (4, 5, 2, 192), (1, 3, 1, 320))
+STAGES = (
+    (1, 3, 1, 16),
+    (2, 3, 2, 24),
+    (2, 5, 2, 40),
+    (3, 3, 2, 80),
+    (3, 5, 1, 112),
+    (4, 5, 2, 192),
+    (1, 3, 1, 320),
+)
 """Blocks, kernel size, stride and width."""
 FEATURE_STAGES = (0, 1, 2, 4, 6)
 EXPANSION = 6
@@ -19,7 +27,9 @@ FINEST_WIDTH = 16
 class MobileBlock(nnx.Module):
     """An inverted bottleneck with squeeze and excitation. The network's first one does not expand."""
 
-    def __init__(self, inputs: int, outputs: int, *, size: int, stride: int, expand: bool, rngs: nnx.Rngs):
+    def __init__(
+        self, inputs: int, outputs: int, *, size: int, stride: int, expand: bool, rngs: nnx.Rngs
+    ):
         width = inputs * EXPANSION if expand else inputs
         self.expand = ConvNorm(inputs, width, size=1, rngs=rngs) if expand else None
         self.depthwise = ConvNorm(width, width, size=size, stride=stride, groups=width, rngs=rngs)
@@ -29,7 +39,9 @@ class MobileBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = nnx.silu(self.depthwise(nnx.silu(self.expand(x)) if self.expand else x))
-        y = self.project(y * nnx.sigmoid(self.excite(nnx.silu(self.squeeze(y.mean((1, 2), keepdims=True))))))
+        y = self.project(
+            y * nnx.sigmoid(self.excite(nnx.silu(self.squeeze(y.mean((1, 2), keepdims=True)))))
+        )
         return x + y if x.shape == y.shape else y
 
 
@@ -41,7 +53,10 @@ class EfficientNetB0(Encoder):
         self.stages, inputs = nnx.List[nnx.List[MobileBlock]](), STEM_WIDTH
         for index, (count, size, stride, width) in enumerate(STAGES):
             shapes = [(inputs, stride), *[(width, 1)] * (count - 1)]
-            blocks = [MobileBlock(a, width, size=size, stride=s, expand=index > 0, rngs=rngs) for a, s in shapes]
+            blocks = [
+                MobileBlock(a, width, size=size, stride=s, expand=index > 0, rngs=rngs)
+                for a, s in shapes
+            ]
             self.stages.append(nnx.List(blocks))
             inputs = width
 
@@ -63,14 +78,20 @@ class EfficientNetB0(Encoder):
                     parts = {"pw": block.expand, "dw": block.depthwise, "pwl": block.project}
                 for n, (kind, part) in enumerate(parts.items(), 1):
                     yield from ((f"{name}.conv_{kind}", part.conv), (f"{name}.bn{n}", part.norm))
-                yield from ((f"{name}.se.conv_reduce", block.squeeze), (f"{name}.se.conv_expand", block.excite))
+                yield from (
+                    (f"{name}.se.conv_reduce", block.squeeze),
+                    (f"{name}.se.conv_expand", block.excite),
+                )
 
 
 class UNetUp(nnx.Module):
     """Bilinear upsampling, the skip joined on, and two 3 x 3 convolutions."""
 
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
-        self.first, self.second = ConvNorm(inputs, outputs, rngs=rngs), ConvNorm(outputs, outputs, rngs=rngs)
+        self.first, self.second = (
+            ConvNorm(inputs, outputs, rngs=rngs),
+            ConvNorm(outputs, outputs, rngs=rngs),
+        )
 
     def __call__(self, x: jax.Array, *skips: jax.Array) -> jax.Array:
         x = jnp.concatenate([bilinear(x), *skips], axis=3)
@@ -88,7 +109,9 @@ class UNetDecoder(Decoder):
         *skips, coarsest = widths
         self.widths = tuple(FINEST_WIDTH << level for level in range(len(skips), 0, -1))
         steps = zip((coarsest, *self.widths[:-1]), reversed(skips), self.widths, strict=True)
-        self.ups = nnx.List([UNetUp(below + skip, width, rngs=rngs) for below, skip, width in steps])
+        self.ups = nnx.List(
+            [UNetUp(below + skip, width, rngs=rngs) for below, skip, width in steps]
+        )
         self.last = UNetUp(self.widths[-1], FINEST_WIDTH, rngs=rngs)
         self.head = Conv(FINEST_WIDTH, outputs, (3, 3), padding=1, rngs=rngs)
 

@@ -53,7 +53,9 @@ class RecombinationGate(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.expand(x)
-        return 2 * nnx.sigmoid(self.compress(x * nnx.sigmoid(self.excite(nnx.relu(self.squeeze(x))))))
+        return 2 * nnx.sigmoid(
+            self.compress(x * nnx.sigmoid(self.excite(nnx.relu(self.squeeze(x)))))
+        )
 
 
 GATES: dict[str, Callable[[int, nnx.Rngs], Callable[[jax.Array], jax.Array]]] = {

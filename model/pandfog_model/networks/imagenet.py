@@ -27,12 +27,16 @@ def load_imagenet(encoder: Encoder, source: str) -> None:
     except (OSError, ValueError, SafetensorError) as error:
         raise TrainingError(f"The ImageNet weights {source} can't be had ({error})", fix) from error
     for name, layer in encoder.timm_names():
-        for ours, theirs in (NORM_NAMES if isinstance(layer, nnx.BatchNorm) else CONV_NAMES).items():
+        for ours, theirs in (
+            NORM_NAMES if isinstance(layer, nnx.BatchNorm) else CONV_NAMES
+        ).items():
             if (variable := getattr(layer, ours)) is None:
                 continue
             value = tensors.get(f"{name}.{theirs}")
             if value is not None and value.ndim == 4:
                 value = value.transpose(2, 3, 1, 0)
             if value is None or value.shape != variable.shape:
-                raise TrainingError(f"{source} is not for this encoder: {name}.{theirs} does not fit", fix)
+                raise TrainingError(
+                    f"{source} is not for this encoder: {name}.{theirs} does not fit", fix
+                )
             variable[...] = jnp.asarray(value)

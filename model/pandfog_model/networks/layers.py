@@ -14,9 +14,13 @@ from jax.typing import DTypeLike
 DENSE_CHANNELS = 128
 
 
-def _lecun_normal(key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
+def _lecun_normal(
+    key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+) -> jax.Array:
     """Drawn by numpy: JAX would compile for each shape, which takes a large network minutes."""
-    drawn = np.random.default_rng(np.asarray(jax.random.key_data(key))).standard_normal(shape, np.float32)
+    drawn = np.random.default_rng(np.asarray(jax.random.key_data(key))).standard_normal(
+        shape, np.float32
+    )
     return jnp.asarray((drawn / math.sqrt(math.prod(shape[:-1]))).astype(dtype))
 
 
@@ -42,7 +46,16 @@ class ConvNorm(nnx.Module):
     way. `regrouped` takes that way.
     """
 
-    def __init__(self, inputs: int, outputs: int, *, size: int = 3, stride: int = 1, groups: int = 1, rngs: nnx.Rngs):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        size: int = 3,
+        stride: int = 1,
+        groups: int = 1,
+        rngs: nnx.Rngs,
+    ):
         self.size, self.stride, self.groups, self.pad = size, stride, groups, (size - 1) // 2
         self.regrouped = False
         self.conv = Conv(
@@ -62,7 +75,11 @@ class ConvNorm(nnx.Module):
             convolved = self.conv(x)
         else:
             kernel = self.conv.kernel[...].astype(x.dtype)
-            convolved = self._shifted(x, kernel) if kernel.shape[2] == 1 else self._block_diagonal(x, kernel)
+            convolved = (
+                self._shifted(x, kernel)
+                if kernel.shape[2] == 1
+                else self._block_diagonal(x, kernel)
+            )
         normalised: jax.Array = self.norm(convolved)
         return normalised
 
@@ -82,7 +99,11 @@ class ConvNorm(nnx.Module):
             jnp.tile(part, (1, 1, DENSE_CHANNELS // width, 1)) * (group[:, None] == group)
             for part in jnp.split(kernel, pieces, axis=3)
         )
-        strides, padding, layout = (self.stride,) * 2, [(self.pad, self.pad)] * 2, ("NHWC", "HWIO", "NHWC")
+        strides, padding, layout = (
+            (self.stride,) * 2,
+            [(self.pad, self.pad)] * 2,
+            ("NHWC", "HWIO", "NHWC"),
+        )
         outputs = [
             jax.lax.conv_general_dilated(part, weights, strides, padding, dimension_numbers=layout)
             for part, weights in zip(jnp.split(x, pieces, axis=3), dense, strict=True)

@@ -20,7 +20,10 @@ from pandfog_model.networks.layers import Decoder, Encoder
 from pandfog_model.networks.resnext import ResNeXt50, SeparableDecoder
 from pandfog_model.recipe import NetworkConfig
 
-LARGE_ENCODERS: dict[str, Callable[..., Encoder]] = {"resnext50": ResNeXt50, "efficientnet-b0": EfficientNetB0}
+LARGE_ENCODERS: dict[str, Callable[..., Encoder]] = {
+    "resnext50": ResNeXt50,
+    "efficientnet-b0": EfficientNetB0,
+}
 DECODERS: dict[str, Callable[..., Decoder]] = {
     "compact": CompactDecoder,
     "separable": SeparableDecoder,
@@ -35,7 +38,9 @@ class AncillaryPath(nnx.Module):
 
     def __call__(self, features: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         scores, levels = self.decoder(features)
-        return scores, [gate(jax.lax.stop_gradient(x)) for gate, x in zip(self.gates, levels, strict=True)]
+        return scores, [
+            gate(jax.lax.stop_gradient(x)) for gate, x in zip(self.gates, levels, strict=True)
+        ]
 
 
 class MultiDecoder(nnx.Module):
@@ -62,5 +67,9 @@ def served(scores: jax.Array) -> jax.Array:
         return scores
     outside, clear, ground_glass, consolidation = jnp.split(scores, 4, axis=-1)
     lesion = jnp.logaddexp(ground_glass, consolidation)
-    odds = jnp.logaddexp(clear, lesion) - outside, lesion - jnp.logaddexp(outside, clear), consolidation - ground_glass
+    odds = (
+        jnp.logaddexp(clear, lesion) - outside,
+        lesion - jnp.logaddexp(outside, clear),
+        consolidation - ground_glass,
+    )
     return jnp.concatenate(odds, axis=-1)

@@ -21,7 +21,11 @@ class Bottleneck(nnx.Module):
         self.narrow = ConvNorm(inputs, width, size=1, rngs=rngs)
         self.grouped = ConvNorm(width, width, stride=stride, groups=GROUPS, rngs=rngs)
         self.widen = ConvNorm(width, outputs, size=1, rngs=rngs)
-        self.shortcut = ConvNorm(inputs, outputs, size=1, stride=stride, rngs=rngs) if inputs != outputs else None
+        self.shortcut = (
+            ConvNorm(inputs, outputs, size=1, stride=stride, rngs=rngs)
+            if inputs != outputs
+            else None
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         change = self.widen(nnx.relu(self.grouped(nnx.relu(self.narrow(x)))))
@@ -34,16 +38,27 @@ class ResNeXt50(Encoder):
     def __init__(self, *, rngs: nnx.Rngs):
         self.stem = ConvNorm(3, self.widths[0], size=7, stride=2, rngs=rngs)
         self.stages = nnx.List[nnx.List[Bottleneck]]()
-        for index, ((inputs, width), count) in enumerate(zip(pairwise(self.widths), BLOCKS, strict=True)):
+        for index, ((inputs, width), count) in enumerate(
+            zip(pairwise(self.widths), BLOCKS, strict=True)
+        ):
             first = Bottleneck(inputs, width, stride=2 if index else 1, rngs=rngs)
             self.stages.append(
-                nnx.List([first, *(Bottleneck(width, width, stride=1, rngs=rngs) for _ in range(count - 1))])
+                nnx.List(
+                    [
+                        first,
+                        *(Bottleneck(width, width, stride=1, rngs=rngs) for _ in range(count - 1)),
+                    ]
+                )
             )
 
     def __call__(self, images: jax.Array) -> list[jax.Array]:
         features = [nnx.relu(self.stem(images))]
         # Padded here, because jax2onnx drops a pool's own padding. After a ReLU, zeros change no maximum.
-        x = nnx.max_pool(jnp.pad(features[0], ((0, 0), (1, 1), (1, 1), (0, 0))), window_shape=(3, 3), strides=(2, 2))
+        x = nnx.max_pool(
+            jnp.pad(features[0], ((0, 0), (1, 1), (1, 1), (0, 0))),
+            window_shape=(3, 3),
+            strides=(2, 2),
+        )
         for stage in self.stages:
             for block in stage:
                 x = block(x)
@@ -85,7 +100,9 @@ class SeparableDecoder(Decoder):
         self.widths = tuple(b for _, b in steps)
         self.ups = nnx.List([SeparableUp(a, b, rngs=rngs) for a, b in steps])
         self.last = SeparableUp(widths[0], HEAD_WIDTH, rngs=rngs)
-        self.head = Conv(HEAD_WIDTH, outputs, (1, 1), bias_init=nnx.initializers.constant(-2), rngs=rngs)
+        self.head = Conv(
+            HEAD_WIDTH, outputs, (1, 1), bias_init=nnx.initializers.constant(-2), rngs=rngs
+        )
 
     def level(self, index: int, x: jax.Array, skip: jax.Array) -> jax.Array:
         return skip + self.ups[index](x)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pandfog.classifier import CLASSES
+from pandfog.xray.classifier import CLASSES
 from pandfog_model.networks.layers import Conv, Linear
 
 STEM, FEATURES = 64, 512

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from pandfog.arrays import Bytes, Floats, Indices
-from pandfog.classifier import CLASSES
-from pandfog.radiograph import network_image
+from pandfog.image.arrays import Bytes, Floats, Indices
+from pandfog.xray.classifier import CLASSES
+from pandfog.xray.radiograph import network_image
 from pandfog_model.networks.squeezenet import FEATURES
 from pandfog_model.recipe import ClassifierTraining
 
@@ -37,7 +37,12 @@ class RadiographSampler:
         index, dropout = rng.integers(len(self._labels)), self._config.dropout
         image = network_image(_jittered(self._images[index], self._config.jitter, rng))
         kept = (rng.random(FEATURES) >= dropout) / np.float32(1 - dropout)
-        return ClassBatch(image, np.eye(len(CLASSES), dtype=np.float32)[self._labels[index]], self._log_priors, kept)
+        return ClassBatch(
+            image,
+            np.eye(len(CLASSES), dtype=np.float32)[self._labels[index]],
+            self._log_priors,
+            kept,
+        )
 
 
 def _jittered(grey: Bytes, strength: float, rng: np.random.Generator) -> Floats:
@@ -47,4 +52,6 @@ def _jittered(grey: Bytes, strength: float, rng: np.random.Generator) -> Floats:
     matrix = cv2.getRotationMatrix2D((side / 2, side / 2), 10 * angle, np.exp(0.12 * zoom))
     matrix = matrix + np.outer(shift, (0, 0, 0.06 * side))
     moved = cv2.warpAffine(grey, matrix, (side, side), borderMode=cv2.BORDER_REPLICATE)
-    return np.asarray(255 * (moved / np.float32(255)) ** np.float32(np.exp(0.3 * gamma)), np.float32)
+    return np.asarray(
+        255 * (moved / np.float32(255)) ** np.float32(np.exp(0.3 * gamma)), np.float32
+    )

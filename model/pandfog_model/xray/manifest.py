@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pandfog.arrays import Bytes
-from pandfog.classifier import CLASSES
 from pandfog.errors import SettingsError
-from pandfog.radiograph import read_radiograph
-from pandfog_model.records import Entry, read_records, require_one_split_each
+from pandfog.image.arrays import Bytes
+from pandfog.xray.classifier import CLASSES
+from pandfog.xray.radiograph import read_radiograph
+from pandfog_model.data.records import Entry, read_records, require_one_split_each
 
 COLUMNS = ("image", "label", "source", "patient", "split")
 SPELLINGS = {"covid-19": "covid", "covid19": "covid", "covid 19": "covid"}
@@ -27,7 +27,9 @@ class RadiographRow(Entry):
 
 def lists_radiographs(path: Path) -> bool:
     with suppress(SettingsError):
-        return any("lesion" not in record.cells for record in read_records(path, ("image", "label"))[:1])
+        return any(
+            "lesion" not in record.cells for record in read_records(path, ("image", "label"))[:1]
+        )
     return False
 
 
@@ -36,9 +38,17 @@ def read_radiographs(path: Path) -> list[RadiographRow]:
     for record in read_records(path, COLUMNS):
         label, source, image = record["label"].lower(), record["source"], record.file("image")
         if not (label and source and record["patient"] and image):
-            raise SettingsError(f"{record.where}: a cell is empty", f"Give each of {', '.join(COLUMNS)}.")
+            raise SettingsError(
+                f"{record.where}: a cell is empty", f"Give each of {', '.join(COLUMNS)}."
+            )
         if (label := SPELLINGS.get(label, label)) not in CLASSES:
-            raise SettingsError(f"{record.where}: the label is '{label}'", f"Use one of {', '.join(CLASSES)}.")
-        rows.append(RadiographRow(record.where, record["site"], record["patient"], record.split, image, label, source))
+            raise SettingsError(
+                f"{record.where}: the label is '{label}'", f"Use one of {', '.join(CLASSES)}."
+            )
+        rows.append(
+            RadiographRow(
+                record.where, record["site"], record["patient"], record.split, image, label, source
+            )
+        )
     require_one_split_each(rows)
     return rows

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pandfog.classifier import CLASSES, Classifier, check_known_answer
-from pandfog.cores import thread_pool
+from pandfog.process.cores import thread_pool
+from pandfog.xray.classifier import CLASSES, Classifier, check_known_answer
 from pandfog_model.xray.manifest import RadiographRow
 
 
@@ -29,22 +29,33 @@ def score_classifier(
     """`known` are the rows from which the source's guess is learnt."""
     check_known_answer(classifier)
     with thread_pool() as pool:
-        answers = pool.map(lambda row: classifier.probabilities(row.load(classifier.manifest.side)).argmax(), rows)
+        answers = pool.map(
+            lambda row: classifier.probabilities(row.load(classifier.manifest.side)).argmax(), rows
+        )
         confusion = confusion_matrix([CLASSES.index(row.label) for row in rows], list(answers))
     accuracy = 100 * float(np.trace(confusion)) / len(rows)
-    return ClassScores(len(rows), accuracy, source_alone(rows, known), per_class(confusion), confusion)
+    return ClassScores(
+        len(rows), accuracy, source_alone(rows, known), per_class(confusion), confusion
+    )
 
 
 def confusion_matrix(labels: ArrayLike, answers: ArrayLike) -> list[list[int]]:
     pairs = np.asarray(labels, np.intp) * len(CLASSES) + np.asarray(answers, np.intp)
-    matrix: list[list[int]] = np.bincount(pairs, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1).tolist()
+    matrix: list[list[int]] = (
+        np.bincount(pairs, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1).tolist()
+    )
     return matrix
 
 
 def per_class(confusion: ArrayLike) -> dict[str, dict[str, float | None]]:
     """Paper 3's measures, each class against the rest, and precision and F-score. None where one is undefined."""
     matrix = np.asarray(confusion)
-    hits, labelled, answered, total = np.diag(matrix), matrix.sum(axis=1), matrix.sum(axis=0), matrix.sum()
+    hits, labelled, answered, total = (
+        np.diag(matrix),
+        matrix.sum(axis=1),
+        matrix.sum(axis=0),
+        matrix.sum(),
+    )
     rejected = total - labelled - answered + hits
     fractions = {
         "sensitivity": (hits, labelled),
@@ -55,7 +66,8 @@ def per_class(confusion: ArrayLike) -> dict[str, dict[str, float | None]]:
     }
     return {
         label: {
-            name: float(100 * part[i] / whole[i]) if whole[i] else None for name, (part, whole) in fractions.items()
+            name: float(100 * part[i] / whole[i]) if whole[i] else None
+            for name, (part, whole) in fractions.items()
         }
         for i, label in enumerate(CLASSES)
     }
@@ -70,4 +82,8 @@ def source_alone(rows: Sequence[RadiographRow], known: Sequence[RadiographRow]) 
     seen = {row.source.casefold() for row in known}
     for row in (*known, *(row for row in rows if row.source.casefold() not in seen)):
         labels[row.source.casefold()][row.label] += 1
-    return 100 * sum(labels[row.source.casefold()].most_common(1)[0][0] == row.label for row in rows) / len(rows)
+    return (
+        100
+        * sum(labels[row.source.casefold()].most_common(1)[0][0] == row.label for row in rows)
+        / len(rows)
+    )

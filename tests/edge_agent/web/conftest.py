@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from exports import write_series
-from web_client import WebGateway, measured
+from builders.scans import write_series
+from builders.web_gateway import WebGateway, measured
 
 HOSTILE = "<img src=x onerror=alert(1)>^Zoë"
 
@@ -26,7 +26,9 @@ def zipped(phantom, tmp_path_factory):
 
     def make(voxels=phantom[0], **tags):
         folder = tmp_path_factory.mktemp("zipped")
-        series = write_series(folder / "series", voxels, phantom[1], **{"PatientName": HOSTILE} | tags)
+        series = write_series(
+            folder / "series", voxels, phantom[1], **{"PatientName": HOSTILE} | tags
+        )
         return Path(shutil.make_archive(folder / "scan", "zip", series)).read_bytes()
 
     return make
@@ -34,4 +36,6 @@ def zipped(phantom, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def done(client, zipped):
-    return measured(client, zipped(PatientID="first", StudyDate="20260301", StudyInstanceUID="2.25.1"))
+    return measured(
+        client, zipped(PatientID="first", StudyDate="20260301", StudyInstanceUID="2.25.1")
+    )

@@ -15,15 +15,15 @@ from PIL import Image
 from standardwebhooks import Webhook
 
 import pandfog
-from exports import write_series
+from builders.scans import write_series
+from builders.web_gateway import WebGateway, measured, statuses
 from pandfog.results.pictures import SIDE_COLOURS
-from pandfog_edge.finding import Finding
-from pandfog_edge.gateway import Gateway
-from pandfog_edge.intake import take_in
-from pandfog_edge.job import Job
-from pandfog_edge.job_files import JobFiles
+from pandfog_edge.ingest.intake import take_in
+from pandfog_edge.jobs.finding import Finding
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.job_files import JobFiles
 from support import eventually, names_in
-from web_client import WebGateway, measured, statuses
 
 pytestmark = pytest.mark.xdist_group("web")
 
@@ -32,11 +32,21 @@ def pixels(answer):
     return np.asarray(Image.open(io.BytesIO(answer.raise_for_status().content)))
 
 
-def test_a_scan_gives_one_result_however_it_is_sent(client, done, phantom_result, phantom_nifti, phantom_series):
-    folder = [("files", (f"Müller/CT/{path.name}", path.read_bytes())) for path in phantom_series.iterdir()]
+def test_a_scan_gives_one_result_however_it_is_sent(
+    client, done, phantom_result, phantom_nifti, phantom_series
+):
+    folder = [
+        ("files", (f"Müller/CT/{path.name}", path.read_bytes()))
+        for path in phantom_series.iterdir()
+    ]
     named = {"content-disposition": "attachment; filename*=UTF-8''M%C3%BCller"}
     jobs = [
-        measured(client, None, files=[*folder, ("files", ("Müller/.DS_Store", b"x"))], data={"note": "a field"}),
+        measured(
+            client,
+            None,
+            files=[*folder, ("files", ("Müller/.DS_Store", b"x"))],
+            data={"note": "a field"},
+        ),
         measured(client, phantom_nifti.read_bytes(), headers=named),
         measured(client, iter([gzip.decompress(phantom_nifti.read_bytes())]), headers=named),
     ]
@@ -64,7 +74,9 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
         (b"--b--\r\n", MULTIPART, 415, "no file"),
     ],
 )
-def test_a_bad_upload_is_refused_and_leaves_nothing(gateway, client, zipped, content, headers, status, cause):
+def test_a_bad_upload_is_refused_and_leaves_nothing(
+    gateway, client, zipped, content, headers, status, cause
+):
     before = set(gateway.data.jobs.iterdir())
     content = (
         zipped()[:100_000]
@@ -74,10 +86,16 @@ def test_a_bad_upload_is_refused_and_leaves_nothing(gateway, client, zipped, con
         else content
     )
     answer = client.post("/jobs", content=content, headers=headers)
-    assert (answer.status_code, answer.headers["content-type"]) == (status, "application/problem+json")
+    assert (answer.status_code, answer.headers["content-type"]) == (
+        status,
+        "application/problem+json",
+    )
     assert cause in answer.json()["detail"]
     assert str(gateway.data.root) not in answer.text
-    assert (set(gateway.data.jobs.iterdir()), list((gateway.data.root / "uploads").iterdir())) == (before, [])
+    assert (set(gateway.data.jobs.iterdir()), list((gateway.data.root / "uploads").iterdir())) == (
+        before,
+        [],
+    )
 
 
 def test_an_upload_that_breaks_off_or_says_it_is_too_large_leaves_nothing(gateway, client):
@@ -94,12 +112,19 @@ def test_an_upload_that_breaks_off_or_says_it_is_too_large_leaves_nothing(gatewa
 
 
 def test_redo_trend_delete_and_the_audit_log(gateway, client, done, zipped):
-    later = measured(client, zipped(PatientID="first", StudyDate="20260201", StudyInstanceUID="2.25.2"))
+    later = measured(
+        client, zipped(PatientID="first", StudyDate="20260201", StudyInstanceUID="2.25.2")
+    )
     again = statuses(client, client.post(f"/jobs/{later['job']}/redo").json()["job"])[-1]
     assert (again["state"], again["supersedes"]) == ("done", later["job"])
     eventually(lambda: client.get(f"/jobs/{later['job']}").json()["superseded_by"] == again["job"])
-    assert [job["job"] for job in client.get(f"/jobs/{done['job']}/trend").json()] == [again["job"], done["job"]]
-    assert [client.post(f"/jobs/{later['job']}/{act}").status_code for act in ("cancel", "redo")] == [409, 409]
+    assert [job["job"] for job in client.get(f"/jobs/{done['job']}/trend").json()] == [
+        again["job"],
+        done["job"],
+    ]
+    assert [
+        client.post(f"/jobs/{later['job']}/{act}").status_code for act in ("cancel", "redo")
+    ] == [409, 409]
     client.get(f"/jobs/{later['job']}/view/axial/3/image")
     eventually(lambda: client.delete(f"/jobs/{later['job']}").status_code == 204)
     assert client.get(f"/jobs/{later['job']}/view/axial/3/image").status_code == 404
@@ -128,7 +153,9 @@ def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(box, phanto
     journal, finding = box()[1].journal, Finding.of(phantom_result.report)
 
     def graded(**changes):
-        return "done", {"finding": finding.model_copy(update={"right_percent": 0, "left_percent": 0} | changes)}
+        return "done", {
+            "finding": finding.model_copy(update={"right_percent": 0, "left_percent": 0} | changes)
+        }
 
     order = [
         ("failed", {}),
@@ -142,13 +169,17 @@ def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(box, phanto
     ]
     for number in map(str, (3, 7, 1, 5, 2, 0, 6, 4)):
         patient = {"patient_name": "ÖZ%" * (number == "4")}
-        journal.add(Job(id=number, name=number, patient=patient, supersedes="7" if number == "5" else None))
+        journal.add(
+            Job(id=number, name=number, patient=patient, supersedes="7" if number == "5" else None)
+        )
         journal.start_computing(number, "model")
         if end := order[int(number)]:
             journal.end(number, end[0], **end[1])
     assert [job.name for job in journal.worklist("", 0, 50)[0]] == list("01234567")
     assert [
-        (job.name, total) for jobs, total in (journal.worklist("öz%", 0, 9), journal.worklist("", 3, 1)) for job in jobs
+        (job.name, total)
+        for jobs, total in (journal.worklist("öz%", 0, 9), journal.worklist("", 3, 1))
+        for job in jobs
     ] == [("4", 1), ("3", 8)]
 
 
@@ -164,7 +195,9 @@ def test_only_a_result_hides_a_result(box):
         ("d", "done", {"a": "d", "b": "c", "c": "d"}),
     ):
         journal.end(name, state)
-        assert {job.id: job.superseded_by for job in journal.recent(9) if job.superseded_by} == expected
+        assert {
+            job.id: job.superseded_by for job in journal.recent(9) if job.superseded_by
+        } == expected
 
 
 def test_each_plane_lies_as_radiologists_expect(client, done, phantom, phantom_result):
@@ -177,7 +210,9 @@ def test_each_plane_lies_as_radiologists_expect(client, done, phantom, phantom_r
     ):
         grey = pixels(client.get(f"{path}/{plane}/{index}/image", params={"window": "mediastinum"}))
         np.testing.assert_allclose(grey, np.interp(hu[cut], (-160, 240), (0, 255)), atol=1)
-        right = (pixels(client.get(f"{path}/{plane}/{index}/overlay"))[..., :3] == SIDE_COLOURS[1]).all(axis=-1)
+        right = (
+            pixels(client.get(f"{path}/{plane}/{index}/overlay"))[..., :3] == SIDE_COLOURS[1]
+        ).all(axis=-1)
         assert right.any()
         assert (lungs[cut][right] == 1).all()
     assert np.nonzero(lungs[20] == 1)[1].mean() < 80
@@ -186,10 +221,16 @@ def test_each_plane_lies_as_radiologists_expect(client, done, phantom, phantom_r
 
 def test_one_slice_gets_its_four_classes(client, phantom, phantom_nifti, tmp_path):
     (file,) = write_series(tmp_path / "one", phantom[0][..., 20:21], phantom[1]).iterdir()
-    result, classes = pandfog.segment(file), pixels(client.post("/slices", content=file.read_bytes()))
+    result, classes = (
+        pandfog.segment(file),
+        pixels(client.post("/slices", content=file.read_bytes())),
+    )
     np.testing.assert_array_equal(classes < 3, result.lungs.T[0] > 0)
     np.testing.assert_array_equal(np.array([1, 2, 0, 0])[classes], result.lesions.T[0])
-    assert "not one axial slice" in client.post("/slices", content=phantom_nifti.read_bytes()).json()["detail"]
+    assert (
+        "not one axial slice"
+        in client.post("/slices", content=phantom_nifti.read_bytes()).json()["detail"]
+    )
 
 
 def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped):
@@ -199,13 +240,22 @@ def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped)
         status = 503
 
         def do_POST(self):
-            heard.append((self.rfile.read(int(self.headers["content-length"])), dict(self.headers), self.status))
+            heard.append(
+                (
+                    self.rfile.read(int(self.headers["content-length"])),
+                    dict(self.headers),
+                    self.status,
+                )
+            )
             self.send_response_only(self.status)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Receiver) as server:
         Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        gateway = WebGateway(tmp_path, webhooks=[{"url": f"http://127.0.0.1:{server.server_port}/", "secret": secret}])
+        gateway = WebGateway(
+            tmp_path,
+            webhooks=[{"url": f"http://127.0.0.1:{server.server_port}/", "secret": secret}],
+        )
         with gateway:
             job = measured(gateway.program("p", "read", "submit"), zipped())["job"]
             eventually(lambda: heard)
@@ -215,23 +265,38 @@ def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped)
         server.shutdown()
     body, headers, status = heard[-1]
     Webhook(secret.encode()).verify(body, headers)
-    assert (json.loads(body)["job"], headers["webhook-id"], status, body) == (job, job, 204, heard[0][0])
+    assert (json.loads(body)["job"], headers["webhook-id"], status, body) == (
+        job,
+        job,
+        204,
+        heard[0][0],
+    )
     assert b"onerror" not in body
 
 
 def test_the_trend_keeps_apart_two_people_with_one_placeholder_id(client, zipped):
     def scan(number, name, sex):
-        tags = {"PatientID": "UNKNOWN", "PatientBirthDate": "", "PatientName": name, "PatientSex": sex}
+        tags = {
+            "PatientID": "UNKNOWN",
+            "PatientBirthDate": "",
+            "PatientName": name,
+            "PatientSex": sex,
+        }
         return measured(client, zipped(**tags, StudyInstanceUID=f"2.25.7{number}"))["job"]
 
     first, other, again, nameless = starmap(
         scan, [(1, "Doe^Jo", "F"), (2, "Roe^Al", "M"), (3, "DOE^JO^^", ""), (4, "", "")]
     )
-    trends = [{job["job"] for job in client.get(f"/jobs/{job}/trend").json()} for job in (first, other, nameless)]
+    trends = [
+        {job["job"] for job in client.get(f"/jobs/{job}/trend").json()}
+        for job in (first, other, nameless)
+    ]
     assert [trend - {nameless} for trend in trends] == [{first, again}, {other}, set()]
 
 
-def test_a_redo_clicked_many_times_makes_one_job_and_deleting_that_leaves_nothing(gateway, client, zipped):
+def test_a_redo_clicked_many_times_makes_one_job_and_deleting_that_leaves_nothing(
+    gateway, client, zipped
+):
     first = measured(client, zipped(PatientID="redone", StudyInstanceUID="2.25.80"))["job"]
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda _: client.post(f"/jobs/{first}/redo"), range(6)))
@@ -255,4 +320,7 @@ def test_a_cancellation_that_is_accepted_holds_however_late(box, phantom_nifti, 
     monkeypatch.setattr(JobFiles, "write_result", cancel_at_the_last_moment)
     while gateway.store_next() or gateway.finish_next() or gateway.take_over():
         pass
-    assert (data.journal.get(job.id).state, names_in(data.result(job.id))) == ("cancelled", {"error.json"})
+    assert (data.journal.get(job.id).state, names_in(data.result(job.id))) == (
+        "cancelled",
+        {"error.json"},
+    )

@@ -10,11 +10,11 @@ from axe_playwright_python.sync_playwright import Axe
 from PIL import Image
 from playwright.sync_api import expect
 
-from pandfog.children import free_port
+from builders.web_gateway import PASSWORD, chromium
+from pandfog.process.children import free_port
 from pandfog.results.pictures import SIDE_COLOURS
 from pandfog.scans import read_scan
 from support import program
-from web_client import PASSWORD, chromium
 
 pytestmark = pytest.mark.xdist_group("web")
 PATIENCE_MS = 120_000
@@ -26,8 +26,14 @@ def page():
     program("chromium")
     expect.set_options(timeout=PATIENCE_MS)
     with chromium() as browser:
-        page, problems, origins = browser.new_page(viewport={"width": 1440, "height": 900}), [], set()
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page, problems, origins = (
+            browser.new_page(viewport={"width": 1440, "height": 900}),
+            [],
+            set(),
+        )
+        page.on(
+            "console", lambda message: message.type == "error" and problems.append(message.text)
+        )
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: origins.add(request.url.split("/")[2]))
         yield page
@@ -41,7 +47,9 @@ def look(page, name):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         if folder := os.environ.get("PANDFOG_SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{name}-{size}.png")
-    serious = [v for v in Axe().run(page).response["violations"] if v["impact"] in ("serious", "critical")]
+    serious = [
+        v for v in Axe().run(page).response["violations"] if v["impact"] in ("serious", "critical")
+    ]
     assert not [(v["id"], v["nodes"][0]["html"]) for v in serious]
 
 
@@ -95,8 +103,14 @@ def test_a_clinician_tries_it_out(page, chest, chest_result, tmp_path):
             index = page.get_by_role("slider", name="axial slice").input_value()
             assert 55 < int(index) < 75
             expect(canvas).to_have_attribute("data-slice", index)
-            drawn = Image.open(io.BytesIO(base64.b64decode(canvas.evaluate("c => c.toDataURL()").partition(",")[2])))
-            rows, columns = np.nonzero(abs(np.asarray(drawn, int)[..., :3] - SIDE_COLOURS[1]).max(axis=-1) < 30)
+            drawn = Image.open(
+                io.BytesIO(
+                    base64.b64decode(canvas.evaluate("c => c.toDataURL()").partition(",")[2])
+                )
+            )
+            rows, columns = np.nonzero(
+                abs(np.asarray(drawn, int)[..., :3] - SIDE_COLOURS[1]).max(axis=-1) < 30
+            )
             right = read_scan(chest).geometry.to_axial(chest_result.lungs.T)[int(index)] == 1
             assert len(rows) > 500
             assert right[rows // 2, columns // 2].mean() > 0.95
@@ -129,13 +143,17 @@ def test_names_stay_text_and_out_of_addresses(page, gateway, client, done, zippe
     page.goto(gateway.url)
     scans = {
         "later.zip": zipped(PatientID="first", StudyDate="20260310", StudyInstanceUID="2.25.3"),
-        "short.zip": zipped(phantom[0][..., 12:26], PatientName="Short^Scan", StudyInstanceUID="2.25.4"),
+        "short.zip": zipped(
+            phantom[0][..., 12:26], PatientName="Short^Scan", StudyInstanceUID="2.25.4"
+        ),
     }
     page.locator("input[multiple]").set_input_files(
         [{"name": n, "mimeType": "application/zip", "buffer": b} for n, b in scans.items()]
     )
     expect(page.get_by_role("cell", name="2026-03-10")).to_be_visible()
-    expect(page.get_by_role("region", name="Results").get_by_role("row").nth(1)).to_contain_text("No grade")
+    expect(page.get_by_role("region", name="Results").get_by_role("row").nth(1)).to_contain_text(
+        "No grade"
+    )
     look(page, "worklist")
     page.get_by_role("searchbox").fill("ZOË")
     expect(page.get_by_text("Short, Scan")).to_have_count(0)
@@ -152,13 +170,17 @@ def test_a_new_secret_does_not_bring_back_an_account_that_was_just_removed(gatew
     gateway.secret("leaver", "read")
     with chromium() as browser:
         page, cookies = browser.new_page(), gateway.person("boss", "admin", "read").cookies
-        page.context.add_cookies([{"name": n, "value": v, "url": gateway.url} for n, v in cookies.items()])
+        page.context.add_cookies(
+            [{"name": n, "value": v, "url": gateway.url} for n, v in cookies.items()]
+        )
         page.on("dialog", lambda dialog: dialog.accept())
         page.goto(gateway.url)
         page.get_by_role("link", name="Administration").click()
         button = page.get_by_role("row", name="leaver").get_by_role("button", name="New secret")
         button.wait_for()
         gateway.accounts.remove("leaver")
-        with page.expect_response(lambda response: response.request.method == "POST" and "/accounts" in response.url):
+        with page.expect_response(
+            lambda response: response.request.method == "POST" and "/accounts" in response.url
+        ):
             button.click()
     assert gateway.accounts.get("leaver") is None

@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from labelled import XRAY_CHANGES
-from pandfog.children import free_port
 from pandfog.errors import SettingsError
-from pandfog_model.examples import read_rows
+from pandfog.process.children import free_port
+from pandfog_model.data.examples import read_rows
 from pandfog_model.federation.keys import make_key, read_public_keys
 from pandfog_model.federation.local import split_by_site, write_site_manifests
 from support import cli, eventually
@@ -23,7 +23,9 @@ OPTIONS = ["--recipe=squeezenet", *(f"--set={change}" for change in XRAY_CHANGES
 def test_training_outlives_a_killed_coordinator_and_a_killed_site_and_refuses_a_stranger(
     xray_manifest, xray_recipe, tmp_path
 ):
-    homes = write_site_manifests(tmp_path, split_by_site(read_rows(xray_manifest, xray_recipe), 4, seed=5))
+    homes = write_site_manifests(
+        tmp_path, split_by_site(read_rows(xray_manifest, xray_recipe), 4, seed=5)
+    )
     keys = {name: make_key(tmp_path / name) for name in (*homes, "stranger")}
     run, address = tmp_path / "run", f"127.0.0.1:{free_port()}"
 
@@ -34,23 +36,50 @@ def test_training_outlives_a_killed_coordinator_and_a_killed_site_and_refuses_a_
 
         def start(name, *arguments):
             out = stack.enter_context((tmp_path / f"{name}.out").open("a"))
-            command = [sys.executable, "-m", "pandfog_cli", "federate", *map(str, arguments), f"--address={address}"]
+            command = [
+                sys.executable,
+                "-m",
+                "pandfog_cli",
+                "federate",
+                *map(str, arguments),
+                f"--address={address}",
+            ]
             process = stack.enter_context(subprocess.Popen(command, stdout=out, stderr=out))
             stack.callback(process.kill)
             return process
 
         def coordinate():
-            return start("coordinator", "coordinate", *(keys[n][1] for n in homes), "-o", run, "--rounds=2", *OPTIONS)
+            return start(
+                "coordinator",
+                "coordinate",
+                *(keys[n][1] for n in homes),
+                "-o",
+                run,
+                "--rounds=2",
+                *OPTIONS,
+            )
 
         def join(name, manifest, folder):
             certificate = run / "coordinator.crt"
-            return start(name, "join", manifest, "-o", folder, "--key", keys[name][0], "--certificate", certificate)
+            return start(
+                name,
+                "join",
+                manifest,
+                "-o",
+                folder,
+                "--key",
+                keys[name][0],
+                "--certificate",
+                certificate,
+            )
 
         coordinator = coordinate()
         said("coordinator", "Listening")
         sites = {name: join(name, home / "manifest.csv", home) for name, home in homes.items()}
         stranger = join("stranger", xray_manifest, tmp_path / "stranger")
-        with httpx.Client(verify=ssl.create_default_context(cafile=run / "coordinator.crt")) as client:
+        with httpx.Client(
+            verify=ssl.create_default_context(cafile=run / "coordinator.crt")
+        ) as client:
             assert client.post(f"https://{address}/v1/control/list-nodes").status_code == 404
         assert stranger.wait(200) == 1
         said("stranger", "refused the key")

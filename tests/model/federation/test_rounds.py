@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 
 import pandfog
-from in_process import DirectGrid, sites_in, stage_of
-from pandfog.bundle import WEIGHTS, load_bundle
-from pandfog.classifier import Classifier
+from builders.federation import DirectGrid, sites_in, stage_of
 from pandfog.errors import SettingsError, TrainingError
-from pandfog.inference import check_known_answer
-from pandfog_model.checkpoint import flatten
-from pandfog_model.examples import read_rows
+from pandfog.inference.bundle import WEIGHTS, load_bundle
+from pandfog.inference.runtime import check_known_answer
+from pandfog.xray.classifier import Classifier
+from pandfog_model.data.examples import read_rows
 from pandfog_model.federation import coordinator as coordinating
 from pandfog_model.federation.coordinator import Coordinator, public_start
 from pandfog_model.federation.local import split_by_site, write_site_manifests
 from pandfog_model.federation.plan import FINISH, Plan, unpacked
 from pandfog_model.federation.sharing import shared_vector
-from pandfog_model.step import POOLED, SHARED
+from pandfog_model.training.checkpoint import flatten
+from pandfog_model.training.learner import POOLED, SHARED
 from pandfog_model.xray.scores import score_classifier
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -32,7 +32,9 @@ class StopError(Exception):
 
 @pytest.fixture
 def homes(xray_manifest, xray_recipe, tmp_path):
-    return write_site_manifests(tmp_path, split_by_site(read_rows(xray_manifest, xray_recipe), 4, seed=5))
+    return write_site_manifests(
+        tmp_path, split_by_site(read_rows(xray_manifest, xray_recipe), 4, seed=5)
+    )
 
 
 def run_rounds(plan, folder, grid, attempts):
@@ -49,34 +51,49 @@ def run_rounds(plan, folder, grid, attempts):
     return coordinator.ledger
 
 
-def test_sites_learn_together_and_the_coordinator_receives_nothing_private(homes, xray_manifest, xray_recipe, tmp_path):
+def test_sites_learn_together_and_the_coordinator_receives_nothing_private(
+    homes, xray_manifest, xray_recipe, tmp_path
+):
     sites, received, updates = sites_in(homes), [], []
 
     def deliver(name, message, reply):
         received.append((name, stage_of(message), reply))
         if stage_of(message) == "collect_masked_vectors":
             learner = sites[name].learner
-            updates.append((shared_vector(learner) - unpacked(message.content)[1], flatten(learner.state[POOLED])))
+            updates.append(
+                (
+                    shared_vector(learner) - unpacked(message.content)[1],
+                    flatten(learner.state[POOLED]),
+                )
+            )
         return reply
 
     plan = Plan(recipe=xray_recipe.trained(jitter=0, dropout=0), rounds=5, fraction=0.75)
     coordinator = Coordinator(plan, tmp_path, None, timeout_s=1)
     coordinator.run(DirectGrid(sites, deliver), homes)
 
-    trunk = sum(array.size for array in flatten(sites["site-1"].learner.state[SHARED]["parameters"]).values())
+    trunk = sum(
+        array.size
+        for array in flatten(sites["site-1"].learner.state[SHARED]["parameters"]).values()
+    )
     pictures = [row.load(16).tobytes()[:64] for row in read_rows(xray_manifest, xray_recipe)]
     masked = iter(updates)
     for _, stage, reply in received:
         content, extra = pickle.dumps(reply.content), 0
         if stage == "collect_masked_vectors":
             update, own_layer = next(masked)
-            _, vector = (np.load(io.BytesIO(part)) for part in reply.content["secaggplus_configs"]["masked_params"])
+            _, vector = (
+                np.load(io.BytesIO(part))
+                for part in reply.content["secaggplus_configs"]["masked_params"]
+            )
             extra = vector.nbytes
             assert vector.shape == update.shape == (trunk,)
             assert abs(np.corrcoef(vector, update)[0, 1]) < 0.01
             assert np.ptp(np.histogram(vector, 16, (0, 2**32))[0]) < 0.05 * trunk / 16
             assert own_layer["parameters/classifier/kernel"].tobytes()[:32] not in content
-        assert len(content) - extra < 6000  # room for keys and their shares, and not for the last layer
+        assert (
+            len(content) - extra < 6000
+        )  # room for keys and their shares, and not for the last layer
         assert not any(secret in content for secret in (b"Miller", b".png", *pictures[:8]))
     assert len(updates) == 5 * 3
     assert len({tuple(attempt.sites) for attempt in coordinator.ledger.history.attempts}) > 1
@@ -90,7 +107,9 @@ def test_sites_learn_together_and_the_coordinator_receives_nothing_private(homes
     assert not (tmp_path / "model.zip").exists()
 
 
-def test_a_site_fits_its_last_layer_however_sure_the_shared_layers_are(homes, xray_recipe, tmp_path):
+def test_a_site_fits_its_last_layer_however_sure_the_shared_layers_are(
+    homes, xray_recipe, tmp_path
+):
     sites = sites_in(homes)
     coordinator = Coordinator(
         Plan(recipe=xray_recipe.trained(jitter=0, dropout=0), rounds=5), tmp_path, None, timeout_s=1
@@ -101,13 +120,24 @@ def test_a_site_fits_its_last_layer_however_sure_the_shared_layers_are(homes, xr
             coordinator.ledger.vector = 1.5 * coordinator.ledger.vector
 
     coordinator.run(DirectGrid(sites), homes, make_overconfident)
-    last_layers = [flatten(site.learner.state[POOLED])["parameters/classifier/kernel"] for site in sites.values()]
+    last_layers = [
+        flatten(site.learner.state[POOLED])["parameters/classifier/kernel"]
+        for site in sites.values()
+    ]
     assert len({layer.tobytes() for layer in last_layers}) == len(sites)
 
 
-@pytest.mark.parametrize(("damage", "outcome"), [(1e6, "the sum is broken"), (0.2, "it is much worse")])
-def test_a_bad_round_is_rolled_back_at_the_sites_too(homes, xray_recipe, tmp_path, monkeypatch, damage, outcome):
-    plan, sites, secure_mean = Plan(recipe=xray_recipe, rounds=20), sites_in(homes), coordinating.secure_mean
+@pytest.mark.parametrize(
+    ("damage", "outcome"), [(1e6, "the sum is broken"), (0.2, "it is much worse")]
+)
+def test_a_bad_round_is_rolled_back_at_the_sites_too(
+    homes, xray_recipe, tmp_path, monkeypatch, damage, outcome
+):
+    plan, sites, secure_mean = (
+        Plan(recipe=xray_recipe, rounds=20),
+        sites_in(homes),
+        coordinating.secure_mean,
+    )
     grid = DirectGrid(sites)
     good = run_rounds(plan, tmp_path, grid, 1)
 
@@ -125,7 +155,9 @@ def test_a_bad_round_is_rolled_back_at_the_sites_too(homes, xray_recipe, tmp_pat
 
     def deliver(name, message, reply):
         if name == "site-1" and stage_of(message) == "unmask":
-            seen.append(flatten(restarted[name].learner.state[SHARED])["moments/global/0/count"].item())
+            seen.append(
+                flatten(restarted[name].learner.state[SHARED])["moments/global/0/count"].item()
+            )
         return reply
 
     assert run_rounds(plan, tmp_path, DirectGrid(restarted, deliver), 1).history.kept == [1, 3]
@@ -158,20 +190,28 @@ def test_a_sites_error_stays_at_the_site(homes, xray_recipe, tmp_path):
     told = []
     grid = DirectGrid(sites_in(homes), lambda name, message, reply: told.append(reply) or reply)
     with pytest.raises(SettingsError, match=r"Miller\.png does not exist"):
-        Coordinator(Plan(recipe=xray_recipe, rounds=1), tmp_path, None, timeout_s=1).run(grid, homes)
+        Coordinator(Plan(recipe=xray_recipe, rounds=1), tmp_path, None, timeout_s=1).run(
+            grid, homes
+        )
     assert told[-1].error.reason == "it stopped on an error, which its own log names"
 
 
-def test_ct_sites_keep_their_own_layers_and_get_an_ordinary_bundle(manifest, recipe, phantom_nifti, tmp_path):
+def test_ct_sites_keep_their_own_layers_and_get_an_ordinary_bundle(
+    manifest, recipe, phantom_nifti, tmp_path
+):
     rows, plan = read_rows(manifest, recipe), Plan(recipe=recipe, rounds=2)
     start = public_start(manifest, plan, tmp_path, None)
     plan = Plan(
-        recipe=recipe.trained(steps=8, learning_rate=1e-3, site_share=(1, 0)), rounds=2, started_from=start.sha256
+        recipe=recipe.trained(steps=8, learning_rate=1e-3, site_share=(1, 0)),
+        rounds=2,
+        started_from=start.sha256,
     )
     homes = write_site_manifests(tmp_path, {"a": rows[:1], "b": rows[1:2], "c": rows[:1]})
     sites = sites_in(homes)
     # Only one site writes its own bundle, to save time.
-    grid = DirectGrid(sites, change=lambda m: m.metadata.message_type == FINISH and grid.offline.update("bc"))
+    grid = DirectGrid(
+        sites, change=lambda m: m.metadata.message_type == FINISH and grid.offline.update("bc")
+    )
     (coordinator := Coordinator(plan, tmp_path, start, timeout_s=1)).run(grid, homes)
 
     state = flatten(sites["b"].learner.state)
@@ -184,7 +224,8 @@ def test_ct_sites_keep_their_own_layers_and_get_an_ordinary_bundle(manifest, rec
     assert shared.manifest.provenance["patients_by_site"] == {"a": 1, "b": 1, "c": 1}
     assert pandfog.segment(phantom_nifti, model=shared).report.lungs.total.volume_ml > 2000
     before, ours, own = (
-        np.load(io.BytesIO(b.member(WEIGHTS))) for b in (start, shared, load_bundle(homes["a"] / "model.zip"))
+        np.load(io.BytesIO(b.member(WEIGHTS)))
+        for b in (start, shared, load_bundle(homes["a"] / "model.zip"))
     )
     assert not np.array_equal(before["decoder/head/kernel"], ours["decoder/head/kernel"])
     differing = {name for name in ours if not np.array_equal(ours[name], own[name])}
@@ -200,11 +241,18 @@ def test_a_site_undoes_an_update_that_it_held_back(homes, xray_recipe, tmp_path)
 
             def diverging(*arguments, **options):
                 del learner.step
-                learner.state = jax.tree.map(lambda leaf: leaf * np.nan if leaf.ndim else leaf, learner.state)
+                learner.state = jax.tree.map(
+                    lambda leaf: leaf * np.nan if leaf.ndim else leaf, learner.state
+                )
                 return step(*arguments, **options)
 
             learner.step = diverging
         return reply
 
-    attempts = run_rounds(Plan(recipe=xray_recipe, rounds=20), tmp_path, DirectGrid(sites, spoil), 2).history.attempts
-    assert [(attempt.outcome, len(attempt.sites)) for attempt in attempts] == [("kept", 3), ("kept", 4)]
+    attempts = run_rounds(
+        Plan(recipe=xray_recipe, rounds=20), tmp_path, DirectGrid(sites, spoil), 2
+    ).history.attempts
+    assert [(attempt.outcome, len(attempt.sites)) for attempt in attempts] == [
+        ("kept", 3),
+        ("kept", 4),
+    ]

@@ -6,7 +6,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from in_process import DirectGrid, stage_of
+from builders.federation import DirectGrid, stage_of
 from pandfog_model.federation import secure_sum
 from pandfog_model.federation.secure_sum import (
     CLIPPING_RANGE,
@@ -25,7 +25,11 @@ def site_with(update, weight=1):
 
     def answer(message):
         try:
-            return masking(message, context, lambda m, _: Message(update_record(update, 50, weight), reply_to=m))
+            return masking(
+                message,
+                context,
+                lambda m, _: Message(update_record(update, 50, weight), reply_to=m),
+            )
         except RefusalError as error:
             return Message(Error(0, str(error)), reply_to=message)
 
@@ -42,7 +46,9 @@ def mean_of(updates, weights, leaving=None, change=lambda message: None):
             return reply
         return None
 
-    grid = DirectGrid(dict(enumerate(map(site_with, updates, weights, strict=True))), deliver, change)
+    grid = DirectGrid(
+        dict(enumerate(map(site_with, updates, weights, strict=True))), deliver, change
+    )
     orders = {node: RecordDict() for node in grid.nodes}
     mean, nodes = secure_mean(grid, orders, attempt=1, largest_weight=max(weights), timeout_s=1)
     return mean, sorted(grid.nodes[node][0] for node in nodes), replies
@@ -58,7 +64,9 @@ def test_the_secure_mean_is_the_plain_one_within_quantisation(weights, seed):
     updates = random_updates(len(weights), seed)
     mean, _, _ = mean_of(updates, weights)
     step = 2 * CLIPPING_RANGE / LEVELS
-    np.testing.assert_allclose(mean, np.average(updates, axis=0, weights=weights), atol=2 * len(weights) * step, rtol=0)
+    np.testing.assert_allclose(
+        mean, np.average(updates, axis=0, weights=weights), atol=2 * len(weights) * step, rtol=0
+    )
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -76,7 +84,9 @@ def test_with_two_left_no_key_is_given_up(stage):
     assert "unmask" not in [stage for stage, _ in replies]
 
 
-@pytest.mark.parametrize("bad", [np.full(50, np.nan), np.full(50, np.inf), np.full(50, 8.5), np.zeros(49)])
+@pytest.mark.parametrize(
+    "bad", [np.full(50, np.nan), np.full(50, np.inf), np.full(50, 8.5), np.zeros(49)]
+)
 def test_a_site_holds_a_bad_update_back(bad):
     updates = random_updates(3)
     mean, sites, _ = mean_of([*updates, bad.astype("f4")], [1] * 4)

@@ -13,11 +13,16 @@ def load(tmp_path, text):
 
 
 def test_the_example_works_as_it_is_and_shows_every_key(tmp_path):
-    assert load(tmp_path, "\ufeff" + settings_file().replace("\n", "\r\n")).gateway.watch == tmp_path / "inbox"
+    assert (
+        load(tmp_path, "\ufeff" + settings_file().replace("\n", "\r\n")).gateway.watch
+        == tmp_path / "inbox"
+    )
 
     def unset(section):
         own = set(type(section).model_fields) - section.model_fields_set
-        return own.union(*(unset(value) for _, value in section if hasattr(value, "model_fields_set")))
+        return own.union(
+            *(unset(value) for _, value in section if hasattr(value, "model_fields_set"))
+        )
 
     everything = load(tmp_path, re.sub(r"(?m)^# (?=\[|\w+ = )", "", settings_file()))
     assert isinstance(everything, AgentSettings)

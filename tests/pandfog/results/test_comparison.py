@@ -1,9 +1,9 @@
 import pytest
 
 from pandfog.errors import ComparisonError
+from pandfog.image.source import Identity
 from pandfog.results.comparison import compare
 from pandfog.results.report import Severity
-from pandfog.source import Identity
 
 WHO = {
     "patient_id": "P1",
@@ -22,7 +22,9 @@ def result(phantom_result, tmp_path_factory):
         right = report.lungs.right.model_copy(update={"involved_percent": percent})
         changes = {
             "lungs": report.lungs.model_copy(update={"right": right}),
-            "source": report.source.model_copy(update={"identity": Identity(**WHO | identity), "kernel": kernel}),
+            "source": report.source.model_copy(
+                update={"identity": Identity(**WHO | identity), "kernel": kernel}
+            ),
             "severity": Severity(ct_grade=None if withheld else 1, withheld=withheld),
         }
         folder = tmp_path_factory.mktemp("result")
@@ -33,11 +35,15 @@ def result(phantom_result, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("later", "verdict"), [(20, "more opacity"), (3, "less opacity"), (11, "too small to mean anything")]
+    ("later", "verdict"),
+    [(20, "more opacity"), (3, "less opacity"), (11, "too small to mean anything")],
 )
 def test_a_change_is_judged_against_the_noise(result, later, verdict):
     comparison = compare(result(10), result(later)).comparison
-    assert (comparison.lungs["right"].change_points, comparison.lungs["right"].verdict) == (later - 10, verdict)
+    assert (comparison.lungs["right"].change_points, comparison.lungs["right"].verdict) == (
+        later - 10,
+        verdict,
+    )
     assert comparison.warnings == []
 
 

@@ -8,11 +8,11 @@ import pydicom
 import pytest
 
 import pandfog
-from exports import datasets, enhanced, save, write_series
+from builders.scans import datasets, enhanced, save, write_series
 from pandfog.errors import OutputError
 from pandfog.results import folder as files
 from pandfog.results import result as result_module
-from pandfog.results.dicom_seg import SEGMENTS
+from pandfog.results.dicom.segmentation import SEGMENTS
 from pandfog.results.pictures import LEGEND
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
@@ -24,15 +24,31 @@ HOSTILE = '<script>alert("x")</script>^Müller=山田'
 def test_report_json_has_the_promised_keys(phantom_result, tmp_path):
     phantom_result.save(tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert {"schema_version", "lungs", "severity", "source", "warnings", "model", "placement", "timings"} <= set(report)
-    assert set(report["lungs"]["total"]) == {"volume_ml", "ground_glass_ml", "consolidation_ml", "involved_percent"}
+    assert {
+        "schema_version",
+        "lungs",
+        "severity",
+        "source",
+        "warnings",
+        "model",
+        "placement",
+        "timings",
+    } <= set(report)
+    assert set(report["lungs"]["total"]) == {
+        "volume_ml",
+        "ground_glass_ml",
+        "consolidation_ml",
+        "involved_percent",
+    }
     assert report["severity"] == {"ct_grade": 1, "withheld": None}
     assert report["placement"] == {"edge": 40, "cloud": 0}
     assert has_masks_of(tmp_path, phantom_result)
 
 
 @pytest.mark.parametrize("multi_frame", [False, True])
-def test_the_segmentation_matches_the_masks_from_the_first_slice_to_the_last(phantom, tmp_path, multi_frame):
+def test_the_segmentation_matches_the_masks_from_the_first_slice_to_the_last(
+    phantom, tmp_path, multi_frame
+):
     images = list(datasets(phantom[0][:, 1:, 14:23], phantom[1]))
     result = pandfog.segment(save(tmp_path / "scan", [enhanced(images)] if multi_frame else images))
     result.save(tmp_path)
@@ -44,16 +60,22 @@ def test_the_segmentation_matches_the_masks_from_the_first_slice_to_the_last(pha
 def test_frames_that_do_not_end_on_a_byte_refer_to_their_source_images(phantom, tmp_path):
     images = list(datasets(phantom[0][1:, 3:, 14:23], phantom[1]))
     (result := pandfog.segment(save(tmp_path / "scan", images))).save(tmp_path)
-    read = hd.seg.segread(tmp_path / "seg.dcm").get_pixels_by_source_instance([i.SOPInstanceUID for i in images])
+    read = hd.seg.segread(tmp_path / "seg.dcm").get_pixels_by_source_instance(
+        [i.SOPInstanceUID for i in images]
+    )
     np.testing.assert_array_equal(read.T, four_masks(result))
 
 
 def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(phantom, tmp_path):
-    result = pandfog.segment(write_series(tmp_path / "scan", *phantom, PatientAge="010Y", PatientName=HOSTILE))
+    result = pandfog.segment(
+        write_series(tmp_path / "scan", *phantom, PatientAge="010Y", PatientName=HOSTILE)
+    )
     result.save(tmp_path)
     document = hd.sr.srread(tmp_path / "sr.dcm")
     right, _ = document.content.get_volumetric_roi_measurement_groups()
-    assert [m.value for m in right.get_measurements()] == list(result.report.lungs.right.model_dump().values())
+    assert [m.value for m in right.get_measurements()] == list(
+        result.report.lungs.right.model_dump().values()
+    )
     assert (document.VerificationFlag, document.PatientName, document.StudyInstanceUID) == (
         "UNVERIFIED",
         HOSTILE,
@@ -67,23 +89,33 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
 def test_a_refused_study_gets_a_valid_picture(phantom_series, tmp_path):
     save_refusal(tmp_path, "Slices are missing.", study_of(phantom_series, ValueError()))
     picture = pydicom.dcmread(tmp_path / "summary.dcm")
-    assert (picture.StudyInstanceUID, picture.SeriesDescription) == ("2.25.1", "PANDFOG: not analysed")
+    assert (picture.StudyInstanceUID, picture.SeriesDescription) == (
+        "2.25.1",
+        "PANDFOG: not analysed",
+    )
     assert picture.pixel_array.any()
     assert dicom_errors(tmp_path / "summary.dcm") == []
 
 
-def test_the_page_keeps_names_as_text_needs_no_network_and_prints_on_one_a4_sheet(phantom, tmp_path):
-    pandfog.segment(write_series(tmp_path / "scan", *phantom, PatientName=HOSTILE, SeriesDescription="<b>x")).save(
-        tmp_path
-    )
+def test_the_page_keeps_names_as_text_needs_no_network_and_prints_on_one_a4_sheet(
+    phantom, tmp_path
+):
+    pandfog.segment(
+        write_series(tmp_path / "scan", *phantom, PatientName=HOSTILE, SeriesDescription="<b>x")
+    ).save(tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert "Müller" in page
     assert not re.search(r"<script|<b>x|https?:", page)
     assert not re.search(
-        "COVID|pneumonia|normal", re.sub(r"(?s)<style>.*</style>|base64,[^\"]*", "", page), re.IGNORECASE
+        "COVID|pneumonia|normal",
+        re.sub(r"(?s)<style>.*</style>|base64,[^\"]*", "", page),
+        re.IGNORECASE,
     )
-    quiet = [f"--disable-{what}" for what in ("gpu", "quic", "background-networking", "component-update", "sync")]
+    quiet = [
+        f"--disable-{what}"
+        for what in ("gpu", "quic", "background-networking", "component-update", "sync")
+    ]
     sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
     pdf = f"--print-to-pdf={tmp_path}/report.pdf"
     run(
@@ -101,7 +133,9 @@ def test_the_page_keeps_names_as_text_needs_no_network_and_prints_on_one_a4_shee
     assert "(A4)" in facts
 
 
-def test_a_failed_save_leaves_nothing_new_and_the_earlier_result_whole(phantom_result, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_nothing_new_and_the_earlier_result_whole(
+    phantom_result, tmp_path, monkeypatch
+):
     def disk_full(*_):
         raise OSError(28, "No space left on device")
 
@@ -127,8 +161,12 @@ def test_the_segments_have_the_colours_of_the_pictures():
 
 
 @pytest.mark.parametrize("lossy_slices", [(), (7,), range(40)], ids=["none", "one", "all"])
-def test_the_objects_say_what_the_source_says_of_loss_and_of_who_referred(phantom, tmp_path, lossy_slices):
-    images = list(datasets(*phantom, ReferringPhysicianName="Referrer^Rö", PositionReferenceIndicator="SN"))
+def test_the_objects_say_what_the_source_says_of_loss_and_of_who_referred(
+    phantom, tmp_path, lossy_slices
+):
+    images = list(
+        datasets(*phantom, ReferringPhysicianName="Referrer^Rö", PositionReferenceIndicator="SN")
+    )
     loss = {
         "LossyImageCompression": "01",
         "LossyImageCompressionRatio": 8.5,
@@ -139,7 +177,11 @@ def test_the_objects_say_what_the_source_says_of_loss_and_of_who_referred(phanto
     pandfog.segment(save(tmp_path / "scan", images)).save(tmp_path)
     segmentation, report, picture = (pydicom.dcmread(tmp_path / name) for name in files.DICOM_FILES)
     expected = list(loss.values()) if lossy_slices else ["00", None, None]
-    assert [[dataset.get(keyword) for keyword in loss] for dataset in (segmentation, picture)] == [expected] * 2
-    assert [dataset.ReferringPhysicianName for dataset in (segmentation, report, picture)] == ["Referrer^Rö"] * 3
+    assert [[dataset.get(keyword) for keyword in loss] for dataset in (segmentation, picture)] == [
+        expected
+    ] * 2
+    assert [dataset.ReferringPhysicianName for dataset in (segmentation, report, picture)] == [
+        "Referrer^Rö"
+    ] * 3
     assert segmentation.PositionReferenceIndicator == "SN"
     assert [dicom_errors(tmp_path / name) for name in files.DICOM_FILES] == [[], [], []]

@@ -17,8 +17,23 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.fileset import FileSet
 
 import pandfog
-from exports import ENCODERS, SYNTAXES, datasets, enhanced, restack, save, voxels_of, write_series
-from pandfog.errors import DamagedScanError, NotAScanError, ScanError, ScanTooLargeError, UnsuitableScanError
+from builders.scans import (
+    ENCODERS,
+    SYNTAXES,
+    datasets,
+    enhanced,
+    restack,
+    save,
+    voxels_of,
+    write_series,
+)
+from pandfog.errors import (
+    DamagedScanError,
+    NotAScanError,
+    ScanError,
+    ScanTooLargeError,
+    UnsuitableScanError,
+)
 from pandfog.scans import members
 from support import canonical, run
 
@@ -55,7 +70,11 @@ def test_any_orientation_order_rescaling_and_syntax_gives_one_result(
     rng.shuffle(images)
     for number, image in enumerate(images):
         image.InstanceNumber = number
-    folder = save(tmp_path_factory.mktemp("scan"), [enhanced(images, syntax)] if multi_frame else images, name=str)
+    folder = save(
+        tmp_path_factory.mktemp("scan"),
+        [enhanced(images, syntax)] if multi_frame else images,
+        name=str,
+    )
 
     result = pandfog.segment(folder)
 
@@ -94,7 +113,14 @@ def test_many_threads_can_read_one_zip(phantom, phantom_series, tmp_path):
 
 def test_files_without_a_preamble_or_optional_tags_are_read(phantom, tmp_path):
     stripped = dict.fromkeys(
-        ("SeriesInstanceUID", "StudyInstanceUID", "ImageType", "PatientID", "Modality", "SliceThickness")
+        (
+            "SeriesInstanceUID",
+            "StudyInstanceUID",
+            "ImageType",
+            "PatientID",
+            "Modality",
+            "SliceThickness",
+        )
     )
     for number, image in enumerate(datasets(*phantom, **stripped)):
         del image.file_meta, image.InstanceNumber
@@ -107,12 +133,19 @@ def test_duplicates_and_a_reference_image_are_left_out(phantom, tmp_path):
     again = [copy.deepcopy(image) for image in images[3:6]]
     again[0].SOPInstanceUID, again[0].InstanceNumber = uid.generate_uid(), 99
     reference = copy.deepcopy(images[20])
-    reference.SOPInstanceUID, reference.ImageOrientationPatient = uid.generate_uid(), [1, 0, 0, 0, 0, -1]
+    reference.SOPInstanceUID, reference.ImageOrientationPatient = (
+        uid.generate_uid(),
+        [1, 0, 0, 0, 0, -1],
+    )
     assert_reads_as(save(tmp_path, [reference, *images, *again]), phantom)
-    assert pandfog.read_scan(tmp_path).source.warnings == ("Repeated images that were left out: 3.",)
+    assert pandfog.read_scan(tmp_path).source.warnings == (
+        "Repeated images that were left out: 3.",
+    )
 
 
-@pytest.mark.parametrize(("padding", "signed"), [(-2000, True), (-32768, True), (32767, True), (63536, False)])
+@pytest.mark.parametrize(
+    ("padding", "signed"), [(-2000, True), (-32768, True), (32767, True), (63536, False)]
+)
 def test_padding_reads_as_air(phantom, tmp_path, padding, signed):
     (image,) = datasets(phantom[0][:, :, 20:21], phantom[1], signed=signed)
     pixels = image.pixel_array.copy()
@@ -125,7 +158,9 @@ def test_padding_reads_as_air(phantom, tmp_path, padding, signed):
 def test_uneven_steps_are_measured_at_their_true_positions(phantom, phantom_result, tmp_path):
     kept = [image for k, image in enumerate(datasets(*phantom)) if k < 22 or k % 2]
     report = pandfog.segment(save(tmp_path, kept)).report
-    assert report.lungs.total.volume_ml == pytest.approx(phantom_result.report.lungs.total.volume_ml, rel=0.03)
+    assert report.lungs.total.volume_ml == pytest.approx(
+        phantom_result.report.lungs.total.volume_ml, rel=0.03
+    )
     assert "unevenly" in report.warnings[0]
 
 
@@ -134,7 +169,9 @@ def test_a_tilted_gantry_shears_the_affine_and_keeps_the_volume(phantom, tmp_pat
     affine[:3, 1] = -2.25 * np.array([0, np.cos(0.3), np.sin(0.3)])
     geometry = pandfog.read_scan(write_series(tmp_path, voxels, affine)).geometry
     np.testing.assert_allclose(geometry.affine, affine, atol=1e-3)
-    assert geometry.pixel_area_mm2 * geometry.spacing_mm[0] == pytest.approx(abs(np.linalg.det(affine)), rel=1e-4)
+    assert geometry.pixel_area_mm2 * geometry.spacing_mm[0] == pytest.approx(
+        abs(np.linalg.det(affine)), rel=1e-4
+    )
 
 
 class TestChoice:
@@ -143,12 +180,28 @@ class TestChoice:
         write_series(tmp_path / "part", voxels[:, :, :18], affine, SeriesNumber=1)
         write_series(tmp_path / "sharp", voxels, affine, SeriesNumber=2, ConvolutionKernel="B70f")
         write_series(tmp_path / "soft", voxels, affine, SeriesNumber=3, ConvolutionKernel="B30f")
-        write_series(tmp_path / "coronal", voxels.transpose(0, 2, 1), affine[:, [0, 2, 1, 3]], SeriesNumber=4)
-        write_series(tmp_path / "mip", voxels, affine, SeriesNumber=5, ImageType=["DERIVED", "SECONDARY", "MIP"])
+        write_series(
+            tmp_path / "coronal", voxels.transpose(0, 2, 1), affine[:, [0, 2, 1, 3]], SeriesNumber=4
+        )
+        write_series(
+            tmp_path / "mip",
+            voxels,
+            affine,
+            SeriesNumber=5,
+            ImageType=["DERIVED", "SECONDARY", "MIP"],
+        )
         source = pandfog.read_scan(tmp_path).source
-        assert source.choice == "Of series 1, 2, 3, 4, series 3 covers the most lung, and has the softer kernel."
+        assert (
+            source.choice
+            == "Of series 1, 2, 3, 4, series 3 covers the most lung, and has the softer kernel."
+        )
         assert pandfog.read_scan(tmp_path, series=1).geometry.shape[0] == 18
-        assert pandfog.read_scan(tmp_path, series=source.identity.series_uid).source.identity.series_number == "3"
+        assert (
+            pandfog.read_scan(
+                tmp_path, series=source.identity.series_uid
+            ).source.identity.series_number
+            == "3"
+        )
         with pytest.raises(ScanError, match=r"Pick one of 1 \(18 slices\), 2"):
             pandfog.read_scan(tmp_path, series="9")
 
@@ -156,7 +209,9 @@ class TestChoice:
     def test_overlapping_acquisitions_are_separate_candidates(self, phantom, tmp_path, shift_mm):
         voxels, affine = phantom
         shifted = affine + np.outer([0, 0, 1, 0], [0, 0, 0, shift_mm])
-        first = datasets(voxels[:, :, :20] + 7, shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=1)
+        first = datasets(
+            voxels[:, :, :20] + 7, shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=1
+        )
         second = datasets(voxels, affine, SeriesInstanceUID="2.25.9", AcquisitionNumber=2)
         assert_reads_as(save(tmp_path, [*first, *second]), phantom)
         assert "2/1, 2/2" in pandfog.read_scan(tmp_path).source.choice
@@ -169,23 +224,39 @@ class TestChoice:
 
     @settings(max_examples=12)
     @given(seam=st.integers(12, 24), overlap=st.integers(2, 8), downwards=st.booleans())
-    def test_acquisitions_that_overlap_are_joined(self, phantom, tmp_path_factory, seam, overlap, downwards):
-        lower = list(datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=1 + downwards))[: seam + overlap]
-        upper = list(datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=2 - downwards))[seam:]
+    def test_acquisitions_that_overlap_are_joined(
+        self, phantom, tmp_path_factory, seam, overlap, downwards
+    ):
+        lower = list(
+            datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=1 + downwards)
+        )[: seam + overlap]
+        upper = list(
+            datasets(*phantom, SeriesInstanceUID="2.25.9", AcquisitionNumber=2 - downwards)
+        )[seam:]
         folder = save(tmp_path_factory.mktemp("scan"), [*lower, *upper])
         assert_reads_as(folder, phantom)
-        assert "2 overlapping acquisitions were joined" in pandfog.read_scan(folder).source.warnings[0]
+        assert (
+            "2 overlapping acquisitions were joined" in pandfog.read_scan(folder).source.warnings[0]
+        )
 
-    def test_three_acquisitions_off_each_others_grid_measure_as_one(self, phantom, phantom_result, tmp_path):
+    def test_three_acquisitions_off_each_others_grid_measure_as_one(
+        self, phantom, phantom_result, tmp_path
+    ):
         images = []
         for number, part in enumerate((slice(0, 17), slice(13, 27), slice(24, 40))):
             shifted = phantom[1] + np.outer([0, 0, 1, 0], [0, 0, 0, 2 * (number % 2)])
-            images += list(datasets(phantom[0], shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=number))[part]
+            images += list(
+                datasets(phantom[0], shifted, SeriesInstanceUID="2.25.9", AcquisitionNumber=number)
+            )[part]
         report = pandfog.segment(save(tmp_path, images)).report
         assert report.severity == phantom_result.report.severity
-        assert report.lungs.total.volume_ml == pytest.approx(phantom_result.report.lungs.total.volume_ml, rel=0.01)
+        assert report.lungs.total.volume_ml == pytest.approx(
+            phantom_result.report.lungs.total.volume_ml, rel=0.01
+        )
 
-    def test_an_acquisition_that_has_all_the_lung_is_not_joined_to_the_abdomen(self, phantom, tmp_path):
+    def test_an_acquisition_that_has_all_the_lung_is_not_joined_to_the_abdomen(
+        self, phantom, tmp_path
+    ):
         voxels, affine = phantom
         lower = affine - np.outer([0, 0, 1, 0], [0, 0, 0, 75])
         belly = np.dstack([*[voxels[:, :, :1]] * 10, voxels[:, :, :12]]) + 40
@@ -195,12 +266,17 @@ class TestChoice:
 
     @pytest.mark.parametrize("kept", [slice(8, None), slice(None, 33)], ids=["bases", "apices"])
     def test_a_better_suited_series_that_stops_short_loses(self, phantom, tmp_path, kept):
-        save(tmp_path / "short", list(datasets(*phantom, SeriesNumber=2, ConvolutionKernel="B30f"))[kept])
+        save(
+            tmp_path / "short",
+            list(datasets(*phantom, SeriesNumber=2, ConvolutionKernel="B30f"))[kept],
+        )
         write_series(tmp_path / "whole", *phantom, SeriesNumber=3, ConvolutionKernel="B70f")
         assert pandfog.read_scan(tmp_path).source.identity.series_number == "3"
 
     @pytest.mark.parametrize("missing", [6, 12])
-    def test_a_real_thick_series_that_stops_short_of_the_bases_loses_to_a_thin_one(self, chest, tmp_path, missing):
+    def test_a_real_thick_series_that_stops_short_of_the_bases_loses_to_a_thin_one(
+        self, chest, tmp_path, missing
+    ):
         lowest = np.flatnonzero(pandfog.segment(chest).lungs.any(axis=(0, 1)))[0]
         thick = restack(tmp_path / "thick", range(124), 2.5, uid.ExplicitVRLittleEndian)
         thin = restack(tmp_path / "thin", np.arange(493) // 4, 0.625, uid.ExplicitVRLittleEndian)
@@ -214,7 +290,9 @@ class TestChoice:
         alone = pandfog.segment(thick).report
         assert re.search("cuts them off|ends before the lungs do", " ".join(alone.cautions()))
 
-    def test_of_two_equal_series_the_first_wins_whatever_its_files_are_called(self, phantom, tmp_path):
+    def test_of_two_equal_series_the_first_wins_whatever_its_files_are_called(
+        self, phantom, tmp_path
+    ):
         write_series(tmp_path / "z", *phantom, SeriesNumber=2)
         write_series(tmp_path / "a", *phantom, SeriesNumber=3)
         assert pandfog.read_scan(tmp_path).source.identity.series_number == "2"
@@ -237,13 +315,25 @@ class TestRefusals:
             (lambda images: images.__delitem__(slice(10, 12)), "hole of 22 mm"),
             (lambda images: setattr(images[5], "PatientID", "P2"), "two patients"),
             (lambda images: setattr(images[5], "PatientBirthDate", "19990101"), "two patients"),
-            (lambda images: setattr(images[20], "PixelData", bytes(2 * 160 * 160)), "1 slices .* are blank"),
+            (
+                lambda images: setattr(images[20], "PixelData", bytes(2 * 160 * 160)),
+                "1 slices .* are blank",
+            ),
             (lambda images: delattr(images[20], "RescaleIntercept"), "lack RescaleIntercept"),
             (lambda images: [setattr(i, "Modality", "MR") for i in images], "modality MR"),
-            (lambda images: [setattr(i, "RescaleIntercept", 0) for i in images], "not in Hounsfield units"),
+            (
+                lambda images: [setattr(i, "RescaleIntercept", 0) for i in images],
+                "not in Hounsfield units",
+            ),
             (lambda images: [delattr(i, "PixelSpacing") for i in images], "millilitres"),
-            (lambda images: [delattr(i, "ImageOrientationPatient") for i in images], "left and right"),
-            (lambda images: delattr(images[0], "ImagePositionPatient"), "lacks ImagePositionPatient"),
+            (
+                lambda images: [delattr(i, "ImageOrientationPatient") for i in images],
+                "left and right",
+            ),
+            (
+                lambda images: delattr(images[0], "ImagePositionPatient"),
+                "lacks ImagePositionPatient",
+            ),
             (lambda images: [setattr(i, "Rows", 20_000) for i in images], "past the limit"),
         ],
     )
@@ -253,9 +343,17 @@ class TestRefusals:
             pandfog.segment(save(tmp_path, images))
 
     @settings(max_examples=60)
-    @given(syntax=st.sampled_from(SYNTAXES), share=st.floats(0, 0.99) | st.floats(0, 0.03), victim=st.integers(0, 2))
-    def test_a_file_cut_anywhere_is_never_passed_over(self, phantom, tmp_path_factory, syntax, share, victim):
-        folder = write_series(tmp_path_factory.mktemp("cut"), phantom[0][:, :, 18:21], phantom[1], syntax=syntax)
+    @given(
+        syntax=st.sampled_from(SYNTAXES),
+        share=st.floats(0, 0.99) | st.floats(0, 0.03),
+        victim=st.integers(0, 2),
+    )
+    def test_a_file_cut_anywhere_is_never_passed_over(
+        self, phantom, tmp_path_factory, syntax, share, victim
+    ):
+        folder = write_series(
+            tmp_path_factory.mktemp("cut"), phantom[0][:, :, 18:21], phantom[1], syntax=syntax
+        )
         file = folder / f"{victim:04}.dcm"
         file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
         with pytest.raises(DamagedScanError, match=file.name):
@@ -287,7 +385,9 @@ class TestRefusals:
         with pytest.raises(UnsuitableScanError, match="not in Hounsfield units"):
             pandfog.segment(tmp_path / "slice.png")
 
-    def test_limits_are_met_before_anything_is_unpacked(self, phantom_series, tmp_path, monkeypatch):
+    def test_limits_are_met_before_anything_is_unpacked(
+        self, phantom_series, tmp_path, monkeypatch
+    ):
         with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("zeros", bytes(120 * 2**20))
         with pytest.raises(ScanTooLargeError, match="times its size"):
@@ -310,14 +410,20 @@ class TestRefusals:
 )
 def test_age_comes_from_either_tag_and_ignores_placeholders(phantom, tmp_path, tags, years):
     write_series(tmp_path, phantom[0][:, :, :1], phantom[1], **tags)
-    assert pandfog.read_scan(tmp_path).source.age_years == (years and pytest.approx(years, abs=0.01))
+    assert pandfog.read_scan(tmp_path).source.age_years == (
+        years and pytest.approx(years, abs=0.01)
+    )
 
 
 @pytest.mark.parametrize("claimed", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
 def test_a_file_that_claims_the_other_vr_reads_alike(phantom, tmp_path, claimed):
     for index, image in enumerate(datasets(*phantom, syntax=claimed)):
         image.preamble = bytes(128)
-        other = {"implicit_vr": not claimed.is_implicit_VR, "little_endian": True, "force_encoding": True}
+        other = {
+            "implicit_vr": not claimed.is_implicit_VR,
+            "little_endian": True,
+            "force_encoding": True,
+        }
         pydicom.dcmwrite(tmp_path / f"{index}.dcm", image, **other)
     assert_reads_as(tmp_path, phantom)
 
@@ -345,9 +451,10 @@ class TestFilesWithTheirOwnSeriesUids:
         assert_reads_as(save(tmp_path / "scan", images), phantom)
         pandfog.segment(tmp_path / "scan").save(tmp_path / "out")
         cited = pydicom.dcmread(tmp_path / "out" / "seg.dcm").ReferencedSeriesSequence
-        assert {s.SeriesInstanceUID: s.ReferencedInstanceSequence[0].ReferencedSOPInstanceUID for s in cited} == {
-            image.SeriesInstanceUID: image.SOPInstanceUID for image in images
-        }
+        assert {
+            s.SeriesInstanceUID: s.ReferencedInstanceSequence[0].ReferencedSOPInstanceUID
+            for s in cited
+        } == {image.SeriesInstanceUID: image.SOPInstanceUID for image in images}
 
     @pytest.mark.parametrize(
         ("keyword", "value"),
@@ -365,7 +472,9 @@ class TestFilesWithTheirOwnSeriesUids:
             setattr(image, keyword, value)
         assert pandfog.read_scan(save(tmp_path, images)).geometry.shape[0] == 30
 
-    @pytest.mark.parametrize(("keyword", "cause"), [("PatientID", "2 patients"), ("StudyInstanceUID", "2 studies")])
+    @pytest.mark.parametrize(
+        ("keyword", "cause"), [("PatientID", "2 patients"), ("StudyInstanceUID", "2 studies")]
+    )
     def test_another_patient_or_study_is_refused(self, phantom, tmp_path, keyword, cause):
         images = self.anonymised(phantom)
         setattr(images[-1], keyword, "2.25.77")

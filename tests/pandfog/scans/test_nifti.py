@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pandfog
-from exports import write_nifti
+from builders.scans import write_nifti
 from pandfog.errors import DamagedScanError, ScanTooLargeError, UnsuitableScanError
 from support import canonical
 
@@ -35,13 +35,17 @@ def test_any_layout_gives_one_result_on_the_inputs_own_grid(
 
     (result := pandfog.segment(path)).save(path.parent)
 
-    assert result.report.lungs.total.volume_ml == pytest.approx(phantom_result.report.lungs.total.volume_ml, rel=1e-4)
+    assert result.report.lungs.total.volume_ml == pytest.approx(
+        phantom_result.report.lungs.total.volume_ml, rel=1e-4
+    )
     for name in ("lungs", "lesions"):
         saved = nib.load(path.parent / f"{name}.nii.gz")
         assert saved.shape == image.shape
         np.testing.assert_array_equal(saved.affine, nib.load(path).affine)
         expected, _ = canonical(getattr(phantom_result, name), phantom_result.affine)
-        np.testing.assert_array_equal(canonical(np.asarray(saved.dataobj), turned.affine)[0], expected)
+        np.testing.assert_array_equal(
+            canonical(np.asarray(saved.dataobj), turned.affine)[0], expected
+        )
 
 
 @pytest.mark.parametrize("index", [np.s_[:, :, 20], np.s_[:, :, 20:21], np.s_[:, :, :, None]])

@@ -8,7 +8,7 @@ import pydicom
 import pytest
 
 import pandfog
-from exports import voxels_of
+from builders.scans import voxels_of
 from pandfog.errors import UnsuitableScanError
 from support import canonical, program, run, shared
 
@@ -68,16 +68,24 @@ def test_what_is_no_chest_ct_is_refused_for_that(name, reason):
     ],
 )
 def test_voxels_and_geometry_agree_with_dcm2niix(name, tmp_path):
-    (ours, our_affine), (plain, *_) = canonical(*voxels_of(shared(name))), dcm2niix(shared(name), tmp_path)
+    (ours, our_affine), (plain, *_) = (
+        canonical(*voxels_of(shared(name))),
+        dcm2niix(shared(name), tmp_path),
+    )
     np.testing.assert_array_equal(ours, plain[0])
-    columns = [0, 1, 2, 3] if ours.shape[2] > 1 else [0, 1, 3]  # a lone slice has a thickness, and no step
+    columns = (
+        [0, 1, 2, 3] if ours.shape[2] > 1 else [0, 1, 3]
+    )  # a lone slice has a thickness, and no step
     np.testing.assert_allclose(our_affine[:, columns], plain[1][:, columns], atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["formats/gantry-tilt-uneven", "formats/tilt-without-tag"])
 def test_a_tilted_stack_agrees_with_dcm2niix_and_with_its_own_positions(name, tmp_path):
     """dcm2niix resamples a tilted stack, to axes that are not the files'; so two axes are checked against those."""
-    (ours, our_affine), (plain, _) = canonical(*voxels_of(shared(name))), dcm2niix(shared(name), tmp_path)
+    (ours, our_affine), (plain, _) = (
+        canonical(*voxels_of(shared(name))),
+        dcm2niix(shared(name), tmp_path),
+    )
     np.testing.assert_array_equal(ours, plain[0])
     np.testing.assert_allclose(our_affine[:, [0, 3]], plain[1][:, [0, 3]], atol=0.02)
     geometry, files = pandfog.read_scan(shared(name)).geometry, sorted(shared(name).glob("*.dcm"))
@@ -93,29 +101,52 @@ def test_a_tilted_stack_agrees_with_dcm2niix_and_with_its_own_positions(name, tm
 
 def dcm2niix(path, out):
     """Its images, the plain one first."""
-    run(program("dcm2niix"), "-s", "y" if path.is_file() else "n", "-m", "y", "-b", "n", "-f", "a", "-o", out, path)
+    run(
+        program("dcm2niix"),
+        "-s",
+        "y" if path.is_file() else "n",
+        "-m",
+        "y",
+        "-b",
+        "n",
+        "-f",
+        "a",
+        "-o",
+        out,
+        path,
+    )
     images = map(nib.load, sorted(out.glob("*.nii"), key=lambda file: len(file.name)))
-    return [canonical(np.maximum(i.get_fdata(), -1024).reshape((*i.shape, 1)[:3]), i.affine) for i in images]
+    return [
+        canonical(np.maximum(i.get_fdata(), -1024).reshape((*i.shape, 1)[:3]), i.affine)
+        for i in images
+    ]
 
 
 def test_the_axial_series_of_a_study_is_chosen():
-    assert pandfog.read_scan(shared("formats/scout-axial-coronal")).source.identity.series_number == "301"
+    assert (
+        pandfog.read_scan(shared("formats/scout-axial-coronal")).source.identity.series_number
+        == "301"
+    )
 
 
 def test_every_labelled_image_is_accepted_and_every_whole_chest_is_graded():
     with shared("ct/manifest.csv").open() as manifest:
         reports = {
-            row["image"]: pandfog.segment(shared(f"ct/{row['image']}")).report for row in csv.DictReader(manifest)
+            row["image"]: pandfog.segment(shared(f"ct/{row['image']}")).report
+            for row in csv.DictReader(manifest)
         }
     assert len(reports) > 100
     assert {
-        name: r.severity.withheld for name, r in reports.items() if r.severity.withheld and "sirm" not in name
+        name: r.severity.withheld
+        for name, r in reports.items()
+        if r.severity.withheld and "sirm" not in name
     } == {}
     assert all(r.severity.withheld for name, r in reports.items() if "sirm" in name)
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"), [("covid-slab", 20, 80), ("clear-slab-1", 0, 1), ("clear-slab-2", 0, 1)]
+    ("name", "low", "high"),
+    [("covid-slab", 20, 80), ("clear-slab-1", 0, 1), ("clear-slab-2", 0, 1)],
 )
 def test_slabs_are_measured_and_not_graded(name, low, high):
     report = pandfog.segment(shared(f"dicom/{name}")).report

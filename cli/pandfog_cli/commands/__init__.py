@@ -1,0 +1,1 @@
+"""The commands, grouped by who uses them. Each imports what it needs inside its body."""

@@ -1,0 +1,160 @@
+"""Commands for a clinic's boxes."""
+
+from typing import Annotated
+
+import typer
+
+from pandfog.errors import FogError
+from pandfog_cli.options import DEFAULT_SETTINGS, SCANS_HELP, Json, Out, Series, Settings
+
+RECENT_JOBS = 15
+
+
+def agent(
+    settings: Settings = DEFAULT_SETTINGS,
+    example: Annotated[
+        bool, typer.Option("--example", help="Print a commented settings file, and exit.")
+    ] = False,
+    systemd: Annotated[
+        bool, typer.Option("--systemd", help="Print a systemd unit for these settings, and exit.")
+    ] = False,
+) -> None:
+    """Run this box as a gateway, a worker or both, until SIGTERM or Ctrl-C."""
+    from pandfog.fog.settings import load_settings
+    from pandfog_edge import examples
+
+    if example:
+        print(examples.settings_file(), end="")
+    elif systemd:
+        print(examples.systemd_unit(settings, load_settings(settings)), end="")
+    else:
+        from pandfog_edge.agent import serve
+
+        serve(load_settings(settings))
+
+
+def submit(
+    scans: Annotated[list[str], typer.Argument(metavar="SCAN...", help=SCANS_HELP)],
+    out: Out,
+    settings: Settings = DEFAULT_SETTINGS,
+    series: Series = None,
+    urgent: Annotated[bool, typer.Option("--urgent", help="Go ahead of other scans.")] = False,
+    timeout_s: Annotated[
+        float | None, typer.Option("--timeout", min=0, help="Stop waiting after this many seconds.")
+    ] = None,
+) -> None:
+    """Hand scans to this box's gateway, and wait for their results."""
+    from pandfog.fog.settings import load_settings
+    from pandfog_cli.jobs import run_scans
+    from pandfog_cli.outcomes import Destination
+    from pandfog_edge.jobs.data_folder import DataFolder
+
+    data = DataFolder(load_settings(settings))
+    if not data.has_gateway():
+        raise FogError(
+            "The gateway is not running", "Start `pandfog agent`, or use `pandfog segment`."
+        )
+    with Destination(scans, out) as destination:
+        run_scans(data, scans, destination, urgent=urgent, series=series, timeout_s=timeout_s)
+
+
+def status(
+    settings: Settings = DEFAULT_SETTINGS,
+    as_json: Json = False,
+    live: Annotated[bool, typer.Option("--live", help="Keep it up to date, until Ctrl-C.")] = False,
+) -> None:
+    """Show this gateway's workers and jobs."""
+    from time import sleep
+
+    from rich.live import Live
+
+    from pandfog.fog.settings import load_settings
+    from pandfog_cli.jobs import view
+    from pandfog_cli.tables import console
+    from pandfog_edge.jobs.data_folder import DataFolder
+    from pandfog_edge.status import Status, read_status
+
+    data = DataFolder(load_settings(settings))
+
+    def now() -> Status:
+        return read_status(data, data.journal.recent(RECENT_JOBS))
+
+    if as_json:
+        print(now().model_dump_json(indent=2))
+    elif not live:
+        console().print(view(now(), delivery=True))
+    else:
+        with Live(console=console(), auto_refresh=False) as screen:
+            while True:
+                screen.update(view(now(), delivery=True), refresh=True)
+                sleep(0.5)
+
+
+def doctor(settings: Settings = DEFAULT_SETTINGS) -> None:
+    """Check this box's settings, disk, model, cloud and PACS, and say how to mend what is wrong."""
+    from pandfog.fog.settings import load_settings
+    from pandfog_edge.doctor import examine
+
+    healthy = True
+    for subject, problem in examine(load_settings(settings)):
+        print(f"FAIL  {subject}: {problem}" if problem else f"ok    {subject}", flush=True)
+        healthy &= problem is None
+    raise typer.Exit(0 if healthy else 1)
+
+
+def access(
+    name: Annotated[
+        str | None,
+        typer.Argument(help="The account to make, or to give a new secret. None: list them."),
+    ] = None,
+    scopes: Annotated[
+        str | None, typer.Option(help="Of read, submit and admin. Else as before, or read,submit.")
+    ] = None,
+    program: Annotated[
+        bool, typer.Option("--program", help="A client of the API, not a person.")
+    ] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the account.")] = False,
+    settings: Settings = DEFAULT_SETTINGS,
+) -> None:
+    """Manage who may use this gateway's page and API."""
+    from getpass import getuser
+
+    from pydantic import ValidationError
+
+    from pandfog.errors import SettingsError, list_problems
+    from pandfog.fog.settings import load_settings
+    from pandfog_cli.tables import print_table
+    from pandfog_edge.jobs.data_folder import DataFolder
+    from pandfog_edge.web.auth.access_file import open_access
+    from pandfog_edge.web.auth.accounts import Account, Accounts
+    from pandfog_edge.web.auth.audit import Audit
+
+    database = open_access(DataFolder(load_settings(settings)).root)
+    accounts = Accounts(database)
+    if name is None:
+        print_table(
+            [
+                {"name": a.name, "kind": a.kind, "scopes": ", ".join(a.scopes)}
+                for a in accounts.all()
+            ]
+        )
+        return
+    if remove:
+        if not accounts.remove(name):
+            raise SettingsError(f"There is no account {name}", "`pandfog access` lists them.")
+    else:
+        try:
+            before = accounts.get(name) or Account(name=name, scopes=("read", "submit"))
+            wanted = before.scopes if scopes is None else scopes.lower().replace(",", " ").split()
+            account = Account(name=name, kind="program" if program else before.kind, scopes=wanted)
+        except ValidationError as error:
+            raise SettingsError(
+                list_problems(error.errors()), "See `pandfog access --help`."
+            ) from error
+        secret = "Client secret" if account.kind == "program" else "One-time password"
+        print(
+            f"{account.name} may {', '.join(account.scopes)}. {secret}: {accounts.issue(account)}"
+        )
+    Audit(database).note(
+        f"{getuser()} (command line)", "", "removed account" if remove else "issued account", name
+    )

@@ -1,0 +1,158 @@
+"""Commands that work in this process."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pandfog.errors import (
+    BundleError,
+    OccupiedError,
+    OutputError,
+    PandfogError,
+    explained,
+    one_line,
+)
+from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
+
+if TYPE_CHECKING:
+    from pandfog.results.report import Report
+
+
+def segment(
+    scans: Annotated[list[str], typer.Argument(metavar="SCAN...", help=SCANS_HELP)],
+    out: Out,
+    model: Model = None,
+    series: Series = None,
+    deidentify: Annotated[
+        bool, typer.Option("--deidentify", help="Leave identity out of every file written.")
+    ] = False,
+    every_slice: Annotated[
+        bool, typer.Option("--every-slice", help="Outline all thin slices, not one in 2.5 mm.")
+    ] = False,
+) -> None:
+    """Outline and measure scans on this machine, with no network."""
+    from pandfog.inference.bundle import load_bundle
+    from pandfog.pipeline import segment
+    from pandfog.results.batch import Outcome, earlier_report
+    from pandfog_cli.outcomes import Destination
+    from pandfog_cli.progress import progress
+
+    bundle = load_bundle(model)
+    with (
+        Destination(scans, out, deidentify=deidentify) as destination,
+        progress("scan", len(scans)) as show,
+    ):
+        for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
+            name = "" if deidentify else scan
+            report = earlier_report(folder) if destination.is_batch else None
+            coarser = every_slice and report and report.slices_per_outline > 1
+            if report and not coarser and _is_current(report, bundle.sha256, series, deidentify):
+                destination.record(
+                    index, Outcome(name, folder, report), shown_as=scan, remark=" Done before."
+                )
+                continue
+            try:
+                result = segment(scan, model=bundle, series=series, every_slice=every_slice)
+                result.save(folder, deidentify=deidentify)
+            except Exception as caught:
+                error = explained(caught)
+                occupied = isinstance(error, OccupiedError)
+                if (
+                    isinstance(error, OutputError | BundleError) and not occupied
+                ):  # the next scan would fare no better
+                    raise
+                reason = (
+                    f"Refused: {type(error).__doc__}" if deidentify else str(error)
+                )  # causes quote file names
+                destination.record(
+                    index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error)
+                )
+                if not occupied:
+                    _file_refusal(scan, folder, error, reason, deidentify)
+            else:
+                report = result.report.deidentified() if deidentify else result.report
+                destination.record(index, Outcome(name, folder, report), shown_as=scan)
+            show(index + 1, "")
+
+
+def _is_current(report: Report, model: str, series: str | None, deidentify: bool) -> bool:
+    """Whether a run with these options would give this report again."""
+    from pandfog.scans.choice import asked_for
+
+    identified = bool(report.source.identity.name)
+    same_series = (
+        report.source.choice == asked_for(series)
+        if series
+        else "asked for" not in report.source.choice
+    )
+    return report.model.sha256 == model and identified != deidentify and same_series
+
+
+def _file_refusal(
+    scan: str, folder: Path, error: PandfogError, reason: str, deidentify: bool
+) -> None:
+    """A DICOM study gets a picture that says so. An earlier result in the folder is never touched."""
+    from pandfog.image.source import Identity
+    from pandfog.results.refusal import save_refusal
+    from pandfog.scans.dicom import study_of
+
+    if scan and (study := study_of(Path(scan).expanduser(), error)):
+        save_refusal(folder, reason, Identity() if deidentify else study)
+
+
+def compare(
+    earlier: Annotated[Path, typer.Argument(help="The earlier scan's result folder.")],
+    later: Annotated[Path, typer.Argument(help="The later scan's result folder.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            help="Also write a page with pictures: FILE.html, or a folder for comparison.html.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the change between two results of one patient."""
+    from pandfog.results.comparison import compare
+    from pandfog.results.wording import iso_date, percent
+    from pandfog.storage.ownership import write_output
+    from pandfog_cli.tables import print_table
+
+    pair = compare(earlier, later)
+    if out:
+        page = out if out.suffix.lower() == ".html" else out / "comparison.html"
+        write_output(page, pair.page().encode())
+        print(f"Wrote {page}", file=sys.stderr)
+    if as_json:
+        print(pair.comparison.model_dump_json(indent=2))
+        return
+    print_table(
+        [
+            {
+                "": when,
+                "study": iso_date(r.source.identity.study_date),
+                "grade": r.severity.headline,
+            }
+            for when, r in zip(("earlier", "later"), pair.reports, strict=True)
+        ]
+    )
+    print_table(
+        [
+            {
+                "involved": side,
+                "earlier": percent(lung.earlier.involved_percent),
+                "later": percent(lung.later.involved_percent),
+                "change, points": None
+                if lung.change_points is None
+                else f"{lung.change_points:+.1f}",
+                "noise, points": lung.smallest_change_points,
+                "": lung.verdict,
+            }
+            for side, lung in pair.comparison.lungs.items()
+        ]
+    )
+    for line in (*pair.comparison.warnings, pair.comparison.notice):
+        print(one_line(line))

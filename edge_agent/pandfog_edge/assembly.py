@@ -1,0 +1,104 @@
+"""A gateway with its doors, its courier and its ties to the fog."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pandfog.errors import SettingsError
+from pandfog.fog.settings import AgentSettings
+from pandfog_edge.delivery.courier import Courier
+from pandfog_edge.ingest.studies import Studies
+from pandfog_edge.ingest.watched_folder import Watcher
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.jobs.retention import remove_old
+from pandfog_edge.loops import Loop
+from pandfog_edge.status import LiveStatus, Running
+from pandfog_edge.telemetry import WAITING_SLABS
+
+if TYPE_CHECKING:
+    from pandfog_edge.fog.broker_link import BrokerLink
+    from pandfog_edge.fog.offers import Offers
+
+
+def assemble(
+    settings: AgentSettings, link: BrokerLink | None, parts: ExitStack, doors: ExitStack
+) -> list[Loop]:
+    """Its loops, not yet started. What listens is started, and left in `doors` or `parts` to be closed."""
+    data = DataFolder(settings)
+    parts.enter_context(data.held())
+    data.status.unlink(missing_ok=True)
+    gateway, courier, studies = Gateway(settings.name, data), Courier(data), Studies(data)
+    delivering = Loop(courier.deliver, 1.0)
+    gateway.on_change.append(delivering.wake)
+    loops = [
+        *gateway.loops,
+        delivering,
+        Loop(lambda: remove_old(data), 60.0),
+        *_open_doors(data, studies, doors),
+    ]
+    offers = None
+    if link:
+        from pandfog_edge.fog.cloud_relay import CloudRelay
+        from pandfog_edge.fog.lan_server import LanServer
+        from pandfog_edge.fog.offers import Offers
+
+        server, relay = LanServer(gateway), CloudRelay(gateway, link)
+        offers = Offers(gateway, link, server, relay)
+        server.start()
+        parts.callback(server.stop)
+        loops += [offers.loop, *relay.loops]
+    WAITING_SLABS.set_function(
+        lambda: sum(len(progress.waiting) for progress in gateway.board.jobs())
+    )
+    live_status = _LiveStatusWriter(gateway, link, offers)
+    if data.settings.webhooks:
+        from pandfog_edge.delivery.webhooks import Webhooks
+
+        loops.append(calling := Loop(Webhooks(data).call_due, 1.0, drains=False))
+        gateway.on_change.append(calling.wake)
+    if data.settings.web.enabled:
+        from pandfog_edge.web.app import serving
+
+        doors.enter_context(serving(gateway, studies, live_status.now))
+    return [*loops, Loop(live_status.write, 0.2)]
+
+
+def _open_doors(data: DataFolder, studies: Studies, doors: ExitStack) -> list[Loop]:
+    settings = data.settings
+    pause_s = min(settings.quiet_s / 4, 2.0)
+    loops = [Loop(studies.close_quiet, pause_s)]
+    if settings.watch:
+        try:
+            settings.watch.mkdir(exist_ok=True)
+        except OSError as error:
+            raise SettingsError(
+                f"gateway.watch can't be used ({error.strerror})", "Check the path."
+            ) from error
+        loops.append(Loop(Watcher(settings.watch, data, studies).look, pause_s))
+    if settings.dicom:
+        from pandfog_edge.ingest.dicom_node import start_node
+
+        doors.callback(start_node(settings.dicom, studies).ae.shutdown)
+    return loops
+
+
+class _LiveStatusWriter:
+    def __init__(self, gateway: Gateway, link: BrokerLink | None, offers: Offers | None) -> None:
+        self._gateway, self._link, self._offers = gateway, link, offers
+        self._written: LiveStatus | None = None
+
+    def now(self) -> LiveStatus:
+        jobs = self._gateway.board.jobs()
+        return LiveStatus(
+            model=self._gateway.models.current.sha256,
+            cloud_up=self._link.up if self._link else None,
+            fleet=self._offers.fleet if self._offers else None,
+            running={
+                p.job.id: Running(slabs=p.slabs, slabs_by=p.slabs_by, reason=p.reason) for p in jobs
+            },
+        )
+
+    def write(self) -> None:
+        if (live_status := self.now()) != self._written:
+            live_status.write(self._gateway.data)
+            self._written = live_status

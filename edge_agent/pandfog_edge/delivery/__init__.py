@@ -1,0 +1,1 @@
+"""Handing results on: to the results folder, the PACS and webhooks."""

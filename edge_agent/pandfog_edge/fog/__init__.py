@@ -1,0 +1,1 @@
+"""Sharing slabs with the site's workers and the cloud."""

@@ -1,0 +1,99 @@
+"""The gateway's dealings with S3: slabs up when the broker asks, results down, and the published model."""
+
+from collections.abc import Callable, Iterable
+from threading import Lock
+from time import monotonic, perf_counter
+
+from pandfog.errors import StoreError
+from pandfog.fog import names
+from pandfog.storage.slab_store import METADATA_KEY, chunk_key, result_key
+from pandfog_edge.fog.broker_link import BrokerLink
+from pandfog_edge.jobs.board import Progress
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.loops import Loop
+from pandfog_edge.telemetry import BYTES
+
+COLLECT_EVERY_S = 0.4
+MODEL_EVERY_HEARTBEATS = 4
+SPEED_WEIGHT = 0.3
+
+
+class CloudRelay:
+    def __init__(self, gateway: Gateway, link: BrokerLink) -> None:
+        self._gateway, self._site, self._bucket = gateway, link.settings.site, link.bucket(30)
+        self.bytes_per_s = gateway.data.settings.uplink_mbit_s * 1e6 / 8
+        self.on_upload: Callable[[], None] = lambda: None
+        self._wanted: dict[tuple[str, int], float] = {}
+        self._in_cloud: set[str] = set()
+        self._lock = Lock()
+        self._uploader = Loop(self._upload_next, 60, drains=False)
+        self.loops = [
+            self._uploader,
+            Loop(self._collect, COLLECT_EVERY_S),
+            Loop(
+                self.follow_published_model,
+                MODEL_EVERY_HEARTBEATS * link.settings.heartbeat_s,
+                drains=False,
+            ),
+        ]
+
+    def upload(self, progress: Progress, slabs: Iterable[int], rank: float) -> None:
+        with self._lock:
+            self._wanted |= {(progress.job.id, slab): rank for slab in slabs}
+        self._uploader.wake()
+
+    def follow_published_model(self) -> None:
+        if sha256 := self._bucket.published_model():
+            self._gateway.models.adopt(sha256, lambda: self._get(names.model_key(sha256)))
+
+    def _upload_next(self) -> bool:
+        """One that fails is forgotten: its lease runs out, and the broker decides afresh."""
+        with self._lock:
+            if not self._wanted:
+                return False
+            job, slab = key = min(self._wanted, key=lambda key: (self._wanted[key], key))
+            del self._wanted[key]
+        if (progress := self._gateway.board.get(job)) and slab in set(
+            progress.waiting
+        ) - progress.uploaded:
+            prefix, (metadata, chunk) = (
+                names.job_prefix(self._site, job),
+                self._gateway.fetch(job, slab),
+            )
+            try:
+                if not progress.uploaded:
+                    self._bucket.put(prefix + METADATA_KEY, metadata)
+                started = perf_counter()
+                self._bucket.put(prefix + chunk_key(slab), chunk)
+            finally:
+                self._in_cloud.add(job)
+            weight = SPEED_WEIGHT * min(len(chunk) / 5e5, 1)
+            self.bytes_per_s = 1 / (
+                (1 - weight) / self.bytes_per_s + weight * (perf_counter() - started) / len(chunk)
+            )
+            BYTES.labels("s3").inc(len(chunk))
+            progress.uploaded = progress.uploaded | {slab}
+            self._gateway.board.moved(progress, monotonic())
+            self.on_upload()
+        return True
+
+    def _collect(self) -> None:
+        for job in self._in_cloud.copy():
+            prefix = names.job_prefix(self._site, job)
+            if not (progress := self._gateway.board.get(job)):
+                self._in_cloud.discard(job)  # should this fail, the bucket's expiry rule does it
+                self._bucket.delete(self._bucket.keys(prefix))
+            elif (
+                due := progress.uploaded.intersection(progress.waiting)
+            ) and names.CLOUD not in progress.failed_on:
+                there = self._bucket.keys(f"{prefix}{names.LABELS}/")
+                for slab in sorted(slab for slab in due if prefix + result_key(slab) in there):
+                    try:
+                        self._gateway.accept(job, slab, self._get(prefix + result_key(slab)))
+                    except StoreError as error:
+                        self._gateway.note_failure(progress, names.CLOUD, type(error).__name__)
+
+    def _get(self, key: str) -> bytes:
+        content = self._bucket.get(key)
+        BYTES.labels("s3").inc(len(content))
+        return content

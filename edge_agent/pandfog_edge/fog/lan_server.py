@@ -1,0 +1,97 @@
+"""The gateway's side of the LAN: HTTPS under its own certificate, and each job only to those with its token."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from secrets import compare_digest
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pandfog.errors import StoreError
+from pandfog.process.certificates import self_signed
+from pandfog.storage.files import write_whole
+from pandfog_edge.http_server import HttpServer
+from pandfog_edge.jobs.board import Progress
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.telemetry import BYTES
+
+MAX_RESULT_BYTES = 20 * 2**20
+
+
+class LanServer(HttpServer):
+    def __init__(self, gateway: Gateway) -> None:
+        settings, self._gateway = gateway.data.settings, gateway
+        identity = _identity(gateway.data.root / "tls")
+        certificate = x509.load_pem_x509_certificate(identity.read_bytes())
+        self.fingerprint = hashlib.sha256(
+            certificate.public_bytes(serialization.Encoding.DER)
+        ).hexdigest()
+        routes = [
+            Route("/jobs/{job}/model", self._guard(self._model)),
+            Route("/jobs/{job}/slabs/{slab:int}", self._guard(self._slab)),
+            Route("/jobs/{job}/results/{slab:int}", self._guard(self._result), methods=["PUT"]),
+        ]
+        address = settings.lan_host or "", settings.lan_port
+        super().__init__(
+            Starlette(routes=routes), address, "gateway.lan_port or gateway.lan_host", identity
+        )
+
+    def _guard(
+        self, serve: Callable[[Request, Progress], Awaitable[Response]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def guarded(request: Request) -> Response:
+            progress = self._gateway.board.get(request.path_params["job"])
+            shown = request.headers.get("authorization", "").encode()
+            if not progress or not compare_digest(shown, f"Bearer {progress.job.token}".encode()):
+                raise HTTPException(403)
+            if (
+                "slab" in request.path_params
+                and request.path_params["slab"] not in progress.waiting
+            ):
+                raise HTTPException(410)
+            try:
+                return await serve(request, progress)
+            except StoreError as error:
+                raise HTTPException(422) from error
+
+        return guarded
+
+    async def _model(self, request: Request, progress: Progress) -> Response:
+        return Response(
+            (await run_in_threadpool(self._gateway.models.get, str(progress.job.model))).content
+        )
+
+    async def _slab(self, request: Request, progress: Progress) -> Response:
+        """The array's metadata, then the chunk."""
+        metadata, chunk = await run_in_threadpool(
+            self._gateway.fetch, progress.job.id, request.path_params["slab"]
+        )
+        BYTES.labels("lan").inc(len(metadata) + len(chunk))
+        return Response(metadata + chunk, headers={"metadata-length": str(len(metadata))})
+
+    async def _result(self, request: Request, progress: Progress) -> Response:
+        content = bytearray()
+        async for part in request.stream():
+            content += part
+            if len(content) > MAX_RESULT_BYTES:
+                raise HTTPException(413)
+        BYTES.labels("lan").inc(len(content))
+        await run_in_threadpool(
+            self._gateway.accept, progress.job.id, request.path_params["slab"], bytes(content)
+        )
+        return Response(status_code=204)
+
+
+def _identity(folder: Path) -> Path:
+    """A key and a self-signed certificate, made once. Workers pin its hash, so its name and dates mean nothing."""
+    if not (path := folder / "gateway.pem").exists():
+        folder.mkdir(mode=0o700, exist_ok=True)
+        write_whole(path, b"".join(self_signed("pandfog-gateway")))
+    return path

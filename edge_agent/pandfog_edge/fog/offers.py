@@ -1,0 +1,69 @@
+"""The gateway's voice in the fog. Its repeated offers are the system's only timer."""
+
+from secrets import token_hex
+from time import monotonic, sleep
+
+from pandfog.fog.messages import Address, Fleet, Offer, Plan, ToAgent
+from pandfog_edge.fog.broker_link import BrokerLink
+from pandfog_edge.fog.cloud_relay import CloudRelay
+from pandfog_edge.fog.lan_server import LanServer
+from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.loops import Loop
+
+REPEAT_S = 2.5
+GAP_S = 0.1
+
+
+class Offers:
+    def __init__(
+        self, gateway: Gateway, link: BrokerLink, server: LanServer, relay: CloudRelay
+    ) -> None:
+        self._gateway, self._link, self._server, self._relay = gateway, link, server, relay
+        self._boot = token_hex(16)
+        self._last: Offer | None = None
+        self._fleet_asked_at = -float("inf")
+        self.fleet: Fleet | None = None
+        self.loop = Loop(self._offer, min(REPEAT_S, link.settings.heartbeat_s), drains=False)
+        gateway.on_change.append(self.loop.wake)
+        gateway.fog_reachable = lambda: link.up
+        relay.on_upload = self.loop.wake
+        link.listeners.append(self._hear)
+
+    def _offer(self) -> None:
+        jobs, heartbeat_due = (
+            self._gateway.board.offered(monotonic()),
+            monotonic() - self._fleet_asked_at >= self._link.settings.heartbeat_s,
+        )
+        if not (
+            jobs or heartbeat_due or not self._link.up or self._last is None or self._last.jobs
+        ):
+            return
+        try:
+            host = self._gateway.data.settings.lan_host or self._link.own_address()
+        except OSError:  # no route, or no DNS
+            self._link.up = False
+            raise
+        offer = Offer(
+            agent=self._gateway.name,
+            boot=self._boot,
+            address=Address(
+                host=host, port=self._server.port, fingerprint=self._server.fingerprint
+            ),
+            uplink_bytes_per_s=self._relay.bytes_per_s,
+            jobs=jobs,
+            wants_fleet=heartbeat_due,
+        )
+        self._link.send(offer)
+        self._last = offer
+        if heartbeat_due:
+            self._fleet_asked_at = monotonic()
+        sleep(GAP_S)
+
+    def _hear(self, message: ToAgent) -> None:
+        if isinstance(message, Fleet):
+            if self.fleet is None or len(message.workers) != len(self.fleet.workers):
+                self.loop.wake()
+            self.fleet = message
+        elif isinstance(message, Plan) and (progress := self._gateway.board.get(message.job)):
+            progress.reason = message.reason
+            self._relay.upload(progress, message.upload, message.rank)

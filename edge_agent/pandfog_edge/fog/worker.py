@@ -1,0 +1,142 @@
+"""A worker labels the slabs that it is assigned. Pixels pass through its memory, and never reach its disk."""
+
+from collections import deque
+from functools import partial
+from secrets import token_hex
+from threading import Lock
+from time import monotonic, perf_counter
+
+import numpy as np
+
+from pandfog.fog.messages import Assign, Heartbeat, ToAgent
+from pandfog.inference.bundle import Bundle, load_bundle
+from pandfog.inference.runtime import infer_slab, proven_bundle, release_networks
+from pandfog.inference.slab import Slab
+from pandfog.process.cores import available_cores
+from pandfog.storage.slab_store import SlabResult, label_slab
+from pandfog_edge.fog import lan_client
+from pandfog_edge.fog.broker_link import BrokerLink
+from pandfog_edge.fog.lan_client import RefusedError, UnreachableError
+from pandfog_edge.loops import Loop
+from pandfog_edge.telemetry import log, log_error
+
+UNREACHABLE_S = 30.0
+IDLE_AFTER_S = 10.0
+SPEED_WEIGHT = 0.25
+SPEED_DRIFT = 1.3
+"""The broker hears at once of a speed that has changed by this factor."""
+
+
+class Worker:
+    def __init__(self, name: str, link: BrokerLink) -> None:
+        self._name, self._link, self._boot = name, link, token_hex(16)
+        self._bundles: deque[Bundle] = deque(maxlen=2)
+        self._speed = self._reported_speed = self._measure_speed()
+        self._queue: dict[tuple[str, int], Assign] = {}
+        self._unreachable_until: dict[str, float] = {}
+        self._lock, self._worked_at = Lock(), -IDLE_AFTER_S
+        self._heartbeat_loop, self._work_loop = (
+            Loop(self._send_heartbeat, link.settings.heartbeat_s, drains=False),
+            Loop(self.work, IDLE_AFTER_S),
+        )
+        self.loops = [self._heartbeat_loop, self._work_loop]
+        link.listeners.append(self.hear)
+
+    def hear(self, message: ToAgent) -> None:
+        if isinstance(message, Assign):
+            with self._lock:
+                self._queue |= {(message.job, slab): message for slab in message.slabs}
+            self._work_loop.wake()
+
+    def work(self) -> bool:
+        """One slab, so that an urgent job waits for no more than that."""
+        with self._lock:
+            if not self._queue:
+                if monotonic() - self._worked_at >= IDLE_AFTER_S:
+                    release_networks()
+                return False
+            key = min(self._queue, key=lambda key: (self._queue[key].rank, key))
+            assign, slab = self._queue.pop(key), key[1]
+        try:
+            lan_client.put_result(assign, slab, self._label(assign, slab).to_bytes())
+        except RefusedError as refusal:
+            log("slab not wanted", job=assign.job, slab=slab, status=refusal.args[0])
+        except UnreachableError as error:
+            log_error("gateway unreachable", error.__cause__ or error, job=assign.job)
+            with self._lock:
+                self._queue = {
+                    k: a for k, a in self._queue.items() if a.gateway_boot != assign.gateway_boot
+                }
+                self._unreachable_until[assign.gateway_boot] = monotonic() + UNREACHABLE_S
+            self._heartbeat_loop.wake()
+        self._worked_at = monotonic()
+        return True
+
+    def leave(self) -> None:
+        """Hand the remaining assignments back, without making the broker wait for leases to run out."""
+        self._send_heartbeat(leaving=True)
+
+    def _label(self, assign: Assign, slab: int) -> SlabResult:
+        try:
+            bundle = self._bundle(assign)
+            started = perf_counter()
+            metadata, chunk = lan_client.get_slab(assign, slab)
+            result, megapixels = label_slab(
+                metadata, chunk, assign.job, slab, bundle, by=self._name
+            )
+        except RefusedError, UnreachableError:
+            raise
+        except Exception as error:
+            log_error("slab failed", error, job=assign.job, slab=slab)
+            return SlabResult(
+                job=assign.job,
+                slab=slab,
+                model=assign.model,
+                by=self._name,
+                error=type(error).__name__,
+            )
+        # Averaging time, not speed, and by size: a last slab of one slice is mostly overhead.
+        weight = SPEED_WEIGHT * min(megapixels, 1)
+        self._speed = 1 / (
+            (1 - weight) / self._speed + weight * (perf_counter() - started) / megapixels
+        )
+        if not 1 / SPEED_DRIFT < self._speed / self._reported_speed < SPEED_DRIFT:
+            self._heartbeat_loop.wake()
+        return result
+
+    def _bundle(self, assign: Assign) -> Bundle:
+        """The last two are kept, since jobs from before and after a roll-out may alternate."""
+        if not (bundle := next((b for b in self._bundles if b.sha256 == assign.model), None)):
+            self._bundles.append(
+                bundle := proven_bundle(assign.model, partial(lan_client.get_model, assign))
+            )
+        return bundle
+
+    def _measure_speed(self) -> float:
+        bundle = proven_bundle(load_bundle().sha256, bytes)
+        known, _ = bundle.known_answer()
+        slab = Slab(np.repeat(known.slices[:1], 2 * available_cores(), axis=0), 0)
+        times_s = []
+        for _ in range(3):
+            started = perf_counter()
+            infer_slab(slab, bundle)
+            times_s.append(perf_counter() - started)
+        return slab.slices.size / 1e6 / min(times_s)
+
+    def _send_heartbeat(self, leaving: bool = False) -> None:
+        with self._lock:
+            self._unreachable_until = {
+                boot: at for boot, at in self._unreachable_until.items() if at > monotonic()
+            }
+            unreachable = list(self._unreachable_until)[-32:]
+        self._reported_speed = self._speed
+        self._link.send(
+            Heartbeat(
+                agent=self._name,
+                boot=self._boot,
+                megapixels_per_s=self._reported_speed,
+                interval_s=self._link.settings.heartbeat_s,
+                unreachable=unreachable,
+                leaving=leaving,
+            )
+        )

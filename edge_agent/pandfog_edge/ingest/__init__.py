@@ -1,0 +1,1 @@
+"""The routes by which a scan reaches the gateway. Uploads are in `web`."""

@@ -1,0 +1,95 @@
+"""Taking a scan in: a copy on the gateway's disk and a job in its journal, before anyone is told that it arrived."""
+
+import shutil
+import zipfile
+from functools import partial
+from pathlib import Path
+
+from pandfog.errors import OutputError, UnreadableError, one_line
+from pandfog.scans import require_exists
+from pandfog.scans.members import Member, export_root, fingerprint, list_members
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.journal import Journal
+from pandfog_edge.telemetry import log
+
+KEPT_SUFFIXES = (".nii.gz", ".nii", ".zip", ".dcm", ".png", ".jpg")
+
+
+def take_in(
+    data: DataFolder,
+    path: Path,
+    *,
+    urgent: bool = False,
+    series: str | None = None,
+    watched: tuple[str, str] | None = None,
+) -> Job:
+    """Copy a file or folder and journal it. The source is only read.
+
+    `watched` is the watched folder's entry and its fingerprint, which count as taken in the same transaction.
+    """
+    path = export_root(require_exists(path))
+    suffix = (
+        ".zip"
+        if path.is_dir()
+        else next((s for s in KEPT_SUFFIXES if path.name.lower().endswith(s)), "")
+    )
+    try:
+        members = list_members(path)  # which also holds it to the limits
+        data.require_room(sum(member.size for member in members))
+        name = one_line(path.resolve().name)
+        job = Job(
+            name=name,
+            input=f"input{suffix}",
+            fingerprint=fingerprint(path),
+            urgent=urgent,
+            series=series,
+            unattended=bool(watched),
+        )
+        with data.adding(job, partial(add, data.journal, watched)) as folder:
+            _copy(path, members, folder / job.input)
+    except OSError as error:
+        kind = (
+            UnreadableError
+            if Path(error.filename or data.root).absolute().is_relative_to(path.absolute())
+            else OutputError
+        )
+        raise kind(
+            f"{path} can't be copied to the gateway ({error.strerror})",
+            "Check permissions and disks.",
+        ) from error
+    log("received", job=job.id)
+    return job
+
+
+def add(journal: Journal, watched: tuple[str, str] | None, job: Job) -> None:
+    journal.add(job)
+    if watched:
+        journal.set_watched(*watched)
+
+
+def redo(data: DataFolder, earlier_id: str, *, urgent: bool, series: str | None) -> Job:
+    """A new job for the same scan, with today's model. Raises `JobStateError` if the old one can't be redone."""
+    with data.gathering:
+        earlier = data.journal.require_redoable(earlier_id)
+        kept = earlier.model_dump(include={"name", "input", "fingerprint", "study", "patient"})
+        job = Job(**kept, urgent=urgent, series=series or earlier.series, supersedes=earlier.id)
+        source = data.job(earlier.id) / earlier.input
+        data.require_room(sum(member.size for member in list_members(source)))
+        with data.adding(job, partial(data.journal.add_redo, earlier.id)) as folder:
+            source.copy(folder / job.input)
+    log("received", job=job.id)
+    return job
+
+
+def _copy(path: Path, members: list[Member], target: Path) -> None:
+    if not path.is_dir():
+        shutil.copyfile(path.absolute(), target)
+        return
+    with zipfile.ZipFile(target, "w") as archive:  # one file to flush, not thousands
+        for member in members:
+            with (
+                member.open() as source,
+                archive.open(one_line(member.name), "w", force_zip64=True) as copy,
+            ):
+                shutil.copyfileobj(source, copy, 2**20)

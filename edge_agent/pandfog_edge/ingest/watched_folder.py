@@ -1,0 +1,114 @@
+"""The watched folder. Each file or folder in it is a scan, taken once it has stopped changing, and left where it is."""
+
+import hashlib
+import os
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from pandfog.errors import DamagedScanError, ScanError, one_line
+from pandfog.results import batch
+from pandfog.results import folder as files
+from pandfog.scans.dicom import is_our_own
+from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
+from pandfog.scans.members import fingerprint, is_litter, list_members, walk
+from pandfog.scans.tags import text
+from pandfog.storage.ownership import is_ours
+from pandfog_edge.ingest.intake import add, take_in
+from pandfog_edge.ingest.studies import Studies
+from pandfog_edge.jobs.data_folder import SUPERSEDED, DataFolder, is_delivered_file
+from pandfog_edge.jobs.job import Job
+from pandfog_edge.telemetry import log_error
+
+UNFINISHED_SUFFIXES = (".part", ".partial", ".tmp", ".crdownload", ".filepart")
+INDEX_FILES = ("thumbs.db", "desktop.ini", "dicomdir")
+RECHECK_S = 30.0
+"""What has been taken is looked through this seldom, unless its own time changes."""
+
+
+class Watcher:
+    def __init__(self, folder: Path, data: DataFolder, studies: Studies) -> None:
+        self._folder, self._data, self._studies = folder, data, studies
+        self._taken = data.journal.watched()
+        self._unchanged_since: dict[str, tuple[str, float]] = {}
+        self._settled: dict[str, tuple[int, float]] = {}
+
+    def look(self) -> None:
+        for path in sorted(self._folder.iterdir()):
+            if not _is_ignored(path):
+                try:
+                    self._consider(path, hashlib.sha256(os.fsencode(path.name)).hexdigest())
+                except Exception as error:  # it stays in the folder, and is tried again
+                    log_error("watched scan not taken", error)
+
+    def _consider(self, path: Path, entry: str) -> None:
+        modified, now = path.stat().st_mtime_ns, monotonic()
+        if (
+            (settled := self._settled.pop(entry, None))
+            and settled[0] == modified
+            and now - settled[1] < RECHECK_S
+        ):
+            self._settled[entry] = settled
+            return
+        if (current := fingerprint(path, _is_part_of_a_result)) == self._taken.get(entry):
+            self._settled[entry] = modified, now
+            return
+        previous, since = self._unchanged_since.get(entry, ("", now))
+        if previous != current or (
+            path.is_dir() and all(map(_is_part_of_a_result, walk(path)))
+        ):  # it has no scan yet
+            self._unchanged_since[entry] = current, now
+        elif now - since >= self._data.settings.quiet_s:
+            del self._unchanged_since[entry]
+            self._take(path, entry, current)
+            self._taken[entry] = current
+
+    def _take(self, path: Path, entry: str, current: str) -> None:
+        journal = self._data.journal
+        try:
+            if not self._take_loose_image(path):
+                take_in(self._data, path, watched=(entry, current))
+                return
+        except ScanError as error:  # too large to copy, for one
+            job = Job(name=one_line(path.name), error=str(error))
+            with self._data.adding(job, partial(add, journal, (entry, current))):
+                return
+        journal.set_watched(entry, current)
+
+    def _take_loose_image(self, path: Path) -> bool:
+        """DICOM files dropped straight into the folder are gathered by study, like those from a scanner."""
+        members = list_members(path) if path.is_file() else []
+        if [member.name for member in members] != [path.name]:
+            return False
+        try:
+            with damage_named(member := members[0]), member.open() as file:
+                header = (
+                    read_dataset(file, member, pixels=False)
+                    if looks_like_dicom(file, member)
+                    else None
+                )
+                if header is None or not (
+                    text(header, "StudyInstanceUID") or text(header, "SeriesInstanceUID")
+                ):
+                    return False
+        except DamagedScanError:
+            return False
+        if not is_our_own(header):
+            self._studies.receive(header, path.read_bytes())
+        return True
+
+
+def _is_ignored(path: Path) -> bool:
+    name = path.name.lower()
+    if is_litter(path.name) or name.endswith(UNFINISHED_SUFFIXES):
+        return True
+    return path.is_file() and (name in INDEX_FILES or _is_part_of_a_result(path))
+
+
+def _is_part_of_a_result(file: Path) -> bool:
+    """Results get here by a link, a copy, or `-o`. A scan may have the name of a mask, but not a report beside it."""
+    if file.name in (files.ERROR, batch.SUMMARY, SUPERSEDED):
+        return is_ours(file, batch.is_summary if file.name == batch.SUMMARY else is_delivered_file)
+    return file.name in files.FILES and (
+        files.holds_result(file.parent) or is_ours(file, is_delivered_file)
+    )

@@ -1,0 +1,327 @@
+"""A job's way from a scan that was received to a result. The gateway owns it; the fog only lends a hand."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from threading import RLock
+from time import monotonic
+from typing import Unpack
+
+from pandfog.errors import (
+    CancelledError,
+    FogError,
+    JobStateError,
+    OutputError,
+    ScanError,
+    StoreError,
+    UnreadableError,
+    explained,
+)
+from pandfog.image.source import Identity
+from pandfog.inference.slab import SLAB_SLICES
+from pandfog.results.refusal import save_refusal
+from pandfog.scans.dicom import study_of
+from pandfog.storage.slab_store import SlabResult, label_slab
+from pandfog_edge import telemetry
+from pandfog_edge.jobs.board import Board, Progress
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.finding import Finding
+from pandfog_edge.jobs.job import ENDED, Job, State
+from pandfog_edge.jobs.job_files import JobFiles
+from pandfog_edge.jobs.journal import Outcome
+from pandfog_edge.jobs.models import Models
+from pandfog_edge.jobs.succession import may_merge
+from pandfog_edge.loops import Loop, Retries
+from pandfog_edge.telemetry import log, log_error
+
+CANCELLED = CancelledError(
+    "The job was cancelled", "Redo it, or send the scan again, to have it measured."
+)
+MAX_ATTEMPTS = 10
+"""At storing and finishing one scan, repairs included."""
+LONGEST_PAUSE_S = 30.0
+PASSING = (OSError, OutputError, UnreadableError, sqlite3.OperationalError)
+"""A full disk, say. The job stays as it is, and is tried again."""
+
+
+class Gateway:
+    def __init__(self, name: str, data: DataFolder) -> None:
+        self.name, self.data = name, data
+        self.board, self.models = Board(), Models(data.models)
+        self.fog_reachable: Callable[[], bool] = lambda: False
+        self.on_change: list[Callable[[], None]] = []
+        """Called when there is news for the broker, the courier or the status file."""
+        self.on_end: list[Callable[[Job], None]] = []
+        self.megapixels_per_s: float | None = None
+        """Of the last slab that it labelled itself."""
+        self._files: dict[str, JobFiles] = {}
+        self._turn = RLock()
+        self._finisher, self._own_worker = Loop(self.finish_next, 1.0), Loop(self.take_over, 0.25)
+        self.loops = [Loop(self.store_next, 0.03), self._finisher, self._own_worker]
+        self._retries = Retries(LONGEST_PAUSE_S)
+        self._resume()
+
+    def store_next(self) -> bool:
+        self._resume()
+        for job in self.data.journal.undelivered("received"):
+            if self._retries.is_due(job.id):
+                self._guarded(job, None, partial(self._store, job))
+                return True
+        return False
+
+    def finish_next(self) -> bool:
+        return self._step_first(
+            [p for p in self.board.jobs() if not p.waiting or p.job.cancelled], self._finish
+        )
+
+    def take_over(self) -> bool:
+        """The last resort: one slab of a stalled job, from the end, where the fog would come last."""
+        stall_s, now = self.data.settings.stall_s, monotonic()
+        if self.data.settings.last_resort:
+            return self._step_first(
+                self.board.stalled(now, stall_s if self.fog_reachable() else 0), self._label
+            )
+        return self._step_first(
+            [
+                p
+                for p in self.board.jobs()
+                if p.failed_on and p.waiting and now - p.progress_at > stall_s
+            ],
+            _give_up,
+        )
+
+    def cancel(self, job_id: str) -> None:
+        """The loop that has the job ends it at its next step, as "Not analysed".
+
+        Raises `JobStateError` if it has ended already.
+        """
+        with self._turn:
+            job = self.data.journal.cancel(job_id)
+            if progress := self.board.get(job_id):
+                progress.job = job
+        self._changed()
+
+    def fetch(self, job_id: str, slab: int) -> tuple[bytes, bytes]:
+        """A slab's metadata and chunk. Damage sends the job back to be stored again."""
+        if (files := self._files.get(job_id)) is None:
+            raise StoreError("The job is no longer being computed", "Drop it.")
+        try:
+            return files.store.slab_files(slab)
+        except StoreError as error:
+            self._repair(job_id, files, error)
+            raise
+
+    def accept(self, job_id: str, slab: int, content: bytes, *, from_fog: bool = True) -> None:
+        """Take a slab's result, or the news that it failed. Raises `StoreError` for an unsound one."""
+        progress, files = self.board.get(job_id), self._files.get(job_id)
+        if not progress or not files or slab not in progress.waiting:
+            return
+        try:
+            result = SlabResult.from_bytes(content)
+            if result.error:
+                self.note_failure(progress, result.by, result.error)
+                return
+            files.verify(result, slab)
+        except StoreError:
+            telemetry.REFUSED_RESULTS.inc()
+            raise
+        files.keep(slab, content)
+        progress.done[slab] = result.by
+        telemetry.SLABS.labels(result.by).inc()
+        if from_fog:
+            self.board.moved(progress, monotonic())
+        if not progress.waiting:
+            self._finisher.wake()
+
+    def note_failure(self, progress: Progress, performer: str, kind: str) -> None:
+        progress.failed_on[performer], progress.progress_at = (
+            kind,
+            monotonic(),
+        )  # the others get their turn
+        log("slab failed", job=progress.job.id, by=performer, error=kind)
+        self._changed()
+
+    def _resume(self) -> None:
+        """Put on the board what the journal says is being computed, as after a restart."""
+        with self._turn:
+            for job in self.data.journal.undelivered("computing", but=self._files):
+                if self._retries.is_due(job.id):
+                    self._guarded(job, None, partial(self._begin, job))
+
+    def _step_first(
+        self, candidates: list[Progress], step: Callable[[Progress, JobFiles], None]
+    ) -> bool:
+        for progress in candidates:
+            if (
+                (files := self._files.get(progress.job.id))
+                and self.board.get(progress.job.id) is progress
+                and self._retries.is_due(progress.job.id)
+            ):
+                self._guarded(progress.job, files, partial(step, progress, files))
+                return True
+        return False
+
+    @contextmanager
+    def _attempt(self, job: Job) -> Iterator[None]:
+        """Counted beforehand, so that a scan which kills the process does not do so for ever."""
+        journal = self.data.journal
+        job = journal.get(job.id) or job
+        if job.cancelled:
+            raise CancelledError(*CANCELLED.args)
+        if job.attempts >= MAX_ATTEMPTS:
+            raise FogError(
+                f"Work on this scan went wrong {job.attempts} times",
+                "Check the gateway's disk and memory.",
+            )
+        journal.note(job.id, attempts=job.attempts + 1)
+        try:
+            yield
+        except PASSING:
+            journal.note(job.id, attempts=job.attempts)
+            raise
+
+    def _store(self, job: Job) -> None:
+        bundle, journal = (
+            self.models.get(job.model) if job.model else self.models.current,
+            self.data.journal,
+        )
+        if job.error:
+            self._end_unanalysed(job, "refused", job.error, None)
+            return
+        with self._attempt(job):
+            source = (files := JobFiles(self.data, job)).write_store(bundle)
+        job = journal.describe(job.id, source.identity, source.series_uids, len(source.references))
+        if not self._merged(
+            job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, earlier))
+        ):
+            self._begin(journal.start_computing(job.id, bundle.sha256))
+
+    def _merged(self, job: Job, is_repeat_of: Callable[[Job], bool]) -> bool:
+        """Each later series of a study makes a job. One that would repeat the last answer goes into that job."""
+        earlier = self.data.journal.get(job.supersedes) if job.supersedes else None
+        if earlier and may_merge(job, earlier) and is_repeat_of(earlier):
+            with suppress(JobStateError):  # one of the two has just been cancelled
+                self.data.merge(job, earlier)
+                log("merged", job=job.id, into=earlier.id)
+                self._changed()
+                return True
+        return False
+
+    def _begin(self, job: Job) -> None:
+        files = JobFiles(self.data, job)
+        contents = files.store.contents
+        slices, rows, columns = contents.grid.shape
+        megapixels = min(slices, SLAB_SLICES) * rows * columns / 1e6
+        progress = Progress(
+            job,
+            contents.grid.slabs,
+            megapixels,
+            contents.slab_bytes,
+            monotonic(),
+            files.verified_results(),
+            job.waited_s(),
+        )
+        with self._turn:
+            progress.job = (
+                self.data.journal.get(job.id) or job
+            )  # it may have been cancelled meanwhile
+            self._files[job.id] = files
+            self.board.add(progress)
+        log("computing", job=job.id, slabs=contents.grid.slabs)
+        self._changed()
+
+    def _label(self, progress: Progress, files: JobFiles) -> None:
+        for slab in progress.waiting[-1:]:
+            progress.reason = (
+                "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
+            )
+            job, bundle = progress.job.id, self.models.get(str(progress.job.model))
+            began = monotonic()
+            result, megapixels = label_slab(
+                *files.store.slab_files(slab), job, slab, bundle, by=self.name
+            )
+            self.megapixels_per_s = megapixels / max(monotonic() - began, 1e-3)
+            self.accept(job, slab, result.to_bytes(), from_fog=False)
+
+    def _finish(self, progress: Progress, files: JobFiles) -> None:
+        with self._attempt(progress.job):
+            report = files.write_result(self.models.get(str(progress.job.model)))
+            self._end(progress.job, "done", finding=Finding.of(report))
+
+    def _guarded(self, job: Job, files: JobFiles | None, step: Callable[[], None]) -> None:
+        """Whatever goes wrong, the job is tried again, repaired or ended with its cause. It is never dropped."""
+        try:
+            try:
+                step()
+            except PASSING:
+                raise
+            except Exception as error:
+                if isinstance(error, StoreError) or self._files.get(job.id) is not files:
+                    self._repair(job.id, files, error)
+                else:
+                    self._refuse(job, error)
+        except PASSING as error:
+            log_error("job postponed", error, job=job.id)
+            self._retries.postpone(job.id)
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        log_error("job not analysed", error, job=job.id)
+        path = JobFiles(self.data, job).input
+        cause, study = str(explained(error)).replace(str(path), job.name), study_of(path, error)
+        if study and not job.images:
+            job = self.data.journal.describe(job.id, study)
+        if not isinstance(error, ScanError):
+            self._end_unanalysed(job, "failed", cause, study)
+        elif not self._merged(job, lambda earlier: earlier.error == cause):
+            self._end_unanalysed(job, "refused", cause, study)
+
+    def _end_unanalysed(self, job: Job, state: State, cause: str, study: Identity | None) -> None:
+        with self._turn:  # so that no cancellation comes between the files and the journal
+            if not (now := self.data.journal.get(job.id)) or now.state in ENDED:
+                return
+            if now.cancelled:
+                state, cause = "cancelled", str(CANCELLED)
+            save_refusal(JobFiles(self.data, job).emptied_result(), cause, study)
+            self._end(job, state, error=cause)
+
+    def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:
+        with self._turn:
+            if (
+                self._files.get(job_id) is files
+            ):  # else another thread has ended or repaired the job meanwhile
+                log_error("store damaged", error, job=job_id)
+                with suppress(JobStateError):  # it was still being stored, or has ended
+                    self.data.journal.store_again(job_id)
+                self._take_off_board(job_id)
+
+    def _end(self, job: Job, state: State, **outcome: Unpack[Outcome]) -> None:
+        """The journal first: should that fail, the job is still on the board."""
+        if progress := self.board.get(job.id):
+            outcome["reason"], outcome["slabs_by"] = progress.reason, progress.slabs_by
+        outcome["hooks_due"] = tuple(hook.url for hook in self.data.settings.webhooks)
+        with self._turn:
+            ended = self.data.journal.end(job.id, state, **outcome)
+            self._take_off_board(job.id)
+        for notify in self.on_end:
+            notify(ended)
+        telemetry.JOBS.labels(state).inc()
+        telemetry.JOB_SECONDS.observe(ended.seconds or 0)
+        log(state, job=job.id, reason=ended.reason, slabs_by=ended.slabs_by)
+
+    def _take_off_board(self, job_id: str) -> None:
+        self.board.remove(job_id)
+        self._files.pop(job_id, None)
+        self._retries.forget(job_id)
+        self._changed()
+
+    def _changed(self) -> None:
+        for notify in (self._own_worker.wake, self._finisher.wake, *self.on_change):
+            notify()
+
+
+def _give_up(progress: Progress, files: JobFiles) -> None:
+    causes = ", ".join(f"{kind} on {by}" for by, kind in progress.failed_on.items())
+    raise FogError(
+        f"A slab failed wherever it ran ({causes})", "See the logs there, then send the scan again."
+    )

@@ -1,0 +1,131 @@
+"""One job's folder: the scan as it came, its zarr store, the slabs' results, and the result."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from pandfog.errors import StoreError
+from pandfog.fog.names import CLOUD, LABELS
+from pandfog.image.arrays import Bytes
+from pandfog.image.source import Source
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.slab import slab_ranges
+from pandfog.pipeline import finish
+from pandfog.results.folder import MEASUREMENTS
+from pandfog.results.report import Placement, Report
+from pandfog.scans import read_scan
+from pandfog.storage.files import write_whole
+from pandfog.storage.scan_store import ScanStore
+from pandfog.storage.slab_store import FIX, SlabResult, result_key
+from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog_edge.jobs.job import Job
+
+REPLACES = "This result replaces an earlier one for the same study."
+CORRECTS = "This result replaces one that was filed under other patient details, and is withdrawn."
+
+
+class JobFiles:
+    def __init__(self, data: DataFolder, job: Job) -> None:
+        self._data, self._job, self._folder = data, job, data.job(job.id)
+        self.input = self._folder / job.input
+        self.store = ScanStore(self._folder / "scan.zarr")
+
+    def write_store(self, bundle: Bundle) -> Source:
+        """From the scan as it came; so this also repairs a damaged store."""
+        volume = read_scan(self.input, series=self._job.series)
+        shutil.rmtree(self.store.folder, ignore_errors=True)
+        self.store = ScanStore.write(self.store.folder, volume, bundle.manifest.preprocessing)
+        (self._folder / LABELS).mkdir(exist_ok=True)
+        identity = volume.source.identity.model_copy(update={"name": self._job.name})
+        source = volume.source.model_copy(
+            update={"identity": identity, "fingerprint": self._job.fingerprint}
+        )
+        write_whole(self._folder / "source.json", source.model_dump_json().encode())
+        return source
+
+    def verify(self, result: SlabResult, slab: int) -> Bytes:
+        """The labels, if they are whole and made from this very slab by this job's model."""
+        contents = self.store.contents
+        expected = self._job.id, slab, self._job.model, contents.slab_sha256[slab]
+        if (result.job, result.slab, result.model, result.input_sha256) != expected:
+            raise StoreError("The result is for another job, slab, model or input", FIX)
+        slices, *plane = contents.grid.shape
+        return result.labels((len(slab_ranges(slices)[slab]), *plane))
+
+    def keep(self, slab: int, content: bytes) -> None:
+        """Not flushed: results are verified again when read, and one that a power cut ruins is made again."""
+        self._result_path(slab).write_bytes(content)
+
+    def verified_results(self) -> dict[int, str]:
+        """Who made each slab's result, for those that are there and sound."""
+        done = {}
+        for slab in range(self.store.contents.grid.slabs):
+            try:
+                self.verify(result := self._read_result(slab), slab)
+                done[slab] = result.by
+            except StoreError:
+                continue
+        return done
+
+    def write_result(self, bundle: Bundle) -> Report:
+        grid, job = self.store.contents.grid, self._job
+        source, earlier = self._source(), self._data.journal.predecessors(job)
+        if job.supersedes:
+            note = CORRECTS if self._data.journal.withdrawn_by(job) else REPLACES
+            source = source.model_copy(update={"warnings": (*source.warnings, note)})
+        volume = self.store.volume(source)
+        images, labels = np.empty(grid.shape, np.uint8), np.empty(grid.shape, np.uint8)
+        in_cloud = 0
+        for slab, (span, slices) in enumerate(
+            zip(slab_ranges(len(images)), self.store.images(), strict=True)
+        ):
+            result = self._read_result(slab)
+            images[span.start : span.stop], labels[span.start : span.stop] = (
+                slices,
+                self.verify(result, slab),
+            )
+            in_cloud += (result.by == CLOUD) * sum(
+                len(grid.members(index, volume)) for index in span
+            )
+        placement = Placement(edge=volume.geometry.axial_shape[0] - in_cloud, cloud=in_cloud)
+        timings = {"fog_s": job.waited_s()}
+        finished = finish(
+            volume, grid, images, labels, bundle=bundle, placement=placement, timings=timings
+        )
+        reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
+        finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))
+        return finished.report
+
+    def emptied_result(self) -> Path:
+        """The result's folder, without what an attempt that was cut off or cancelled left there."""
+        shutil.rmtree(folder := self._data.result(self._job.id), ignore_errors=True)
+        return folder
+
+    def has_same_scan_as(self, other: JobFiles) -> bool:
+        """Whether both chose the same images of the same patient, with the same pixels."""
+        try:
+            ours, theirs = (
+                (f._source().identity, f._source().references, f.store.contents)
+                for f in (self, other)
+            )
+        except StoreError:
+            return False
+        return ours == theirs
+
+    def _source(self) -> Source:
+        try:
+            return Source.model_validate_json((self._folder / "source.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise StoreError(
+                "The job's description of its scan is missing or damaged", FIX
+            ) from error
+
+    def _read_result(self, slab: int) -> SlabResult:
+        try:
+            return SlabResult.from_bytes(self._result_path(slab).read_bytes())
+        except OSError as error:
+            raise StoreError(f"Slab {slab} has no result", FIX) from error
+
+    def _result_path(self, slab: int) -> Path:
+        return self._folder / result_key(slab)

@@ -1,0 +1,1 @@
+"""Accounts, tokens, permissions and the audit log."""

@@ -1,0 +1,54 @@
+"""Who saw, sent or deleted what. Subjects are job ids and account names, never patients."""
+
+from datetime import UTC, datetime
+from time import time
+
+from limits import parse, storage, strategies
+from pydantic import BaseModel
+
+from pandfog_edge.clock import clock_setting
+from pandfog_edge.database import Database
+
+LOOKS = parse("1 per 10 minutes")
+
+
+class Entry(BaseModel, frozen=True):
+    number: int
+    at: datetime
+    who: str
+    address: str
+    action: str
+    subject: str
+
+
+class Audit:
+    def __init__(self, database: Database) -> None:
+        self._database, self._looks = (
+            database,
+            strategies.FixedWindowRateLimiter(storage.MemoryStorage()),
+        )
+
+    def note(self, who: str, address: str, action: str, subject: str = "") -> None:
+        self._database.run(
+            "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?)", time(), who, address, action, subject
+        )
+
+    def note_look(self, who: str, address: str, action: str, subject: str = "") -> None:
+        """Scrolling through a scan is one entry, not hundreds."""
+        if self._looks.hit(LOOKS, clock_setting(), who, address, action, subject):
+            self.note(who, address, action, subject)
+
+    def entries(self, before: int, limit: int, subject: str | None) -> list[Entry]:
+        """The latest first."""
+        rows = self._database.run(
+            "SELECT * FROM audit WHERE number < ?1 AND (?2 IS NULL OR subject = ?2) ORDER BY number DESC LIMIT ?3",
+            before,
+            subject,
+            limit,
+        )
+        return [
+            Entry(
+                number=n, at=datetime.fromtimestamp(at, UTC), who=w, address=ip, action=a, subject=s
+            )
+            for n, at, w, ip, a, s in rows
+        ]

@@ -1,0 +1,84 @@
+"""Signing in with the hospital's OpenID Connect provider: the code flow with PKCE, on Authlib."""
+
+from secrets import token_urlsafe
+
+import httpx2
+from authlib.common.errors import AuthlibBaseError
+from authlib.integrations.starlette_client import OAuth
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+from joserfc.errors import JoseError
+from starlette.concurrency import run_in_threadpool
+from starlette.middleware.sessions import SessionMiddleware
+
+from pandfog.errors import one_line
+from pandfog.fog.settings import OpenId
+from pandfog_edge.telemetry import log_error
+from pandfog_edge.web.auth.guard import address_of
+from pandfog_edge.web.context import Here
+from pandfog_edge.web.routes.login import begin_session
+
+PATH = "/login/openid"
+PENDING_S = 600
+
+
+def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
+    provider = OAuth().register(
+        "hospital",
+        client_id=settings.client_id,
+        client_secret=settings.client_secret.get_secret_value(),
+        server_metadata_url=f"{settings.issuer.rstrip('/')}/.well-known/openid-configuration",
+        client_kwargs={
+            "scope": "openid profile email",
+            "code_challenge_method": "S256",
+            "timeout": 10,
+        },
+    )
+    app.add_middleware(
+        SessionMiddleware,
+        secret_key=token_urlsafe(),
+        session_cookie="pandfog-openid",
+        max_age=PENDING_S,
+        path=PATH,
+        https_only=https,
+    )
+
+    @app.get(PATH, include_in_schema=False)
+    async def leave(request: Request) -> Response:
+        try:
+            away: Response = await provider.authorize_redirect(request, request.url_for("arrive"))
+        except (httpx2.HTTPError, ValueError) as error:
+            log_error("provider unreachable", error)
+            raise HTTPException(
+                502, "The hospital's sign-in service does not answer. Use a password."
+            ) from error
+        return away
+
+    @app.get(f"{PATH}/callback", include_in_schema=False)
+    async def arrive(request: Request, here: Here) -> Response:
+        try:
+            claims = (await provider.authorize_access_token(request))["userinfo"]
+        except (AuthlibBaseError, JoseError, httpx2.HTTPError, KeyError, ValueError) as error:
+            log_error("sign-in refused", error)
+            raise HTTPException(
+                403, "The hospital's sign-in did not succeed. Start again from the page."
+            ) from error
+        groups = claims.get(settings.groups_claim) or ()
+        scopes = {
+            s
+            for g in ([groups] if isinstance(groups, str) else groups)
+            for s in settings.groups.get(str(g), ())
+        }
+        # With a space in it, this is no local account's name.
+        name = one_line(
+            f"{claims.get('preferred_username') or claims.get('email') or ''} (OpenID {claims['sub']})"
+        )
+        if not scopes:
+            await run_in_threadpool(here.audit.note, name, address_of(request), "failed to sign in")
+            raise HTTPException(
+                403, "You are in no group that may use this gateway. Ask its administrator."
+            )
+        await run_in_threadpool(
+            begin_session, request, home := RedirectResponse("/", 303), here, name, sorted(scopes)
+        )
+        return home

@@ -1,0 +1,154 @@
+"""A result's scan and masks, cut in three planes and drawn as radiologists expect."""
+
+import io
+from functools import cached_property, lru_cache
+from math import ceil, prod
+from threading import Lock
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import BaseModel
+
+from pandfog.errors import ScanError, StoreError
+from pandfog.image.arrays import Bytes, Hounsfield
+from pandfog.image.labels import Lesion, Side
+from pandfog.results.folder import LESIONS, LUNGS
+from pandfog.results.pictures import LEGEND, LESION_COLOURS, SIDE_COLOURS, outline
+from pandfog.scans.nifti import read_nifti
+from pandfog.storage.scan_store import ScanStore
+from pandfog_edge.jobs.data_folder import DataFolder
+
+Plane = Literal["axial", "coronal", "sagittal"]
+Window = Literal["lung", "mediastinum", "bone"]
+WINDOWS_HU: dict[Window, tuple[int, int]] = {
+    "lung": (-1350, 150),
+    "mediastinum": (-160, 240),
+    "bone": (-450, 1050),
+}
+HELD_VOXELS = 40_000_000
+"""Coronal and sagittal planes come from a copy in memory, thinned to about this size."""
+PROFILE_POINTS = 400
+FILL_ALPHA = 110
+
+
+class Level(BaseModel):
+    slice: int
+    right_percent: float | None
+    left_percent: float | None
+    opacity_cm2: float
+
+
+class View(BaseModel):
+    shape: tuple[int, ...]
+    """Axial slices from the feet, coronal ones from the front, sagittal ones from the patient's right."""
+    spacing_mm: tuple[float, ...]
+    body: tuple[tuple[int, int], ...]
+    """Along each axis, the first slice of the body and the one past its last."""
+    profile: list[Level]
+    legend: dict[str, tuple[int, int, int]] = LEGEND
+
+
+class Scan:
+    def __init__(self, data: DataFolder, job_id: str) -> None:
+        store = ScanStore(data.job(job_id) / "scan.zarr")
+        self._volume, self._box = store.volume(), store.contents.grid.box
+        try:
+            self._lungs, self._lesions = (
+                read_nifti(data.result(job_id) / name) for name in (LUNGS, LESIONS)
+            )
+        except ScanError as error:
+            raise StoreError("The result's masks are damaged", "Redo the job.") from error
+        self.shape, self._lock = self._volume.geometry.axial_shape, Lock()
+
+    @cached_property
+    def view(self) -> View:
+        spacing_mm, step = (
+            self._volume.geometry.axial_spacing_mm,
+            ceil(self.shape[0] / PROFILE_POINTS),
+        )
+        profile = []
+        for z in range(0, self.shape[0], step):
+            lungs, opaque = self._lungs.axial(z), self._lesions.axial(z) > 0
+            counts = [
+                (np.count_nonzero(opaque & (own := lungs == side)), np.count_nonzero(own))
+                for side in Side
+            ]
+            right, left = (
+                round(100 * part / whole, 1) if whole else None for part, whole in counts
+            )
+            area_cm2 = round(np.count_nonzero(opaque) * prod(spacing_mm[1:]) / 100, 2)
+            profile.append(
+                Level(slice=z, right_percent=right, left_percent=left, opacity_cm2=area_cm2)
+            )
+        left_edge, top, right_edge, bottom = self._box
+        body = (0, self.shape[0]), (top, bottom), (left_edge, right_edge)
+        return View(shape=self.shape, spacing_mm=spacing_mm, body=body, profile=profile)
+
+    def image(self, plane: Plane, index: int, window: Window) -> bytes:
+        hu = (
+            self._volume.axial(index)
+            if plane == "axial"
+            else self._cut(plane, index, overlay=False)
+        )
+        low, high = WINDOWS_HU[window]
+        return png(
+            Image.fromarray(
+                ((hu.clip(low, high).astype(np.float32) - low) * (255 / (high - low))).astype(
+                    np.uint8
+                )
+            )
+        )
+
+    def overlay(self, plane: Plane, index: int) -> bytes:
+        """Outlines of the lungs, and lesions filled and outlined, on a clear ground."""
+        labels = self._labels(index) if plane == "axial" else self._cut(plane, index, overlay=True)
+        drawn = np.zeros((*labels.shape, 4), np.uint8)
+        for side in Side:
+            drawn[outline(labels % 4 == side)] = (*SIDE_COLOURS[side], 255)
+        for kind in Lesion:
+            drawn[region := labels // 4 == kind] = (*LESION_COLOURS[kind], FILL_ALPHA)
+            drawn[outline(region), 3] = 255
+        return png(Image.fromarray(drawn))
+
+    def _labels(self, z: int) -> Bytes:
+        return (self._lungs.axial(z) + 4 * self._lesions.axial(z)).astype(np.uint8)
+
+    def _cut(self, plane: Plane, index: int, *, overlay: bool) -> NDArray[np.integer]:
+        """With the head at the top."""
+        with self._lock:
+            steps, hu, labels = self._held
+        axis = 1 if plane == "coronal" else 2
+        return np.asarray((labels if overlay else hu).take(index // steps[axis], axis)[::-1])
+
+    @cached_property
+    def _held(self) -> tuple[list[int], Hounsfield, Bytes]:
+        steps, spacing_mm = [1, 1, 1], self._volume.geometry.axial_spacing_mm
+        while prod(self.shape) > HELD_VOXELS * prod(steps):
+            steps[int(np.argmin(np.multiply(steps, spacing_mm)))] += 1
+        chosen, thin = range(0, self.shape[0], steps[0]), np.s_[:: steps[1], :: steps[2]]
+        hu, labels = (
+            np.stack([read(z)[thin].copy() for z in chosen])
+            for read in (self._volume.axial, self._labels)
+        )
+        return steps, hu, labels
+
+
+class Viewer:
+    """Keeps the last few scans open."""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._open, self._lock = lru_cache(maxsize=2)(lambda job_id: Scan(data, job_id)), Lock()
+
+    def scan(self, job_id: str) -> Scan:
+        with self._lock:
+            return self._open(job_id)
+
+    def forget(self) -> None:
+        self._open.cache_clear()
+
+
+def png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return buffer.getvalue()

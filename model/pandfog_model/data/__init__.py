@@ -1,0 +1,1 @@
+"""Labelled scans, and the batches that training draws from them."""

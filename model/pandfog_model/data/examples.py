@@ -1,0 +1,109 @@
+"""A manifest's examples in memory, CT or X-ray as the recipe says, and the batches drawn from them."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from pandfog.inference.bundle import Bundle
+from pandfog.process.cores import thread_pool
+from pandfog.xray.classifier import CLASSES
+from pandfog_model.data.manifest import Row, read_manifest
+from pandfog_model.data.records import Entry
+from pandfog_model.data.sampler import Batch, Sampler, scan_weights
+from pandfog_model.data.training_scan import TrainingScan
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, Recipe
+from pandfog_model.training.devices import own_examples
+from pandfog_model.xray.batches import ClassBatch, RadiographSampler
+from pandfog_model.xray.manifest import RadiographRow, read_radiographs
+
+Batches = Mapping[str | None, Batch | ClassBatch]
+"""By site; or one of all sites pooled, under None."""
+CHECK_EXAMPLES = 128
+
+
+class Drawer(Protocol):
+    def draw(self, step: int, places: range | None = None) -> Batches: ...
+
+
+class Scans:
+    def __init__(self, rows: Sequence[Row], recipe: Recipe, teacher: Bundle | None) -> None:
+        self.scans = [TrainingScan.load(row, recipe, teacher) for row in rows]
+        self.weight = max(1, round(scan_weights(self.scans).sum()))
+        """Their say in an average with other sites' examples."""
+
+    def sampler(self, recipe: AnyRecipe) -> Drawer:
+        assert isinstance(recipe, Recipe)
+        return Sampler(self.scans, recipe)
+
+    def contents(self) -> Iterator[bytes]:
+        for scan in self.scans:
+            yield from (
+                scan.site.encode(),
+                scan.labels_sha256,
+                *(slab.slices.tobytes() for slab in scan.slabs),
+            )
+
+
+class Radiographs:
+    def __init__(self, rows: Sequence[RadiographRow], recipe: ClassifierRecipe) -> None:
+        with thread_pool() as pool:
+            self.images = np.stack(list(pool.map(lambda row: row.load(recipe.network.side), rows)))
+        self.labels, self.weight = np.array([CLASSES.index(row.label) for row in rows]), len(rows)
+
+    def sampler(self, recipe: AnyRecipe) -> Drawer:
+        assert isinstance(recipe, ClassifierRecipe)
+        return RadiographSampler(self.images, self.labels, recipe.training)
+
+    def contents(self) -> Iterator[bytes]:
+        yield from (self.images.tobytes(), self.labels.astype(np.uint8).tobytes())
+
+
+Examples = Scans | Radiographs
+
+
+def read_rows(manifest: Path, recipe: AnyRecipe) -> Sequence[Entry]:
+    return read_manifest(manifest) if isinstance(recipe, Recipe) else read_radiographs(manifest)
+
+
+def load_examples(
+    rows: Sequence[Entry], recipe: AnyRecipe, teacher: Bundle | None = None
+) -> Examples:
+    if isinstance(recipe, Recipe):
+        return Scans([row for row in rows if isinstance(row, Row)], recipe, teacher)
+    return Radiographs([row for row in rows if isinstance(row, RadiographRow)], recipe)
+
+
+def fingerprint(examples: Examples) -> str:
+    digest = hashlib.sha256()
+    for part in examples.contents():
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def patients_by_site(rows: Iterable[Entry]) -> dict[str, int]:
+    return Counter(site for site, _ in sorted({(row.site, row.patient) for row in rows}))
+
+
+def training_batches(
+    examples: Examples, recipe: AnyRecipe, steps: range
+) -> Iterator[tuple[int, Batches]]:
+    """This process's part of each step's batches. The next is drawn while the caller learns from one."""
+    sampler, places = examples.sampler(recipe), own_examples(recipe.training.batch)
+    with ThreadPoolExecutor(1) as background:
+        upcoming = background.submit(sampler.draw, steps.start, places)
+        for step in steps:
+            batches, upcoming = upcoming.result(), background.submit(sampler.draw, step + 1, places)
+            yield step, batches
+
+
+def check_batches(
+    examples: Examples, recipe: AnyRecipe, count: int = CHECK_EXAMPLES
+) -> list[Batch | ClassBatch]:
+    """The same plain examples each time, on which to compare models."""
+    sampler = examples.sampler(recipe.unaugmented())
+    return [sampler.draw(step)[None] for step in range(max(1, count // recipe.training.batch))]

@@ -1,0 +1,107 @@
+"""A manifest lists labelled scans: `site, patient, split, image, lesion, lung`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+
+from pandfog.errors import SettingsError
+from pandfog.image.arrays import Bytes
+from pandfog.image.volume import Volume
+from pandfog.scans import read_scan
+from pandfog.scans.nifti import read_nifti
+from pandfog_model.data.records import (
+    Entry,
+    Record,
+    read_records,
+    require_one_split_each,
+    write_records,
+)
+
+FILE_COLUMNS = ("image", "lesion", "lung")
+COLUMNS = ("site", "patient", "split", *FILE_COLUMNS)
+UNKNOWN_KIND = 3
+UNLABELLED = 255
+LESION_VALUES = (0, 1, 2, UNKNOWN_KIND)
+LUNG_VALUES = (0, 1, 2, UNLABELLED)
+
+
+@dataclass(frozen=True)
+class LabelledScan:
+    """A volume and its masks, which are in axial order. A missing mask is None."""
+
+    volume: Volume
+    lesion: Bytes | None
+    lung: Bytes | None
+
+    def as_nifti(self) -> dict[str, bytes]:
+        """A `.nii.gz` by column: voxels and spacing, and none of the source's headers."""
+        geometry = self.volume.geometry
+        step_mm, row_mm, column_mm = geometry.axial_spacing_mm
+        image = np.stack([self.volume.axial(z) for z in range(geometry.axial_shape[0])])
+        files = {}
+        for column, voxels in zip(FILE_COLUMNS, (image, self.lesion, self.lung), strict=True):
+            if voxels is not None:
+                nifti = nib.Nifti1Image(voxels.T, np.diag([-column_mm, -row_mm, step_mm, 1]))
+                nifti.header.set_xyzt_units("mm")
+                files[column] = igzip.compress(nifti.to_bytes(), 1, mtime=0)
+        return files
+
+
+@dataclass(frozen=True)
+class Row(Entry):
+    lesion: Path | None
+    lung: Path | None
+
+    def load(self) -> LabelledScan:
+        with self.named_in_errors():
+            volume = read_scan(self.image)
+            lesion, lung = (
+                self._mask(self.lesion, volume, LESION_VALUES),
+                self._mask(self.lung, volume, LUNG_VALUES),
+            )
+            return LabelledScan(volume, lesion, lung)
+
+    def _mask(self, path: Path | None, image: Volume, allowed: tuple[int, ...]) -> Bytes | None:
+        if path is None:
+            return None
+        mask = read_nifti(path)
+        if not mask.geometry.same_voxels_as(image.geometry):
+            raise SettingsError(
+                f"{self.where}: {path.name} is not on its image's grid", "Resample it to the image."
+            )
+        values = np.empty(mask.geometry.axial_shape, np.uint8)
+        for z in range(len(values)):
+            plane = mask.axial(z)
+            if (
+                sum(np.count_nonzero(plane == label) for label in allowed) < plane.size
+            ):  # `isin` is ten times slower
+                unknown = np.setdiff1d(plane, allowed)[0]
+                raise SettingsError(
+                    f"{self.where}: {path.name} holds the label {unknown}", f"Use only {allowed}."
+                )
+            values[z] = plane
+        return values
+
+
+def read_manifest(path: Path) -> list[Row]:
+    rows = [_row(record) for record in read_records(path, COLUMNS)]
+    require_one_split_each(rows)
+    return rows
+
+
+def write_manifest(path: Path, records: Iterable[Mapping[str, str]]) -> None:
+    write_records(path, records, COLUMNS)
+
+
+def _row(record: Record) -> Row:
+    image, lesion, lung = map(record.file, FILE_COLUMNS)
+    if not (record["site"] and record["patient"] and image and (lesion or lung)):
+        raise SettingsError(
+            f"{record.where}: a cell is empty",
+            "Give a site, a patient, an image and at least one mask.",
+        )
+    return Row(record.where, record["site"], record["patient"], record.split, image, lesion, lung)

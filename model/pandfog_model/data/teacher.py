@@ -1,0 +1,48 @@
+"""A teacher's opinion of a scan, for distillation. Any bundle can teach, whatever its grid."""
+
+import cv2
+import numpy as np
+
+from pandfog.analysis.cleanup import clean
+from pandfog.image.arrays import Bytes
+from pandfog.image.volume import Volume
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.preprocessing import network_input
+from pandfog.inference.runtime import decide, run_network
+from pandfog.pipeline import prepare
+from pandfog.process.cores import thread_pool
+
+
+class Opinion:
+    """The teacher's probabilities in 0..255, with none for lung or lesion away from what its clean-up keeps."""
+
+    def __init__(self, volume: Volume, teacher: Bundle) -> None:
+        settings = teacher.manifest.preprocessing
+        prepared = prepare(volume, settings, every_slice=True)
+        self._grid, self._shape = prepared.grid, volume.geometry.axial_shape
+        images = (
+            (slab.slices, index, slab.context)
+            for slab in prepared.slabs()
+            for index in range(len(slab))
+        )
+
+        def judge(image: tuple[Bytes, int, int]) -> tuple[Bytes, Bytes]:
+            logits = run_network(network_input(*image), teacher)
+            return decide(logits), np.rint(127.5 * (1 + np.tanh(logits / 2))).astype(
+                np.uint8
+            ).transpose(1, 2, 0)
+
+        with thread_pool() as pool:
+            labels, self._shares = map(np.stack, zip(*pool.map(judge, images), strict=True))
+        clean(labels, prepared.images, self._grid, settings)
+        for shares, kept in zip(self._shares, labels, strict=True):
+            shares[cv2.dilate(kept, np.ones((5, 5), np.uint8)) == 0, :2] = 0
+
+    def axial(self, index: int) -> Bytes:
+        """(rows, columns, 3) on the volume's axial slice."""
+        left, top, right, bottom = self._grid.box
+        plane = np.zeros((*self._shape[1:], 3), np.uint8)
+        plane[top:bottom, left:right] = cv2.resize(
+            self._shares[index // self._grid.group], (right - left, bottom - top)
+        )
+        return plane

@@ -1,0 +1,97 @@
+"""A labelled scan on the network's grid."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pandfog.image.arrays import Bytes, Floats
+from pandfog.image.labels import Lesion
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.preprocessing import network_input
+from pandfog.inference.slab import SLAB_SLICES, Slab
+from pandfog.pipeline import prepare
+from pandfog_model.data.manifest import UNKNOWN_KIND, UNLABELLED, Row
+from pandfog_model.data.teacher import Opinion
+from pandfog_model.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class TrainingScan:
+    site: str
+    slabs: list[Slab]
+    masks: Bytes
+    """Per pixel, the shares in 0..255 that are lung, lesion, ground glass, consolidation."""
+    labels_sha256: bytes
+    """Of the labels alone: a teacher's part in the masks differs a little between kinds of CPU."""
+    has_lung: NDArray[np.bool_]
+    has_lesion: bool
+    taught: bool
+    lung_slices: NDArray[np.intp]
+    lesion_slices: NDArray[np.intp]
+
+    @classmethod
+    def load(cls, row: Row, recipe: Recipe, teacher: Bundle | None = None) -> Self:
+        """A teacher stands in for missing lung and lesion masks, and has `teacher_weight` of the say in the others."""
+        scan = row.load()
+        with row.named_in_errors():
+            prepared = prepare(scan.volume, recipe.preprocessing, every_slice=True)
+            slabs = list(prepared.slabs())
+            opinion = Opinion(scan.volume, teacher) if teacher else None
+        grid, shape = prepared.grid, scan.volume.geometry.axial_shape
+        lesion = np.zeros(shape, np.uint8) if scan.lesion is None else scan.lesion
+        lung = np.full(shape, UNLABELLED, np.uint8) if scan.lung is None else scan.lung
+        labelled = ~(lung == UNLABELLED).any(axis=(1, 2))
+
+        def shares(z: int) -> list[Bytes]:
+            marked = lesion[z] > 0
+            kinds = lesion[z] == Lesion.GROUND_GLASS, lesion[z] == Lesion.CONSOLIDATION
+            layers = [
+                m * np.uint8(255) for m in ((lung[z] > 0) & (lung[z] != UNLABELLED), marked, *kinds)
+            ]
+            if opinion:
+                taught = opinion.axial(z)
+                for index, has_label in enumerate((labelled[z], scan.lesion is not None)):
+                    weight = recipe.training.teacher_weight if has_label else 1
+                    layers[index] = np.rint(
+                        (1 - weight) * layers[index] + weight * taught[..., index]
+                    ).astype(np.uint8)
+                unknown = (lesion[z] == UNKNOWN_KIND) * np.float32(recipe.training.teacher_weight)
+                layers[2] += (unknown * (255 - taught[..., 2])).astype(np.uint8)
+                layers[3] += (unknown * taught[..., 2]).astype(np.uint8)
+            layers[0] = np.maximum(layers[0], layers[1])
+            return layers
+
+        groups = [grid.members(index, scan.volume) for index in range(grid.shape[0])]
+        masks = np.stack(
+            [
+                np.dstack([grid.resample(planes) for planes in zip(*map(shares, g), strict=True)])
+                for g in groups
+            ]
+        )
+        present = masks.max(axis=(1, 2)) > 127
+        return cls(
+            site=row.site,
+            slabs=slabs,
+            masks=masks,
+            labels_sha256=hashlib.sha256(lung.tobytes() + lesion.tobytes()).digest(),
+            has_lung=np.array([labelled[g].all() or bool(opinion) for g in groups]),
+            has_lesion=scan.lesion is not None,
+            taught=bool(opinion),
+            lung_slices=np.flatnonzero(present[:, 0]),
+            lesion_slices=np.flatnonzero(present[:, 1] & (scan.lesion is not None)),
+        )
+
+    def image(self, index: int) -> Floats:
+        """Exactly what the served network is given for this slice, with channels last."""
+        slab = self.slabs[index // SLAB_SLICES]
+        return np.ascontiguousarray(
+            network_input(slab.slices, index % SLAB_SLICES, slab.context).transpose(1, 2, 0)
+        )
+
+    def lungs(self, index: int) -> Bytes:
+        """The lung mask of each of the image's three channels; the slice's own where a neighbour has none."""
+        near = np.clip(index + np.array([-1, 0, 1]) * self.slabs[0].context, 0, len(self.masks) - 1)
+        return np.dstack([self.masks[n if self.has_lung[n] else index, :, :, 0] for n in near])

@@ -1,0 +1,55 @@
+"""The Flax weights that a bundle carries, so that training can go on from it."""
+
+import io
+from typing import Any
+
+import jax
+import numpy as np
+
+from pandfog.errors import TrainingError
+from pandfog.inference.bundle import WEIGHTS, Archive
+from pandfog_model.recipe import AnyRecipe, recipe_of
+from pandfog_model.training.checkpoint import flatten, name_of, pack
+from pandfog_model.training.devices import replicated
+from pandfog_model.training.learner import POOLED, SHARED, Learner
+
+NOT_EXPORTED: Any = {"name": True, "training": True, "network": {"gate", "pretrained"}}
+
+
+def pack_weights(learner: Learner) -> bytes:
+    """The exported path's variables. Kernels take half the room as float16."""
+    kernels = {
+        name: array.astype(np.float16)
+        for name, array in flatten(learner.state[SHARED]["parameters"]).items()
+    }
+    return pack(
+        kernels
+        | flatten(learner.state[POOLED]["parameters"])
+        | flatten(learner.state[POOLED]["statistics"])
+    )
+
+
+def start_from(bundle: Archive[Any], learner: Learner, recipe: AnyRecipe) -> None:
+    """Load a bundle's weights. Each site starts from the pooled normalisation and a copy of the global decoder."""
+    if recipe_of(bundle).model_dump(exclude=NOT_EXPORTED) != recipe.model_dump(
+        exclude=NOT_EXPORTED
+    ):
+        raise TrainingError(
+            "The starting model has another network or preprocessing than the recipe",
+            "Leave [network] and [preprocessing] out of the recipe, or use the model as --teacher instead.",
+        )
+    with np.load(io.BytesIO(bundle.member(WEIGHTS))) as stored:
+
+        def fill(path: tuple[Any, ...], leaf: jax.Array) -> Any:
+            name = name_of(path).removeprefix("ancillary/")
+            if name.startswith("gates/"):
+                return leaf
+            if name not in stored:
+                raise TrainingError(
+                    f"The starting model lacks the weights {name}", "Export it with this release."
+                )
+            return stored[name].astype(leaf.dtype)
+
+        for part in learner.state.values():
+            for kind in ("parameters", "statistics"):
+                part[kind] = replicated(jax.tree.map_with_path(fill, part[kind]))

@@ -1,0 +1,1 @@
+"""From a segmentation to figures: clean-up, measurements, severity and change over time."""

@@ -1,0 +1,163 @@
+"""Clean-up in 3D: drop what is no part of a lung, and tell left from right."""
+
+import cc3d
+import numpy as np
+
+from pandfog.image.arrays import Bytes, Indices, Mask, beside, inner, rimmed
+from pandfog.image.grid import Grid
+from pandfog.image.labels import LEFT_BIT, Tissue
+from pandfog.inference.preprocessing import Preprocessing
+
+SMALLEST_SHARE = 0.03
+"""A piece smaller than this share of the largest is bowel gas or an airway."""
+OUTSIDE_SHARE = 0.25
+"""A piece with more than this share of its outline in the open air is bedding or the table ..."""
+CERTAIN_SHARE = 0.4
+"""... unless it has this share of the largest's size: then it is a lung, cut by the field of view."""
+AIR_BELOW_HU, GAS_BELOW_HU = -600, -950
+GAS_SHARE = 0.7
+"""Lung holds vessels. An island of a slice that is this much pure gas is the stomach, an airway or a pneumothorax."""
+SOLID_ABOVE_HU, DIAPHRAGM_MM, SMALLEST_ORGAN_MM2 = -200, 7.0, 200
+LARGEST_ORGAN_SHARE = 0.1
+"""More than this may be a lobe with a gap in its outline. It stays, and the gap withholds the grade."""
+SMALLEST_GAP_MM2 = 120
+"""A smaller patch of air between two stretches of lung may be a bronchus."""
+PULL_TO_MIDLINE_PER_MM = 0.002
+"""What it costs the dividing line to stray from the body's centre, where crossing a cell of lung costs 1."""
+STEP_CELLS = 2
+
+
+def clean(labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing) -> float:
+    """Turn the network's `Tissue` values into cleaned labels, in place. The work is done on cells of 2 x 2 pixels.
+
+    Returns the share of the lungs' outline that has no chest wall round it.
+    """
+    marked = (
+        labels[:, ::2, ::2] | labels[:, 1::2, ::2] | labels[:, ::2, 1::2] | labels[:, 1::2, 1::2]
+    ) > 0
+    air_grey, gas_grey, solid_grey = settings.to_grey(
+        np.array([AIR_BELOW_HU, GAS_BELOW_HU, SOLID_ABOVE_HU], np.int16)
+    )
+    for index in np.flatnonzero(marked.any(axis=(1, 2))):
+        _drop_gas(marked[index], images[index, ::2, ::2] < gas_grey)
+    marked = _without_organs(marked, images[:, ::2, ::2] > solid_grey, grid)
+    _fill_gaps(marked, labels, images, (gas_grey, air_grey), grid)
+    lung, exposed_share = _lung_pieces(marked, images[:, ::2, ::2] < air_grey)
+    columns = np.arange(lung.shape[2])
+    for plane, keep, line in zip(labels, lung, _dividing_line(lung, grid), strict=True):
+        plane *= _full_size(keep)
+        plane |= (_full_size(columns > line[:, None]) & (plane > 0)) * np.uint8(LEFT_BIT)
+    return exposed_share
+
+
+def _full_size(cells: Mask) -> Mask:
+    return cells.repeat(2, axis=1).repeat(2, axis=0)
+
+
+def _drop_gas(marked: Mask, gas: Mask) -> None:
+    """Here, slice by slice, because the stomach touches the lung in 3D across a thin diaphragm."""
+    islands = cc3d.connected_components(marked, connectivity=4)
+    core = inner(marked)
+    sizes = np.bincount(islands[core], minlength=islands.max() + 1)
+    marked &= (np.bincount(islands[core & gas], minlength=len(sizes)) <= GAS_SHARE * sizes).take(
+        islands
+    )
+
+
+def _without_organs(marked: Mask, solid: Mask, grid: Grid) -> Mask:
+    """In one slice, the liver can pass for an airless lobe. But a lobe has lung right above it, and the liver has its
+    own dome. So an airless island goes if most of it lies under lung, with a stretch of something else between."""
+    step_mm, row_mm, column_mm = grid.spacing_mm
+    smallest = SMALLEST_ORGAN_MM2 / (4 * row_mm * column_mm)
+    kept, since_lung_mm = marked.copy(), np.full(marked.shape[1:], -np.inf, np.float32)
+    for plane, is_solid in zip(kept[::-1], solid[::-1], strict=True):
+        airless = plane & is_solid
+        if np.count_nonzero(buried := airless & (since_lung_mm >= DIAPHRAGM_MM)) > smallest / 2:
+            islands = cc3d.connected_components(airless, connectivity=4)
+            sizes = np.bincount(islands[airless])
+            plane &= ~(
+                (sizes > smallest)
+                & (2 * np.bincount(islands[buried], minlength=len(sizes)) > sizes)
+            ).take(islands)
+        since_lung_mm = np.where(plane, 0, since_lung_mm + step_mm)
+    return (
+        kept
+        if np.count_nonzero(kept) >= (1 - LARGEST_ORGAN_SHARE) * np.count_nonzero(marked)
+        else marked
+    )
+
+
+def _fill_gaps(
+    marked: Mask, labels: Bytes, images: Bytes, lung_grey: tuple[int, int], grid: Grid
+) -> None:
+    """Lung with few vessels can pass for gut. What has lung's density, and lung both above and below it, is lung."""
+    smallest = SMALLEST_GAP_MM2 / (4 * grid.spacing_mm[1] * grid.spacing_mm[2])
+    first, last = (
+        marked.argmax(axis=0),
+        (len(marked) - 1 - marked[::-1].argmax(axis=0)) * marked.any(axis=0),
+    )
+    for index, (plane, grey) in enumerate(zip(marked, images[:, ::2, ::2], strict=True)):
+        gaps = (
+            ~plane
+            & (first < index)
+            & (index < last)
+            & (lung_grey[0] <= grey)
+            & (grey < lung_grey[1])
+        )
+        if np.count_nonzero(core := inner(gaps)) > smallest / 2:
+            islands = cc3d.connected_components(gaps, connectivity=4)
+            found = (np.bincount(islands[core], minlength=islands.max() + 1) > smallest / 2).take(
+                islands
+            )
+            # One cell more takes in the vessels and the half-marked cells, but not the chest wall.
+            near = beside(rimmed(found))
+            found |= near & (plane | inner(plane | near))
+            plane |= found
+            np.maximum(labels[index], _full_size(found) * np.uint8(Tissue.CLEAR), out=labels[index])
+
+
+def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:
+    pieces, count = cc3d.connected_components(
+        marked, connectivity=6, return_N=True, binary_image=True
+    )
+    size, outline, exposed = totals = np.zeros((3, count + 1), np.intp)
+    for index in np.flatnonzero(marked.any(axis=(1, 2))):
+        inside = rimmed(marked[index])
+        spaces = cc3d.connected_components(rimmed(air[index], True) & ~inside, connectivity=4)
+        parts = marked[index], beside(~inside), beside(spaces == spaces[0, 0])
+        for total, part in zip(totals, parts, strict=True):
+            total += np.bincount(pieces[index][marked[index] & part], minlength=count + 1)
+    keep = (size > SMALLEST_SHARE * size.max()) & (exposed <= OUTSIDE_SHARE * outline)
+    keep |= size > CERTAIN_SHARE * size.max()
+    return np.stack([keep.take(plane) for plane in pieces]), float(
+        exposed[keep].sum() / max(1, outline[keep].sum())
+    )
+
+
+def _dividing_line(lung: Mask, grid: Grid) -> Indices:
+    """For each slice and row, the column of the cheapest path from breastbone to spine.
+
+    The path goes round lung where it can, so it follows a shifted mediastinum, and cuts lungs that touch at their
+    narrowest.
+    """
+    slices, rows, columns = lung.shape
+    off_centre_mm = abs(2 * np.arange(columns) + 1 - grid.midline) * grid.spacing_mm[2]
+    pull = (PULL_TO_MIDLINE_PER_MM * off_centre_mm).astype(np.float32)
+    line = np.empty((slices, rows), np.intp)
+    moves = np.arange(-STEP_CELLS, STEP_CELLS + 1)
+    for start in range(0, slices, 256):
+        block = lung[start : start + 256]
+        total = np.full((rows, len(block), columns + 2 * STEP_CELLS), np.inf, np.float32)
+        reached = np.zeros((len(block), columns), np.float32)
+        for row in range(rows):
+            total[row, :, STEP_CELLS:-STEP_CELLS] = reached + block[:, row] + pull
+            reached = np.minimum.reduce(
+                [total[row, :, STEP_CELLS + m :][:, :columns] for m in moves]
+            )
+        column = total[-1].argmin(axis=1)
+        for row in reversed(range(rows)):
+            column += moves[
+                np.take_along_axis(total[row], column[:, None] + moves, axis=1).argmin(axis=1)
+            ]
+            line[start : start + 256, row] = column - STEP_CELLS
+    return line

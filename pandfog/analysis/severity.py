@@ -1,0 +1,154 @@
+"""The grade, and the reasons to give none.
+
+A consolidated lobe that the lung mask misses drops out of both sides of the ratio, so the sickest lung could look
+the healthiest. Whatever hints that the masks are not two whole adult lungs therefore withholds the grade.
+"""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from pandfog.errors import DamagedScanError, UnsuitableScanError
+from pandfog.image.arrays import Bytes, Indices
+from pandfog.image.grid import Grid
+from pandfog.image.labels import LEFT_BIT
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.results.report import GRADE_CUTS_PERCENT, Lungs, Severity
+
+ADULT_YEARS = 18
+PLAUSIBLE_ML = (1200, 10_000)
+SMALLEST_RATIO = 0.5
+USUAL_LEFT_TO_RIGHT = (0.72, 1.05)
+"""Grade 0 is the costliest to get wrong, so it needs lungs whose sizes leave no room for a missed lobe."""
+CUT_END_SHARE = 0.25
+"""A lung is cut off where an end slice holds this share of its widest cross-section."""
+CLIPPED_END_SHARE = 0.03
+"""Above this share and below that, a little is missing: the scan is graded, with a warning."""
+EXPOSED_SHARE = 0.05
+"""The field of view cuts the lungs where this share of their outline has no chest wall."""
+GAP_SHARE = 0.3
+"""A lung has a gap where a slice holds under this share of what slices both above and below it hold."""
+THICK_MM = 5.5
+SMALLEST_SECTION_CM2, AERATED_BELOW_HU = 25, -150
+BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
+"""A scan this long is an abdomen if its little lung is all at the top: on average, this share of the widest section."""
+
+
+def require_no_blanks(images: Bytes) -> None:
+    """A slice of one value between others was never filled in, and would pass for a stretch without opacity."""
+    varied = np.flatnonzero(np.ptp(images, axis=(1, 2)))
+    if len(varied) and (blank := varied[-1] - varied[0] + 1 - len(varied)):
+        raise DamagedScanError(
+            f"{blank} slices in the middle of the scan are blank", "Copy or export the scan again."
+        )
+
+
+def require_chest(
+    labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing, choice: str
+) -> None:
+    """Refuse a head, a limb, or an abdomen that shows only the lung bases. A brain can pass for an airless lung."""
+    step_mm, row_mm, column_mm = grid.spacing_mm
+    section_cm2 = _areas(labels).sum(axis=0) * row_mm * column_mm / 100
+    widest_cm2, volume_ml = section_cm2.max(), section_cm2.sum() * step_mm / 10
+    fix = f"{choice} Send a series of the whole chest. If this is one, its lungs may be airless: read the images."
+    (aerated_grey,) = settings.to_grey(np.array([AERATED_BELOW_HU], np.int16))
+    aerated = (
+        np.count_nonzero(plane[grey < aerated_grey])
+        for plane, grey in zip(labels, images, strict=True)
+    )
+    if not any(pixels * row_mm * column_mm / 100 >= SMALLEST_SECTION_CM2 for pixels in aerated):
+        raise UnsuitableScanError("No lungs were found, so this does not look like a chest CT", fix)
+    all_at_the_top = (
+        section_cm2[-1] > widest_cm2 / 2 and section_cm2.mean() < BASES_ONLY_SHARE * widest_cm2
+    )
+    if all_at_the_top and volume_ml < BASES_ONLY_ML and len(labels) * step_mm >= BASES_ONLY_FROM_MM:
+        raise UnsuitableScanError(
+            "Only the lung bases are in view, so this does not look like a chest CT", fix
+        )
+
+
+def assess(
+    lungs: Lungs, labels: Bytes, grid: Grid, exposed_share: float, age_years: float | None
+) -> tuple[Severity, list[str]]:
+    """The severity, and warnings."""
+    reasons = []
+    if age_years is not None and age_years < ADULT_YEARS:
+        reasons.append("The patient is a child, and the model and the grades are for adults.")
+    areas = _areas(labels)
+    if gaps := _gaps(areas):
+        reasons.append(
+            f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, so part of it is missed."
+        )
+    if cut := _cut_edges(areas, exposed_share):
+        reasons.append(
+            f"The lungs are only partly in view: the scan cuts them off at the {' and the '.join(cut)}."
+        )
+    else:
+        reasons += _implausible(lungs)
+    warnings = []
+    if not cut and (clipped := _ends_in_lung(areas, CLIPPED_END_SHARE)):
+        warnings.append(
+            f"The scan ends before the lungs do at the {' and the '.join(clipped)}. What lies beyond is not measured."
+        )
+    if grid.spacing_mm[0] > THICK_MM:
+        warnings.append(
+            f"Slices lie {grid.spacing_mm[0]:.1f} mm apart, so small opacities may be missed."
+        )
+    if reasons:
+        return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
+    worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
+    grade, left_to_right = (
+        bisect_right(GRADE_CUTS_PERCENT, worst_percent),
+        lungs.left.volume_ml / lungs.right.volume_ml,
+    )
+    if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:
+        reason = f"The left lung measures {left_to_right:.0%} of the right: an airless lobe may lie outside the outline."
+        return Severity(ct_grade=None, withheld=reason), warnings
+    return Severity(ct_grade=grade, withheld=None), warnings
+
+
+def _implausible(lungs: Lungs) -> list[str]:
+    reasons = []
+    if not PLAUSIBLE_ML[0] <= lungs.total.volume_ml <= PLAUSIBLE_ML[1]:
+        reasons.append(
+            f"A lung volume of {lungs.total.volume_ml:.0f} ml is implausible for an adult."
+        )
+    (small_ml, side), (large_ml, _) = sorted(
+        [(lungs.right.volume_ml, "right"), (lungs.left.volume_ml, "left")]
+    )
+    if small_ml < SMALLEST_RATIO * large_ml:
+        reasons.append(
+            f"The {side} lung measures only {small_ml / large_ml:.0%} of the other: "
+            "part of it may be collapsed, consolidated or removed, and is not counted."
+        )
+    return reasons
+
+
+def _areas(labels: Bytes) -> Indices:
+    """Pixels of the right lung and of the left, by slice."""
+    both, left = np.array(
+        [(np.count_nonzero(plane), np.count_nonzero(plane > LEFT_BIT)) for plane in labels]
+    ).T
+    return np.stack([both - left, left])
+
+
+def _gaps(areas: Indices) -> list[str]:
+    around = np.minimum(
+        np.maximum.accumulate(areas, axis=1), np.maximum.accumulate(areas[:, ::-1], axis=1)[:, ::-1]
+    )
+    broken = (areas < GAP_SHARE * around) & (around > GAP_SHARE * areas.max(axis=1, keepdims=True))
+    return [side for side, slices in zip(("right", "left"), broken, strict=True) if slices.any()]
+
+
+def _cut_edges(areas: Indices, exposed_share: float) -> list[str]:
+    cut = _ends_in_lung(areas, CUT_END_SHARE)
+    return [*cut, "sides"] if exposed_share > EXPOSED_SHARE else cut
+
+
+def _ends_in_lung(areas: Indices, share: float) -> list[str]:
+    """The ends whose last slice holds over this share of a lung's widest section."""
+    return [
+        name
+        for name, end in (("top", -1), ("bottom", 0))
+        if (areas[:, end] > share * areas.max(axis=1)).any()
+    ]

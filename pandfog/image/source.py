@@ -1,0 +1,104 @@
+"""What is known of a scan besides its voxels. It reaches the result folder, and never a zarr store, message or log."""
+
+from typing import Literal, Self
+from uuid import uuid4
+
+from pydantic import BaseModel
+
+from pandfog.image.patient import Patient
+
+SOFTWARE = "PANDFOG"
+"""The manufacturer of the DICOM objects that we write."""
+IDENTITY_KEYWORDS = {
+    "patient_name": "PatientName",
+    "patient_id": "PatientID",
+    "issuer": "IssuerOfPatientID",
+    "birth_date": "PatientBirthDate",
+    "sex": "PatientSex",
+    "study_date": "StudyDate",
+    "study_time": "StudyTime",
+    "study_id": "StudyID",
+    "study_description": "StudyDescription",
+    "accession_number": "AccessionNumber",
+    "referring_physician": "ReferringPhysicianName",
+    "study_uid": "StudyInstanceUID",
+    "series_uid": "SeriesInstanceUID",
+    "series_number": "SeriesNumber",
+    "series_description": "SeriesDescription",
+    "frame_of_reference_uid": "FrameOfReferenceUID",
+    "position_reference": "PositionReferenceIndicator",
+}
+
+
+class Identity(Patient, frozen=True):
+    """Whose scan this is. Dates are DICOM's, YYYYMMDD."""
+
+    name: str = ""
+    """Of the file or folder."""
+    study_date: str = ""
+    study_time: str = ""
+    study_id: str = ""
+    study_description: str = ""
+    accession_number: str = ""
+    referring_physician: str = ""
+    study_uid: str = ""
+    series_uid: str = ""
+    series_number: str = ""
+    series_description: str = ""
+    frame_of_reference_uid: str = ""
+    position_reference: str = ""
+
+
+class PlaneReference(BaseModel, frozen=True):
+    """The DICOM image that a plane came from."""
+
+    series_uid: str = ""
+    sop_class_uid: str
+    sop_instance_uid: str
+    frame_number: int | None
+    position_mm: tuple[float, float, float]
+
+
+class LossyCompression(BaseModel, frozen=True):
+    """What the source says of the compression with loss that its pixels have been through."""
+
+    ratios: tuple[float, ...] = ()
+    methods: tuple[str, ...] = ()
+
+
+class Source(BaseModel, frozen=True):
+    format: Literal["dicom", "nifti", "array"] = "array"
+    identity: Identity = Identity()
+    age_years: float | None = None
+    kernel: str = ""
+    slice_thickness_mm: float | None = None
+    tube_kv: float | None = None
+    contrast: bool | None = None
+    """None where the scan does not say."""
+    lossy: LossyCompression | None = None
+    series_uids: tuple[str, ...] = ()
+    """Of every CT series that came with it, chosen or not."""
+    choice: str = ""
+    """Why this series, where there were several."""
+    fingerprint: str = ""
+    """Tells this copy of the scan from any other."""
+    warnings: tuple[str, ...] = ()
+    references: tuple[PlaneReference, ...] = ()
+    nifti_header: str = ""
+    """Hex of a header with the input's own shape, units, qform and sform, and none of its text."""
+
+    def deidentified(self) -> Self:
+        """With no name, id or date, and with UIDs that lead nowhere."""
+        uids = {reference.sop_instance_uid: f"2.25.{uuid4().int}" for reference in self.references}
+        references = tuple(
+            r.model_copy(update={"sop_instance_uid": uids[r.sop_instance_uid], "series_uid": ""})
+            for r in self.references
+        )
+        return self.model_copy(
+            update={
+                "identity": Identity(),
+                "age_years": None,
+                "series_uids": (),
+                "references": references,
+            }
+        )

@@ -1,0 +1,1 @@
+"""Running a network: bundles, preprocessing, slabs and ONNX Runtime."""

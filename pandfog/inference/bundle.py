@@ -1,0 +1,137 @@
+"""A model bundle: one zip that holds a network and all that is needed to serve it, check it and train it further."""
+
+import hashlib
+import io
+import json
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from pandfog.errors import BundleError, list_problems
+from pandfog.image.arrays import Bytes
+from pandfog.image.labels import Tissue
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.slab import Slab
+
+MANIFEST, GRAPH, KNOWN_ANSWER, WEIGHTS = (
+    "bundle.json",
+    "model.onnx",
+    "known_answer.npz",
+    "weights.npz",
+)
+INPUT, OUTPUT = "images", "logits"
+SEGMENTER, CLASSIFIER, SHIPPED = "ct-segmentation", "xray-classification", "shipped"
+KINDS = {
+    SEGMENTER: ("outlines CT", "pandfog segment"),
+    CLASSIFIER: ("classifies X-rays", "pandfog classify"),
+}
+FIX = "Give a file made by `pandfog export`; one from a later release needs that release."
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    kind: Literal["ct-segmentation"] = "ct-segmentation"
+    name: str
+    preprocessing: Preprocessing
+    labels: dict[int, str] = {tissue.value: tissue.name.lower() for tissue in Tissue}
+    licence: str
+    provenance: dict[str, JsonValue]
+
+
+@dataclass(frozen=True, eq=False)
+class Archive[M: BaseModel]:
+    """A bundle of either kind."""
+
+    kind: ClassVar[str]
+    manifest_type: ClassVar[Any]
+    content: bytes
+    sha256: str
+    manifest: M
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        return cls.from_bytes(read_bundle(path))
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        if (kind := kind_of(content)) != cls.kind and kind in KINDS:
+            (theirs, command), (ours, _) = KINDS[kind], KINDS[cls.kind]
+            raise BundleError(
+                f"This model {theirs}, and one that {ours} is needed", f"It is for `{command}`."
+            )
+        try:
+            manifest = cls.manifest_type.model_validate_json(_member(content, MANIFEST))
+        except ValidationError as error:
+            raise BundleError(
+                f"The model bundle is not one for this release ({list_problems(error.errors())})",
+                FIX,
+            ) from error
+        return cls(content, hashlib.sha256(content).hexdigest(), manifest)
+
+    @classmethod
+    def pack(cls, manifest: M, members: dict[str, bytes]) -> Self:
+        """Unstamped and uncompressed: equal parts give an equal hash, and loading inflates nothing."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, content in {
+                MANIFEST: manifest.model_dump_json(indent=2).encode(),
+                **members,
+            }.items():
+                archive.writestr(zipfile.ZipInfo(name), content)
+        return cls.from_bytes(buffer.getvalue())
+
+    def member(self, name: str) -> bytes:
+        return _member(self.content, name)
+
+
+class Bundle(Archive[Manifest]):
+    kind, manifest_type = SEGMENTER, Manifest
+
+    def known_answer(self) -> tuple[Slab, Bytes]:
+        """A synthetic slab, and the labels that the network gave it in Flax."""
+        with np.load(io.BytesIO(self.member(KNOWN_ANSWER))) as arrays:
+            return Slab(arrays["slices"], int(arrays["context"])), arrays["labels"]
+
+
+def load_bundle(path: str | PathLike[str] | None = None) -> Bundle:
+    """The bundle at `path`; the shipped one for None, or for the word "shipped"."""
+    return _shipped() if path is None or str(path) == SHIPPED else Bundle.load(path)
+
+
+def read_bundle(path: str | PathLike[str]) -> bytes:
+    try:
+        return (
+            files("pandfog") / "assets" / "compact.zip" if str(path) == SHIPPED else Path(path)
+        ).read_bytes()
+    except OSError as error:
+        raise BundleError(
+            f"The model bundle {path} can't be read ({error.strerror})", FIX
+        ) from error
+
+
+def kind_of(content: bytes) -> str:
+    """Empty where the manifest does not say."""
+    with suppress(ValueError, TypeError, KeyError):
+        return str(json.loads(_member(content, MANIFEST))["kind"])
+    return ""
+
+
+@cache
+def _shipped() -> Bundle:
+    return Bundle.load(SHIPPED)
+
+
+def _member(content: bytes, name: str) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return archive.read(name)
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise BundleError(f"The file is damaged or is no model bundle ({error})", FIX) from error

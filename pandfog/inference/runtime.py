@@ -1,0 +1,115 @@
+"""Running a bundle's network on ONNX Runtime."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
+
+import numpy as np
+import onnxruntime
+
+from pandfog.errors import BundleError
+from pandfog.image.arrays import Bytes, Floats
+from pandfog.image.labels import Output, Tissue
+from pandfog.inference.bundle import GRAPH, INPUT, Archive, Bundle, load_bundle
+from pandfog.inference.preprocessing import network_input
+from pandfog.inference.slab import Slab
+from pandfog.process.cores import thread_pool
+from pandfog.process.memory import give_memory_back
+
+KNOWN_ANSWER_TOLERANCE = 0.001
+"""The share of pixels whose label may differ, as it does a little between kinds of CPU."""
+SURE_LOGIT, NEIGHBOUR_WEIGHT = 6.0, 0.3
+
+
+def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
+    """A `Tissue` for each pixel of the slab, its context left out.
+
+    Each slice runs alone on one thread, so the answer is the same with any number of cores. Where slices lie close,
+    every second one runs mirrored and neighbours have a say, which gives each a second opinion at no cost.
+    """
+    _session(bundle)  # made once, before the threads ask for it
+
+    def judge(index: int) -> Floats:
+        image = network_input(slab.slices, index, slab.context)
+        if slab.context and index % 2:
+            return run_network(np.ascontiguousarray(image[::-1, :, ::-1]), bundle)[:, :, ::-1]
+        return run_network(image, bundle)
+
+    with thread_pool() as pool:
+        logits = list(pool.map(judge, range(len(slab))))
+    if slab.context:
+        _hear_neighbours(logits)
+    return np.stack([decide(plane) for plane in logits])
+
+
+def _hear_neighbours(logits: list[Floats]) -> None:
+    """Blend each slice's lesion logits with its neighbours', in place. One that is sure still prevails alone."""
+    own = [plane[Output.LESION].clip(-SURE_LOGIT, SURE_LOGIT) for plane in logits]
+    for plane, below, middle, above in zip(
+        logits, [own[0], *own[:-1]], own, [*own[1:], own[-1]], strict=True
+    ):
+        plane[Output.LESION] = middle + NEIGHBOUR_WEIGHT * (below + above)
+
+
+def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
+    """Logits for one image. A CT model takes and gives channels first."""
+    logits: Floats = _session(bundle).run(None, {INPUT: image[None]})[0][0]
+    return logits
+
+
+def decide(logits: Floats) -> Bytes:
+    """A lesion counts even where the lung output missed it: it must never vanish."""
+    yes = (logits > 0).view(np.uint8)
+    lesion = yes[Output.LESION] * (Tissue.GROUND_GLASS.value + yes[Output.CONSOLIDATION])
+    return np.asarray(np.maximum(yes[Output.LUNG], lesion), np.uint8)
+
+
+@lru_cache(maxsize=2)
+def check_known_answer(bundle: Bundle) -> None:
+    """Refuse a bundle that this machine runs wrongly."""
+    slab, expected = bundle.known_answer()
+    if (wrong := np.mean(infer_slab(slab, bundle) != expected)) > KNOWN_ANSWER_TOLERANCE:
+        raise BundleError(
+            f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this machine",
+            "Install onnxruntime again, or export the bundle again.",
+        )
+
+
+def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
+    """The bundle of this hash, fetched unless it is the shipped one, once it has given its known answer here."""
+    bundle = load_bundle()
+    if bundle.sha256 != sha256:
+        try:
+            bundle = Bundle.from_bytes(fetch())
+        except FileNotFoundError as error:
+            raise BundleError(f"The model {sha256[:12]} is not to be had", "Publish it.") from error
+    if bundle.sha256 != sha256:
+        raise BundleError(
+            f"The copy of the model {sha256[:12]} has another hash", "Publish it again."
+        )
+    check_known_answer(bundle)
+    return bundle
+
+
+def release_networks() -> None:
+    """Give the runtime's memory back. The next slab loads its network again, in a twentieth of a second."""
+    _session.cache_clear()
+    give_memory_back()
+
+
+@lru_cache(maxsize=2)
+def _session(bundle: Archive[Any]) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it would keep a plan and a buffer for every size of slice
+    graph = bundle.member(GRAPH)
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # the runtime's errors share no base class
+        raise BundleError(
+            f"The network in the model {bundle.sha256[:12]} can't be loaded", "Export it again."
+        ) from error

@@ -1,0 +1,1 @@
+"""Settings and helpers for a whole process: threads, memory, children, logs and TLS."""

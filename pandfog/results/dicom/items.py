@@ -1,0 +1,75 @@
+"""The items of DICOM sequences, as bytes in Explicit VR Little Endian.
+
+A segmentation has thousands of small nested items, most of them repeats. Built and written as pydicom data sets, they
+take longer than all the rest of a result. So pydicom encodes each distinct value once, and the items are joined here.
+"""
+
+import struct
+from collections.abc import Hashable
+from functools import lru_cache
+
+from pydicom import config
+from pydicom.charset import convert_encodings
+from pydicom.datadict import dictionary_VR, keyword_dict
+from pydicom.dataelem import DataElement, RawDataElement
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_data_element
+from pydicom.tag import ItemTag, Tag
+from pydicom.valuerep import format_number_as_ds
+
+CHARACTER_SET = "ISO_IR 192"
+ENCODINGS = convert_encodings(CHARACTER_SET)
+
+Value = list[bytes] | Hashable
+"""A list is a sequence's items, a tuple is several values, and None leaves the element out."""
+
+
+def item(**values: Value) -> bytes:
+    present = sorted(
+        (keyword_dict[keyword], value) for keyword, value in values.items() if value is not None
+    )
+    return b"".join(
+        _sequence(tag, value) if isinstance(value, list) else _plain(tag, value)
+        for tag, value in present
+    )
+
+
+def code(value: str, scheme: str, meaning: str) -> list[bytes]:
+    return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
+
+
+def decimals(*values: float) -> tuple[str, ...]:
+    return tuple(format_number_as_ds(round(float(value), 8)) for value in values)
+
+
+def element(keyword: str, value: Value) -> DataElement | RawDataElement:
+    """For the top level of a data set."""
+    if isinstance(value, list):
+        joined = _joined(value)
+        return RawDataElement(Tag(keyword), "SQ", len(joined), joined, 0, False, True)
+    return _unchecked(keyword_dict[keyword], value)
+
+
+def _unchecked(tag: int, value: object) -> DataElement:
+    """A value may come from the source, which may bend the standard."""
+    many = list(value) if isinstance(value, tuple) else value
+    return DataElement(tag, dictionary_VR(tag), many, validation_mode=config.IGNORE)
+
+
+def _joined(items: list[bytes]) -> bytes:
+    return b"".join(
+        struct.pack("<HHI", ItemTag.group, ItemTag.element, len(one)) + one for one in items
+    )
+
+
+def _sequence(tag: int, items: list[bytes]) -> bytes:
+    joined = _joined(items)
+    return struct.pack("<HH2s2xI", *divmod(tag, 2**16), b"SQ", len(joined)) + joined
+
+
+@lru_cache(maxsize=1024)
+def _plain(tag: int, value: Hashable) -> bytes:
+    buffer = DicomBytesIO()
+    buffer.is_little_endian, buffer.is_implicit_VR = True, False
+    write_data_element(buffer, _unchecked(tag, value), ENCODINGS)
+    return buffer.getvalue()

@@ -1,0 +1,155 @@
+"""One picture that any PACS can show."""
+
+import textwrap
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from pydicom import uid
+
+from pandfog.image.source import LossyCompression
+from pandfog.results.dicom.study import Study, compression_history
+from pandfog.results.pictures import LEGEND, Picture
+from pandfog.results.report import NOTICE, Report
+from pandfog.results.wording import millilitres, percent
+
+WIDTH, MARGIN, TILE = 1200, 24, (376, 320)
+WHITE, GREY, AMBER = (255, 255, 255), (185, 192, 200), (255, 196, 64)
+
+
+def write_summary(
+    path: Path,
+    report: Report,
+    pictures: Sequence[Picture],
+    study: Study,
+    lossy: LossyCompression | None,
+) -> None:
+    sheet = _Sheet()
+    sheet.write(
+        f"Lung opacity, from series {study.identity.series_number or '(unnumbered)'}", 22, GREY
+    )
+    sheet.write(report.severity.headline, 38, AMBER if report.severity.withheld else WHITE)
+    sheet.row(["", "Involved", "Ground glass, ml", "Consolidation, ml", "Volume, ml"], GREY)
+    for name, lung in report.lungs.named().items():
+        volumes = map(millilitres, (lung.ground_glass_ml, lung.consolidation_ml, lung.volume_ml))
+        sheet.row([name, percent(lung.involved_percent), *volumes], WHITE)
+    for caution in report.cautions():
+        sheet.write(
+            caution, 19, AMBER if caution in (report.severity.withheld, *report.warnings) else GREY
+        )
+    sheet.gallery(pictures)
+    _save(
+        path,
+        sheet,
+        study,
+        "PANDFOG summary (research)",
+        may_name=False,
+        **compression_history(lossy),
+    )
+
+
+def write_not_analysed(path: Path, reason: str, study: Study) -> None:
+    sheet = _Sheet()
+    sheet.write("Lung opacity", 22, GREY)
+    sheet.write("Not analysed", 56, AMBER)
+    sheet.write(reason[:800], 26, WHITE)
+    sheet.write("This says nothing about the lungs. Read the images themselves.", 26, WHITE)
+    sheet.write(NOTICE, 19, GREY)
+    _save(
+        path, sheet, study, "PANDFOG: not analysed", may_name=True
+    )  # a reason may quote a file's name
+
+
+def write_withdrawn(path: Path, study: Study) -> None:
+    sheet = _Sheet()
+    sheet.write("Lung opacity", 22, GREY)
+    sheet.write("Withdrawn", 56, AMBER)
+    sheet.write("The images of this study were sent again with other patient details.", 26, WHITE)
+    sheet.write(
+        "Do not use the PANDFOG results that were filed under the earlier details.", 26, WHITE
+    )
+    sheet.write(NOTICE, 19, GREY)
+    _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
+
+
+def _save(
+    path: Path,
+    sheet: _Sheet,
+    study: Study,
+    description: str,
+    *,
+    may_name: bool,
+    number: int = 9003,
+    **more: Any,
+) -> None:
+    filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
+    study.write(
+        path,
+        filled.tobytes(),
+        SOPClassUID=uid.SecondaryCaptureImageStorage,
+        Modality="OT",
+        ConversionType="DI",
+        SeriesNumber=number,
+        SeriesDescription=description,
+        ImageType=("DERIVED", "SECONDARY", "OTHER"),
+        BodyPartExamined="CHEST",
+        PatientOrientation=("L", "P"),
+        BurnedInAnnotation="YES" if may_name else "NO",
+        Rows=filled.height,
+        Columns=filled.width,
+        SamplesPerPixel=3,
+        PhotometricInterpretation="RGB",
+        PlanarConfiguration=0,
+        BitsAllocated=8,
+        BitsStored=8,
+        HighBit=7,
+        PixelRepresentation=0,
+        **more,
+    )
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+class _Sheet:
+    """Filled from the top down."""
+
+    def __init__(self) -> None:
+        self.image, self.top = Image.new("RGB", (WIDTH, 1600)), MARGIN
+        self._draw = ImageDraw.Draw(self.image)
+
+    def write(self, text: str, size: int, colour: tuple[int, int, int]) -> None:
+        self.top += size // 4
+        for line in textwrap.wrap(text, round(1.9 * (WIDTH - 2 * MARGIN) / size)):
+            self._draw.text((MARGIN, self.top), line, colour, _font(size))
+            self.top += round(1.3 * size)
+
+    def row(self, cells: Sequence[str], colour: tuple[int, int, int]) -> None:
+        self._draw.text((MARGIN, self.top), cells[0], colour, _font(24))
+        for column, cell in enumerate(cells[1:]):
+            self._draw.text((340 + 230 * column, self.top), cell, colour, _font(24), anchor="ra")
+        self.top += 36
+
+    def gallery(self, pictures: Sequence[Picture]) -> None:
+        self.top += 14
+        for column, (name, colour) in enumerate(LEGEND.items()):
+            self._draw.text((MARGIN + 170 * column, self.top), name, colour, _font(20))
+        self.top += 34
+        for index, picture in enumerate(pictures):
+            left, top = (
+                MARGIN + (TILE[0] + 12) * (index % 3),
+                self.top + (TILE[1] + 30) * (index // 3),
+            )
+            self.image.paste(
+                ImageOps.pad(picture.image, TILE, Image.Resampling.BILINEAR), (left, top)
+            )
+            for letter, x in (("R", left + 6), ("L", left + TILE[0] - 18)):
+                self._draw.text(
+                    (x, top + 4), letter, WHITE, _font(20), stroke_width=2, stroke_fill="black"
+                )
+            self._draw.text((left, top + TILE[1] + 3), picture.caption, GREY, _font(16))
+        self.top += (TILE[1] + 30) * -(-len(pictures) // 3)

@@ -1,0 +1,150 @@
+"""Writing among a user's files. A file is replaced only if PANDFOG wrote it and it has not changed since.
+
+Each folder that we write to holds a hidden record of the hashes of what we wrote there.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from pydantic import BaseModel
+
+from pandfog.errors import OccupiedError, OutputError
+from pandfog.storage.files import flush, write_whole
+
+RECORD = ".pandfog-files.json"
+
+type Recogniser = Callable[[Path], bool]
+"""Tells from its content whether a file that no record lists is ours. Release 0.1.0 kept no records."""
+
+
+class _Record(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    sha256: dict[str, list[str]] = {}
+    """By file name. While a file is being replaced, both its old and its new hash are listed."""
+
+
+def is_ours(path: Path, recognise: Recogniser | None = None) -> bool:
+    """Whether we wrote this file, and it is still as we wrote it."""
+    if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    if (hashes := _read_record(path.parent).get(path.name)) is None:
+        return bool(recognise and recognise(path))
+    return _sha256(path) in hashes
+
+
+def may_replace(path: Path, recognise: Recogniser | None = None) -> bool:
+    return not os.path.lexists(path) or is_ours(path, recognise)
+
+
+def require_replaceable(paths: Sequence[Path], recognise: Recogniser | None = None) -> None:
+    """Raises `OccupiedError`, naming each of these that holds a user's own or edited file."""
+    if foreign := [str(path) for path in paths if not may_replace(path, recognise)]:
+        raise OccupiedError(
+            f"That would overwrite {', '.join(foreign)}, which PANDFOG did not write or which changed since",
+            "Write somewhere else, or move it away.",
+        )
+
+
+def write_output(path: Path, content: bytes, recognise: Recogniser | None = None) -> None:
+    """Write one file, whole or not at all."""
+    with scratch_in(path.parent) as stage:
+        (stage / path.name).write_bytes(content)
+        move_in([stage / path.name], path.parent, recognise=recognise)
+
+
+def move_in(
+    staged: Sequence[Path],
+    folder: Path,
+    *,
+    outdated: Sequence[str] = (),
+    recognise: Recogniser | None = None,
+) -> None:
+    """Remove the `outdated` files from `folder`, then move the `staged` ones into it, each in the order given.
+
+    Raises `OccupiedError`, with nothing changed, if either would destroy a file that is not ours.
+    """
+    new = {file.name: _sha256(file) for file in staged}
+    names = dict.fromkeys([*outdated, *new])
+    old = {name: _sha256(folder / name) for name in names if (folder / name).is_file()}
+    require_replaceable(
+        [folder / name for name in names if name not in old or old[name] != new.get(name)],
+        recognise,
+    )
+    others = {name: hashes for name, hashes in _read_record(folder).items() if name not in names}
+    for file in staged:
+        flush(file)
+    # With both hashes on record, whatever a power cut leaves is known to be ours.
+    _write_record(
+        folder, others | {name: [h[name] for h in (old, new) if name in h] for name in old | new}
+    )
+    for name in outdated:
+        (folder / name).unlink(missing_ok=True)
+    for file in staged:
+        file.replace(folder / file.name)
+    if old:
+        _write_record(folder, others | {name: [sha256] for name, sha256 in new.items()})
+    else:
+        flush(folder)
+
+
+def remove_ours(folder: Path, names: Iterable[str], recognise: Recogniser | None = None) -> None:
+    """Remove those of these files that are ours, and the folder if nothing else is in it."""
+    for path in [folder / name for name in names if is_ours(folder / name, recognise)]:
+        path.unlink()
+    with suppress(FileNotFoundError):
+        if {path.name for path in folder.iterdir()} <= {RECORD}:
+            (folder / RECORD).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before the work, not after."""
+    with scratch_in(folder) as stage:
+        (stage / "probe").write_bytes(b"probe")
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A hidden folder inside `folder`. Folders made for it are removed again if they stay empty."""
+    made: list[Path] = []
+    try:
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            yield Path(name)
+    except OSError as error:
+        cause = (
+            "a file has that name"
+            if isinstance(error, FileExistsError)
+            else error.strerror or error
+        )
+        raise OutputError(
+            f"Can't write to {folder} ({cause})",
+            "Choose a folder that you may write to, on a disk with room, and close any of its files that is open.",
+        ) from error
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def _read_record(folder: Path) -> dict[str, list[str]]:
+    with suppress(OSError, ValueError):
+        return _Record.model_validate(json.loads((folder / RECORD).read_bytes())).sha256
+    return {}
+
+
+def _write_record(folder: Path, hashes: dict[str, list[str]]) -> None:
+    """By `json`, which can write a file name that is not valid Unicode."""
+    write_whole(folder / RECORD, json.dumps(_Record(sha256=hashes).model_dump(), indent=2).encode())
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,131 @@
+"""A scan as chunked zarr: the whole volume in Hounsfield units, and its slabs. Nothing in it names a patient."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Literal, Self
+
+import numpy as np
+import zarr
+from pydantic import BaseModel
+from zarr.codecs import BloscCodec
+
+from pandfog.errors import StoreError
+from pandfog.image.arrays import Bytes, Hounsfield
+from pandfog.image.grid import Grid
+from pandfog.image.source import Source
+from pandfog.image.volume import Geometry, Volume
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.pipeline import prepare
+from pandfog.storage import slab_store
+from pandfog.storage.slab_store import FIX, METADATA_KEY, chunk_key, input_hash
+
+VOLUME = "volume"
+CHUNK_PLANES = 8
+
+
+class Contents(BaseModel, frozen=True):
+    """The group's attributes. They are written last, so a store that has them is whole."""
+
+    format: Literal["pandfog-scan"] = "pandfog-scan"
+    format_version: Literal[1] = 1
+    geometry: Geometry
+    grid: Grid
+    slab_sha256: tuple[str, ...]
+    slab_bytes: int
+
+
+class ScanStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def write(cls, folder: Path, volume: Volume, settings: Preprocessing) -> Self:
+        """Store a volume and its slabs, decoding each plane once. Nothing is flushed: what a power cut ruins is found
+        out when read, and the gateway keeps the scan as it came."""
+        store = cls(folder)
+        prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), settings)
+        slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
+        metadata = store._read(METADATA_KEY)
+        keys = [chunk_key(index) for index in range(prepared.grid.slabs)]
+        contents = Contents(
+            geometry=volume.geometry,
+            grid=prepared.grid,
+            slab_sha256=tuple(input_hash(metadata, store._read(key)) for key in keys),
+            slab_bytes=max((folder / key).stat().st_size for key in keys),
+        )
+        zarr.open_group(folder, mode="a").update_attributes(contents.model_dump(mode="json"))
+        return store
+
+    @cached_property
+    def contents(self) -> Contents:
+        try:
+            return Contents.model_validate(
+                dict(zarr.open_group(self.folder, mode="r", zarr_format=3).attrs)
+            )
+        except (ValueError, TypeError, KeyError, OSError) as error:
+            raise StoreError(
+                "The stored scan is missing, damaged or from a later release", FIX
+            ) from error
+
+    def volume(self, source: Source | None = None) -> Volume:
+        return Volume(_StoredPlanes(self._read), self.contents.geometry, source or Source())
+
+    def slab_files(self, index: int) -> tuple[bytes, bytes]:
+        """The array's metadata and one slab's chunk, checked against the hash taken when they were written."""
+        metadata, chunk = self._read(METADATA_KEY), self._read(chunk_key(index))
+        if input_hash(metadata, chunk) != self.contents.slab_sha256[index]:
+            raise StoreError(f"Slab {index} of the stored scan is damaged", FIX)
+        return metadata, chunk
+
+    def images(self) -> Iterator[Bytes]:
+        """The scan on the network's grid, a slab at a time."""
+        for index in range(self.contents.grid.slabs):
+            slab = slab_store.read_slab(*self.slab_files(index), index)
+            yield slab.slices[slab.context :][: len(slab)]
+
+    def _read(self, key: str) -> bytes:
+        try:
+            return (self.folder / key).read_bytes()
+        except OSError as error:
+            raise StoreError(f"The stored scan's {key} is missing or unreadable", FIX) from error
+
+
+class _Recorder:
+    """Passes planes through, and writes each chunk once all its planes have gone by."""
+
+    def __init__(self, volume: Volume, path: Path) -> None:
+        shape, codec = volume.geometry.shape, BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+        self._array = slab_store.create_array(
+            path, shape, (CHUNK_PLANES, *shape[1:]), "int16", codec, unit="HU"
+        )
+        self._volume, self._lock = volume, Lock()
+        self._held: dict[int, dict[int, Hounsfield]] = {}
+
+    def __getitem__(self, index: int) -> Hounsfield:
+        plane, start = self._volume.plane(index), index - index % CHUNK_PLANES
+        span = range(start, min(start + CHUNK_PLANES, self._array.shape[0]))
+        with self._lock:
+            held = self._held.setdefault(start, {})
+            held[index] = plane
+            if complete := len(held) == len(span):
+                del self._held[start]
+        if complete:
+            self._array[span.start : span.stop] = np.stack([held[i] for i in span])
+        return plane
+
+
+class _StoredPlanes:
+    def __init__(self, read: Callable[[str], bytes]) -> None:
+        @lru_cache(maxsize=4)
+        def chunk(number: int) -> Hounsfield:
+            return slab_store.decode_chunk(
+                read(f"{VOLUME}/zarr.json"), read(f"{VOLUME}/c.{number}.0.0"), number
+            )[0]
+
+        self._chunk = chunk
+
+    def __getitem__(self, index: int) -> Hounsfield:
+        plane: Hounsfield = self._chunk(index // CHUNK_PLANES)[index % CHUNK_PLANES]
+        return plane

@@ -1,0 +1,165 @@
+"""Slabs as a zarr array, one to a chunk, and how one is labelled from wherever that array lies."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+from zarr.abc.buffer import Buffer
+from zarr.buffer import cpu
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import MemoryStore
+
+from pandfog.errors import StoreError
+from pandfog.fog.messages import Performer
+from pandfog.fog.names import LABELS, SLABS, RandomId, Sha256
+from pandfog.image.arrays import Bytes
+from pandfog.image.labels import Tissue
+from pandfog.inference.bundle import Bundle
+from pandfog.inference.runtime import infer_slab
+from pandfog.inference.slab import SLAB_SLICES, Slab, slab_ranges
+
+METADATA_KEY = f"{SLABS}/zarr.json"
+FIX = "Send the scan again."
+
+
+def chunk_key(index: int) -> str:
+    return f"{SLABS}/c.{index}.0.0.0"
+
+
+def result_key(index: int) -> str:
+    return f"{LABELS}/{index}"
+
+
+def create_array(
+    path: Path,
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: str,
+    codec: BloscCodec,
+    **attributes: Any,
+) -> zarr.Array[Any]:
+    """Every chunk is written and checksummed, so that one missing or damaged can't pass for zeros."""
+    return zarr.create_array(
+        path,
+        shape=shape,
+        chunks=chunks,
+        dtype=dtype,
+        compressors=(codec, Crc32cCodec()),
+        chunk_key_encoding={"name": "default", "separator": "."},
+        attributes=attributes,
+        config={"write_empty_chunks": True},
+        overwrite=True,
+    )
+
+
+def decode_chunk(metadata: bytes, chunk: bytes, number: int) -> tuple[NDArray[Any], dict[str, Any]]:
+    """One chunk along an array's first axis, and the array's attributes.
+
+    zarr would read a missing chunk as zeros, so it is handed bytes that are known to be there.
+    """
+    try:
+        held: dict[str, Buffer] = {"zarr.json": cpu.Buffer.from_bytes(metadata)}
+        array = zarr.open_array(MemoryStore(held), mode="r", zarr_format=3)
+        held[array.metadata.encode_chunk_key((number, *[0] * (array.ndim - 1)))] = (
+            cpu.Buffer.from_bytes(chunk)
+        )
+        return np.asarray(array[number * array.chunks[0] : (number + 1) * array.chunks[0]]), dict(
+            array.attrs
+        )
+    except (ValueError, KeyError, TypeError, RuntimeError, IndexError) as error:
+        raise StoreError(f"A stored chunk is damaged ({type(error).__name__})", FIX) from error
+
+
+def write_slabs(
+    folder: Path, slabs: Iterable[Slab], shape: tuple[int, int, int], context: int
+) -> None:
+    chunk = (SLAB_SLICES + 2 * context, *shape[1:])
+    codec = BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle")
+    count = len(slab_ranges(shape[0]))
+    array = create_array(
+        folder / SLABS,
+        (count, *chunk),
+        (1, *chunk),
+        "uint8",
+        codec,
+        format_version=1,
+        slices=shape[0],
+        context=context,
+    )
+    for index, slab in enumerate(slabs):
+        array[index] = np.pad(slab.slices, ((0, chunk[0] - len(slab.slices)), (0, 0), (0, 0)))
+
+
+def read_slab(metadata: bytes, chunk: bytes, index: int) -> Slab:
+    (slices,), attributes = decode_chunk(metadata, chunk, index)
+    if attributes.get("format_version") != 1:
+        raise StoreError(
+            "The slab is in a format that this release does not know", "Upgrade this box."
+        )
+    context = attributes["context"]
+    return Slab(slices[: len(slab_ranges(attributes["slices"])[index]) + 2 * context], context)
+
+
+def input_hash(metadata: bytes, chunk: bytes) -> str:
+    digest = hashlib.sha256(metadata)
+    digest.update(chunk)
+    return digest.hexdigest()
+
+
+class SlabResult(BaseModel, frozen=True):
+    """A slab's labels, or the kind of error that kept them from being made. Stored as a line of JSON, then zlib."""
+
+    format_version: Literal[1] = 1
+    job: RandomId
+    slab: int
+    model: Sha256
+    by: Performer
+    input_sha256: Sha256 | None = None
+    error: str | None = Field(default=None, pattern=r"^\w{1,64}$")
+    zipped: bytes = Field(default=b"", exclude=True, repr=False)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n" + self.zipped
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        header, _, zipped = content.partition(b"\n")
+        try:
+            return cls.model_validate_json(header).model_copy(update={"zipped": zipped})
+        except ValueError as error:
+            raise StoreError("A slab's result is damaged", FIX) from error
+
+    def labels(self, shape: tuple[int, ...]) -> Bytes:
+        inflater = zlib.decompressobj()
+        try:
+            labels = np.frombuffer(
+                inflater.decompress(self.zipped, int(np.prod(shape)) + 1), np.uint8
+            ).reshape(shape)
+        except (zlib.error, ValueError) as error:
+            raise StoreError("A slab's labels are damaged", FIX) from error
+        if not inflater.eof or labels.max() > max(Tissue):
+            raise StoreError("A slab's labels are damaged", FIX)
+        return labels
+
+
+def label_slab(
+    metadata: bytes, chunk: bytes, job: str, index: int, bundle: Bundle, *, by: str
+) -> tuple[SlabResult, float]:
+    """What a worker and the cloud function both do. Also gives the megapixels done."""
+    labels = infer_slab(read_slab(metadata, chunk, index), bundle)
+    zipped = zlib.compress(labels.tobytes(), 1)
+    result = SlabResult(
+        job=job,
+        slab=index,
+        model=bundle.sha256,
+        by=by,
+        input_sha256=input_hash(metadata, chunk),
+        zipped=zipped,
+    )
+    return result, labels.size / 1e6

@@ -1,0 +1,1 @@
+"""Reading and classifying chest X-rays."""

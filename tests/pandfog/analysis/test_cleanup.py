@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from pandfog.analysis.cleanup import clean
+from pandfog.analysis.severity import assess
+from pandfog.image.grid import Grid
+from pandfog.image.labels import SIDE_OF, Tissue
+from pandfog.inference.bundle import load_bundle
+from pandfog.results.report import LungFigures, Lungs
+
+GRID = Grid(
+    shape=(12, 128, 128),
+    box=(0, 0, 128, 128),
+    group=1,
+    context=1,
+    spacing_mm=(3, 2.5, 2.5),
+    midline=64,
+)
+
+
+def sides_of(labels, gas=np.s_[:0], airless=np.s_[:0]):
+    images = np.zeros(GRID.shape, np.uint8)
+    images[:, 10:100, 6:122] = 190
+    images[labels > 0] = 30
+    images[gas], images[airless] = 3, 190
+    clean(labels, images, GRID, load_bundle().manifest.preprocessing)
+    return np.take(SIDE_OF, labels)
+
+
+def test_lungs_that_touch_are_cut_where_they_are_narrowest():
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
+    labels[:, 20:40, 54:74] = Tissue.GROUND_GLASS  # the right lung reaches across the midline
+    labels[:, 28:32, 74:84] = Tissue.CLEAR
+    sides = sides_of(labels)
+    assert set(np.unique(sides[:, :, :72])) == {0, 1}
+    assert set(np.unique(sides[:, :, 84:])) == {0, 2}
+
+
+def test_the_stomach_goes_though_it_touches_the_lung():
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
+    assert sides_of(labels, gas=np.s_[:4, 20:90, 84:114])[:, 50, 100].tolist() == [0] * 4 + [2] * 8
+
+
+@pytest.mark.parametrize(("dome", "slices", "kept"), [(0, 1, True), (3, 1, False), (3, 4, True)])
+def test_the_liver_goes_but_not_an_airless_lobe(dome, slices, kept):
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[:, 20:90, 84:114] = labels[:, 20:26, 14:54] = labels[slices + dome :, 20:90, 14:54] = (
+        Tissue.CLEAR
+    )
+    labels[airless := np.s_[:slices, 26:90, 14:54]] = Tissue.CONSOLIDATION
+    assert sides_of(labels, airless=airless)[airless].any() == kept
+
+
+def test_lung_that_the_network_skipped_is_filled_in():
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
+    whole, images = sides_of(labels.copy()), np.where(labels > 0, 30, 190).astype(np.uint8)
+    labels[4:7, 31:80, 14:40] = 0
+    clean(labels, images, GRID, load_bundle().manifest.preprocessing)
+    np.testing.assert_array_equal(np.take(SIDE_OF, labels), whole)
+
+
+def test_specks_and_what_lies_outside_the_body_go():
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[:, 20:90, 14:54] = labels[:, 40:60, 84:104] = Tissue.CLEAR
+    labels[3, 80:84, 90:94] = labels[:, 108:116, 20:100] = Tissue.GROUND_GLASS
+    sides = sides_of(labels)
+    assert not sides[:, 100:].any()
+    assert not sides[:, 70:, 80:].any()
+    assert (sides[:, 40:60, 84:104] == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("worse", "grade"),
+    [(0, 0), (0.49, 0), (0.5, 1), (24.99, 1), (25, 2), (50, 3), (75, 4), (100, 4)],
+)
+def test_the_grade_goes_by_the_worse_lung(worse, grade):
+    def lung(percent):
+        return LungFigures(
+            volume_ml=2000,
+            ground_glass_ml=20 * percent,
+            consolidation_ml=0,
+            involved_percent=percent,
+        )
+
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[5] = Tissue.CLEAR
+    severity, _ = assess(
+        Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)), labels, GRID, 0, None
+    )
+    assert severity.ct_grade == grade
+    assert "normal" not in severity.headline
+
+
+@pytest.mark.parametrize(("left_ml", "grade"), [(1300, None), (1750, 0), (2300, None)])
+def test_grade_0_needs_lungs_of_the_usual_proportions(left_ml, grade):
+    right, left = (
+        LungFigures(volume_ml=ml, ground_glass_ml=0, consolidation_ml=0, involved_percent=0)
+        for ml in (2000, left_ml)
+    )
+    labels = np.zeros(GRID.shape, np.uint8)
+    labels[5] = Tissue.CLEAR
+    assert (
+        assess(Lungs(right=right, left=left, total=right), labels, GRID, 0, None)[0].ct_grade
+        == grade
+    )

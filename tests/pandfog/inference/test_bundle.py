@@ -1,0 +1,42 @@
+import io
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pandfog.errors import BundleError
+from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.inference.runtime import check_known_answer, proven_bundle
+
+
+def test_the_shipped_bundle_is_small_non_commercial_and_the_one_that_its_card_describes():
+    bundle = load_bundle()
+    assert (files("pandfog") / "assets" / "compact.zip").stat().st_size < 10e6
+    assert bundle.manifest.licence == "CC-BY-NC-SA-4.0"
+    assert bundle.sha256 in (Path(files("pandfog")) / "assets" / "MODEL_CARD.md").read_text()
+    assert len(np.unique(bundle.known_answer()[1])) >= 3
+
+
+def test_a_wrong_known_answer_is_refused():
+    shipped, buffer = load_bundle(), io.BytesIO()
+    slab, labels = shipped.known_answer()
+    np.savez(buffer, slices=slab.slices, context=slab.context, labels=np.minimum(labels, 1))
+    with pytest.raises(BundleError, match="known answer"):
+        check_known_answer(
+            Bundle.pack(
+                shipped.manifest, {GRAPH: shipped.member(GRAPH), KNOWN_ANSWER: buffer.getvalue()}
+            )
+        )
+
+
+def test_other_bytes_another_hash_and_a_later_format_are_refused(tmp_path):
+    shipped = load_bundle()
+    with pytest.raises(BundleError, match="can't be read"):
+        load_bundle(tmp_path / "absent.zip")
+    with pytest.raises(BundleError, match="no model bundle"):
+        Bundle.from_bytes(shipped.content[:1000])
+    with pytest.raises(BundleError, match="another hash"):
+        proven_bundle("0" * 64, lambda: shipped.content)
+    with pytest.raises(BundleError, match="format_version"):
+        Bundle.pack(shipped.manifest.model_copy(update={"format_version": 2}), {})
