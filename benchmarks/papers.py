@@ -15,7 +15,6 @@ import numpy as np
 from flax import nnx
 
 from builders.scans import SHARED_DATA
-from pandfog.image.labels import Output
 from pandfog_model.data.manifest import FILE_COLUMNS, read_manifest, write_manifest
 from pandfog_model.data.sampler import Sampler
 from pandfog_model.data.training_scan import TrainingScan
@@ -23,6 +22,7 @@ from pandfog_model.evaluation.scores import score
 from pandfog_model.evaluation.summary import summarise
 from pandfog_model.export.bundle import export
 from pandfog_model.networks.multi_decoder import MultiDecoder
+from pandfog_model.networks.outputs import Output
 from pandfog_model.recipe import load_recipe
 from pandfog_model.training.checkpoint import load_checkpoint
 from pandfog_model.training.learner import POOLED, part_of

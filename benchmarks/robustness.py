@@ -13,7 +13,7 @@ from scipy import ndimage
 
 import pandfog
 from builders.scans import COVID_CHEST, SHARED_DATA, voxels_of
-from pandfog.results.comparison import smallest_change_points
+from pandfog.analysis.change import smallest_change_points
 
 TARGET_POINTS = 2.0
 

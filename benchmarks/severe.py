@@ -13,7 +13,7 @@ import numpy as np
 
 import pandfog
 from builders.scans import EVALUATION_MODEL, SHARED_DATA
-from pandfog.image.labels import Side
+from pandfog.image.segments import SIDES
 from pandfog_model.data.datasets.case import upright
 from pandfog_model.data.manifest import UNLABELLED, read_manifest
 
@@ -56,7 +56,7 @@ def main():
         f"{'scan':24}{'side':7}{'filled':8}{'opaque %':>9}{'measured %':>12}{'lung ml':>9}  grade"
     )
     for number, row in enumerate(rows):
-        side = list(Side)[number % 2]
+        side = SIDES[number % 2].value
         for name, expected, report in fillings(row.load(), side, options.model):
             lung, severity = getattr(report.lungs, side.name.lower()), report.severity
             grade = severity.withheld[:70] if severity.ct_grade is None else severity.ct_grade

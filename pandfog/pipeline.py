@@ -6,15 +6,15 @@ from time import perf_counter
 
 import numpy as np
 
-from pandfog.analysis.cleanup import clean
-from pandfog.analysis.measurements import measure_lungs
+from pandfog.analysis.cleanup import to_segmentation
+from pandfog.analysis.measurements import measure
 from pandfog.analysis.severity import assess, require_chest, require_no_blanks
 from pandfog.image.arrays import Bytes, Hounsfield
-from pandfog.image.grid import Grid, sample_indices
+from pandfog.image.grid import Grid
 from pandfog.image.hounsfield import require_hounsfield
-from pandfog.image.masks import Masks
 from pandfog.image.volume import Volume
 from pandfog.inference.bundle import Bundle, load_bundle
+from pandfog.inference.grid_fitting import fit_grid, sample_indices, seen_slices
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.runtime import check_known_answer, infer_slab
 from pandfog.inference.slab import Slab, slab_ranges
@@ -49,14 +49,13 @@ class Prepared:
 
     def _fill(self, index: int) -> None:
         """Slices that the network won't see are decoded too, since a damaged scan must not pass for whole."""
-        members = self.grid.members(index, self.volume)
+        members = self.grid.members(index, self.volume.geometry)
         planes = {
             z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members
         }
         blank = [z for z, plane in planes.items() if len(planes) > 1 and plane.min() == plane.max()]
-        used = blank[:1] or self.grid.seen(
-            index, self.volume, self._settings
-        )  # so that `finish` finds the blank
+        # A blank slice is passed on even if the network would skip it, so that `finish` finds it.
+        used = blank[:1] or seen_slices(self.grid, index, self.volume.geometry, self._settings)
         self.images[index] = self.grid.resample([self._settings.to_grey(planes[z]) for z in used])
 
 
@@ -65,11 +64,11 @@ def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = Fals
 
     With `every_slice`, the network sees all thin slices, not one in about 2.5 mm.
     """
-    indices = sample_indices(volume)
+    indices = sample_indices(volume.geometry)
     with thread_pool() as pool:
         sample = list(pool.map(volume.axial, indices))
     require_hounsfield(sample)
-    grid = Grid.fit(volume, sample, settings, every_slice=every_slice)
+    grid = fit_grid(volume.geometry, sample, settings, every_slice=every_slice)
     return Prepared(volume, grid, settings, dict(zip(indices, sample, strict=True)))
 
 
@@ -87,14 +86,16 @@ def finish(
     started = perf_counter()
     settings = bundle.manifest.preprocessing
     require_no_blanks(images)
-    exposed_share = clean(labels, images, grid, settings)
-    require_chest(labels, images, grid, settings, volume.source.choice)
-    masks = Masks(labels, grid, volume)
-    lungs = measure_lungs(masks)
-    severity, warnings = assess(lungs, labels, grid, exposed_share, volume.source.age_years)
+    segmentation, exposed_share = to_segmentation(
+        labels, images, grid, volume.geometry, bundle.manifest
+    )
+    require_chest(segmentation, images, settings, volume.source.choice)
+    lungs, segments = measure(segmentation)
+    severity, warnings = assess(lungs, segmentation, exposed_share, volume.source.age_years)
     timings = timings | {"finish_s": perf_counter() - started}
     report = Report(
         lungs=lungs,
+        segments=segments,
         severity=severity,
         source=SourceSummary.of(volume),
         warnings=[*volume.source.warnings, *warnings],
@@ -105,7 +106,7 @@ def finish(
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
     )
-    return Result(report, masks, images, settings)
+    return Result(report, segmentation, volume, images, settings)
 
 
 def segment(

@@ -27,7 +27,7 @@ from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.inference.runtime import proven_bundle
 from pandfog.pipeline import segment
 from pandfog.process.privacy import silence_pydicom
-from pandfog.results.folder import ERROR, FILES, REPORT
+from pandfog.results.folder import ERROR, REPORT, file_names
 from pandfog.results.refusal import error_json, save_refusal
 from pandfog.results.report import Placement
 from pandfog.scans import read_scan
@@ -129,7 +129,7 @@ def _answer(file: Dropped) -> None:
         if refusal:
             save_refusal(out, str(refusal).replace(f"{scan.parent}/", ""), None)
         for path in filter(
-            Path.exists, (out / name for name in FILES)
+            Path.exists, (out / name for name in file_names(out))
         ):  # the report is last, and says "complete"
             inbox.put(file.results_prefix + path.name, path.read_bytes())
     finally:

@@ -5,9 +5,15 @@ import numpy as np
 
 from pandfog.image.arrays import Bytes, Indices, Mask, beside, inner, rimmed
 from pandfog.image.grid import Grid
-from pandfog.image.labels import LEFT_BIT, Tissue
+from pandfog.image.segmentation import LABELS, Segmentation, look_up
+from pandfog.image.segments import LEFT_LUNG, LUNGS, RIGHT_LUNG, Origin, mask_names
+from pandfog.image.volume import Geometry
+from pandfog.inference.bundle import Manifest
+from pandfog.inference.channels import CLEAR_LUNG
 from pandfog.inference.preprocessing import Preprocessing
 
+LEFT_BIT = 128
+"""Is added to a network's label in the left lung."""
 SMALLEST_SHARE = 0.03
 """A piece smaller than this share of the largest is bowel gas or an airway."""
 OUTSIDE_SHARE = 0.25
@@ -27,8 +33,35 @@ PULL_TO_MIDLINE_PER_MM = 0.002
 STEP_CELLS = 2
 
 
+def to_segmentation(
+    labels: Bytes, images: Bytes, grid: Grid, geometry: Geometry, manifest: Manifest
+) -> tuple[Segmentation, float]:
+    """Turn a network's labels into a segmentation, in place.
+
+    Also returns the share of the lungs' outline that has no chest wall round it. Segments that lie
+    outside the lungs are not cleaned up.
+    """
+    by_key = {segment.key: segment for segment in manifest.segments}
+    values = {name: np.zeros(LABELS, np.uint8) for name in mask_names(manifest.segments)}
+    for label, channel in enumerate(manifest.channels, 1):
+        segment, both_sides = by_key.get(channel.segment or ""), [label, label + LEFT_BIT]
+        if segment:
+            values[segment.mask][both_sides] = segment.value
+        if not segment or segment.parent:
+            values[LUNGS][both_sides] = RIGHT_LUNG.value, LEFT_LUNG.value
+    outside = None
+    if any(not segment.parent and segment.mask != LUNGS for segment in manifest.segments):
+        outside = look_up(np.arange(LABELS) * (values[LUNGS] == 0), labels)
+        labels -= outside
+    exposed_share = clean(labels, images, grid, manifest.preprocessing)
+    if outside is not None:
+        np.copyto(labels, outside, where=outside > 0)
+    origins: dict[str, Origin] = dict.fromkeys(values, "model")
+    return Segmentation(labels, values, grid, geometry, manifest.segments, origins), exposed_share
+
+
 def clean(labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing) -> float:
-    """Turn the network's `Tissue` values into cleaned labels, in place. The work is done on cells of 2 x 2 pixels.
+    """Clean the labels of the lungs up in place, and add `LEFT_BIT` in the left one. The work is done on cells of 2 x 2 pixels.
 
     Returns the share of the lungs' outline that has no chest wall round it.
     """
@@ -113,7 +146,7 @@ def _fill_gaps(
             near = beside(rimmed(found))
             found |= near & (plane | inner(plane | near))
             plane |= found
-            np.maximum(labels[index], _full_size(found) * np.uint8(Tissue.CLEAR), out=labels[index])
+            np.maximum(labels[index], _full_size(found) * np.uint8(CLEAR_LUNG), out=labels[index])
 
 
 def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:

@@ -7,14 +7,23 @@ the healthiest. Whatever hints that the masks are not two whole adult lungs ther
 from bisect import bisect_right
 
 import numpy as np
+from pydantic import BaseModel, Field
 
+from pandfog.analysis.measurements import Lungs
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.image.arrays import Bytes, Indices
-from pandfog.image.grid import Grid
-from pandfog.image.labels import LEFT_BIT
+from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.segments import LUNGS
 from pandfog.inference.preprocessing import Preprocessing
-from pandfog.results.report import GRADE_CUTS_PERCENT, Lungs, Severity
 
+GRADE_CUTS_PERCENT = (0.5, 25, 50, 75)
+GRADE_WORDS = (
+    "no opacity above 0.5 %",
+    "opacity in under 25 % of the worse lung",
+    "opacity in 25 to 50 % of the worse lung",
+    "opacity in 50 to 75 % of the worse lung",
+    "opacity in 75 % or more of the worse lung",
+)
 ADULT_YEARS = 18
 PLAUSIBLE_ML = (1200, 10_000)
 SMALLEST_RATIO = 0.5
@@ -34,6 +43,24 @@ BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
 """A scan this long is an abdomen if its little lung is all at the top: on average, this share of the widest section."""
 
 
+class Severity(BaseModel, frozen=True):
+    ct_grade: int | None = Field(ge=0, le=4)
+    withheld: str | None
+
+    @property
+    def headline(self) -> str:
+        return (
+            "No grade"
+            if self.ct_grade is None
+            else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
+        )
+
+
+def grade_of(involved_percent: float) -> int:
+    """The grade of a chest whose worse lung has this much opacity."""
+    return bisect_right(GRADE_CUTS_PERCENT, involved_percent)
+
+
 def require_no_blanks(images: Bytes) -> None:
     """A slice of one value between others was never filled in, and would pass for a stretch without opacity."""
     varied = np.flatnonzero(np.ptp(images, axis=(1, 2)))
@@ -44,16 +71,16 @@ def require_no_blanks(images: Bytes) -> None:
 
 
 def require_chest(
-    labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing, choice: str
+    segmentation: Segmentation, images: Bytes, settings: Preprocessing, choice: str
 ) -> None:
     """Refuse a head, a limb, or an abdomen that shows only the lung bases. A brain can pass for an airless lung."""
-    step_mm, row_mm, column_mm = grid.spacing_mm
-    section_cm2 = _areas(labels).sum(axis=0) * row_mm * column_mm / 100
+    labels, (step_mm, row_mm, column_mm) = segmentation.labels, segmentation.grid.spacing_mm
+    section_cm2 = segmentation.lung_cells.sum(axis=0) * row_mm * column_mm / 100
     widest_cm2, volume_ml = section_cm2.max(), section_cm2.sum() * step_mm / 10
     fix = f"{choice} Send a series of the whole chest. If this is one, its lungs may be airless: read the images."
     (aerated_grey,) = settings.to_grey(np.array([AERATED_BELOW_HU], np.int16))
     aerated = (
-        np.count_nonzero(plane[grey < aerated_grey])
+        np.count_nonzero(look_up(segmentation.values[LUNGS], plane)[grey < aerated_grey])
         for plane, grey in zip(labels, images, strict=True)
     )
     if not any(pixels * row_mm * column_mm / 100 >= SMALLEST_SECTION_CM2 for pixels in aerated):
@@ -68,13 +95,13 @@ def require_chest(
 
 
 def assess(
-    lungs: Lungs, labels: Bytes, grid: Grid, exposed_share: float, age_years: float | None
+    lungs: Lungs, segmentation: Segmentation, exposed_share: float, age_years: float | None
 ) -> tuple[Severity, list[str]]:
     """The severity, and warnings."""
     reasons = []
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
-    areas = _areas(labels)
+    areas, grid = segmentation.lung_cells, segmentation.grid
     if gaps := _gaps(areas):
         reasons.append(
             f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, so part of it is missed."
@@ -98,7 +125,7 @@ def assess(
         return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
     worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
     grade, left_to_right = (
-        bisect_right(GRADE_CUTS_PERCENT, worst_percent),
+        grade_of(worst_percent),
         lungs.left.volume_ml / lungs.right.volume_ml,
     )
     if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:
@@ -122,14 +149,6 @@ def _implausible(lungs: Lungs) -> list[str]:
             "part of it may be collapsed, consolidated or removed, and is not counted."
         )
     return reasons
-
-
-def _areas(labels: Bytes) -> Indices:
-    """Pixels of the right lung and of the left, by slice."""
-    both, left = np.array(
-        [(np.count_nonzero(plane), np.count_nonzero(plane > LEFT_BIT)) for plane in labels]
-    ).T
-    return np.stack([both - left, left])
 
 
 def _gaps(areas: Indices) -> list[str]:

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
 from pandfog.errors import BundleError, list_problems
 from pandfog.image.arrays import Bytes
-from pandfog.image.labels import Tissue
+from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, SegmentTable
+from pandfog.inference.channels import STANDARD_CHANNELS, Channel
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import Slab
 
@@ -37,13 +38,30 @@ FIX = "Give a file made by `pandfog export`; one from a later release needs that
 
 
 class Manifest(BaseModel, frozen=True):
-    format_version: Literal[1] = 1
+    """`bundle.json`: what a network gives, and how it is run.
+
+    Version 1 has no `segments`, `channels` or `mirrored`, and means their defaults.
+    """
+
+    format_version: Literal[1, 2] = 2
     kind: Literal["ct-segmentation"] = "ct-segmentation"
     name: str
     preprocessing: Preprocessing
-    labels: dict[int, str] = {tissue.value: tissue.name.lower() for tissue in Tissue}
+    segments: SegmentTable = STANDARD_SEGMENTS
+    channels: tuple[Channel, ...] = Field(STANDARD_CHANNELS, min_length=1, max_length=100)
+    mirrored: bool = True
+    """Whether every second slice is run mirrored, where slices lie close enough to be blended."""
     licence: str
     provenance: dict[str, JsonValue]
+
+    @model_validator(mode="after")
+    def _channels_fit_the_segments(self) -> Self:
+        marked = {channel.segment for channel in self.channels[1:]}
+        if self.channels[0].segment or marked != {s.key for s in self.segments if s.mask != LUNGS}:
+            raise ValueError("the first channel must mark lung, and the others each other segment")
+        if any(c.refines is not None and c.refines >= i for i, c in enumerate(self.channels)):
+            raise ValueError("a channel can refine only an earlier one")
+        return self
 
 
 @dataclass(frozen=True, eq=False)

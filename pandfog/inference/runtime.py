@@ -12,8 +12,8 @@ import onnxruntime
 
 from pandfog.errors import BundleError
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.image.labels import Output, Tissue
 from pandfog.inference.bundle import GRAPH, INPUT, Archive, Bundle, load_bundle
+from pandfog.inference.channels import blend_neighbours, decide
 from pandfog.inference.preprocessing import network_input
 from pandfog.inference.slab import Slab
 from pandfog.process.cores import thread_pool
@@ -21,50 +21,40 @@ from pandfog.process.memory import give_memory_back
 
 KNOWN_ANSWER_TOLERANCE = 0.001
 """The share of pixels whose label may differ, as it does a little between kinds of CPU."""
-SURE_LOGIT, NEIGHBOUR_WEIGHT = 6.0, 0.3
 
 
 def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
-    """A `Tissue` for each pixel of the slab, its context left out.
+    """The label of each pixel of a slab, less its context. The bundle's channels define the labels.
 
-    Each slice runs alone on one thread, so the answer is the same with any number of cores. Where slices lie close,
-    every second one runs mirrored and neighbours have a say, which gives each a second opinion at no cost.
+    Each slice runs alone on one thread, so the answer is the same with any number of cores. Where
+    slices lie close, every second one is mirrored and neighbours are blended, which works like
+    test-time augmentation at no cost.
     """
+    manifest = bundle.manifest
     _session(bundle)  # made once, before the threads ask for it
 
-    def judge(index: int) -> Floats:
+    def run_slice(index: int) -> Floats:
         image = network_input(slab.slices, index, slab.context)
-        if slab.context and index % 2:
+        if manifest.mirrored and slab.context and index % 2:
             return run_network(np.ascontiguousarray(image[::-1, :, ::-1]), bundle)[:, :, ::-1]
         return run_network(image, bundle)
 
     with thread_pool() as pool:
-        logits = list(pool.map(judge, range(len(slab))))
+        logits = list(pool.map(run_slice, range(len(slab))))
+    if len(logits[0]) != len(manifest.channels):
+        raise BundleError(
+            f"The network gives {len(logits[0])} channels, but its bundle lists another number",
+            "Correct the bundle's channels.",
+        )
     if slab.context:
-        _hear_neighbours(logits)
-    return np.stack([decide(plane) for plane in logits])
-
-
-def _hear_neighbours(logits: list[Floats]) -> None:
-    """Blend each slice's lesion logits with its neighbours', in place. One that is sure still prevails alone."""
-    own = [plane[Output.LESION].clip(-SURE_LOGIT, SURE_LOGIT) for plane in logits]
-    for plane, below, middle, above in zip(
-        logits, [own[0], *own[:-1]], own, [*own[1:], own[-1]], strict=True
-    ):
-        plane[Output.LESION] = middle + NEIGHBOUR_WEIGHT * (below + above)
+        blend_neighbours(logits, manifest.channels)
+    return np.stack([decide(plane, manifest.channels) for plane in logits])
 
 
 def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
     """Logits for one image. A CT model takes and gives channels first."""
     logits: Floats = _session(bundle).run(None, {INPUT: image[None]})[0][0]
     return logits
-
-
-def decide(logits: Floats) -> Bytes:
-    """A lesion counts even where the lung output missed it: it must never vanish."""
-    yes = (logits > 0).view(np.uint8)
-    lesion = yes[Output.LESION] * (Tissue.GROUND_GLASS.value + yes[Output.CONSOLIDATION])
-    return np.asarray(np.maximum(yes[Output.LUNG], lesion), np.uint8)
 
 
 @lru_cache(maxsize=2)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from pandfog.analysis.measurements import LungFigures, Lungs
 from pandfog.errors import PandfogError, one_line
 from pandfog.results import folder as files
-from pandfog.results.report import LungFigures, Lungs, Report, read_report
+from pandfog.results.report import Report, read_report
 from pandfog.storage.ownership import is_ours, require_replaceable, write_output
 
 SUMMARY = "summary.csv"
@@ -99,7 +100,9 @@ def _table(rows: Iterable[Mapping[str, str]]) -> bytes:
 
 
 def _cells(outcome: Outcome) -> dict[str, str]:
-    row = {key: value for key, value in _row(outcome).items() if value is not None}
+    row = {
+        key: value for key, value in _row(outcome).items() if value is not None and key in COLUMNS
+    }
     return {
         key: _as_text(value) if isinstance(value, str) else str(value) for key, value in row.items()
     }

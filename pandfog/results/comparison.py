@@ -1,36 +1,19 @@
 """The change between two results of one patient."""
 
-import re
 from dataclasses import dataclass
-from math import sqrt
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from pandfog.analysis.change import Change, judge_change
 from pandfog.errors import ComparisonError
 from pandfog.image.source import Identity
-from pandfog.results.folder import PAGE
 from pandfog.results.html import render
-from pandfog.results.report import NOTICE, LungFigures, Report, read_report
+from pandfog.results.key_slices import read_key_slices
+from pandfog.results.report import NOTICE, Report, read_report
 
-FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
-"""The envelope of what `benchmarks/robustness.py` measures."""
 BREATH_SHARE = 0.15
-PICTURE = re.compile(r'src="(data:image/jpeg;base64,[A-Za-z0-9+/=]+)"')
-
-
-def smallest_change_points(involved_percent: float) -> float:
-    """How far noise, kernel and slice thickness alone move the figure. Longer outlines move it further."""
-    return round(FLOOR_POINTS + POINTS_PER_ROOT_PERCENT * sqrt(involved_percent), 1)
-
-
-class Change(BaseModel, frozen=True):
-    earlier: LungFigures
-    later: LungFigures
-    change_points: float | None
-    smallest_change_points: float | None
-    verdict: Literal["more opacity", "less opacity", "too small to mean anything", "not comparable"]
 
 
 class Comparison(BaseModel, frozen=True):
@@ -49,11 +32,7 @@ class Pair:
     comparison: Comparison
 
     def page(self) -> str:
-        pages = (folder / PAGE for folder in self.folders)
-        pictures = [
-            PICTURE.findall(page.read_text(encoding="utf-8")) if page.exists() else []
-            for page in pages
-        ]
+        pictures = list(map(read_key_slices, self.folders))
         return render(
             "comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures
         )
@@ -68,7 +47,7 @@ def compare(earlier_folder: Path, later_folder: Path) -> Pair:
     whole = not (earlier.severity.withheld or later.severity.withheld)
     comparison = Comparison(
         lungs={
-            side: _change(before, getattr(later.lungs, side), whole)
+            side: judge_change(before, getattr(later.lungs, side), whole)
             for side, before in earlier.lungs
         },
         ct_grades=(earlier.severity.ct_grade, later.severity.ct_grade),
@@ -79,33 +58,6 @@ def compare(earlier_folder: Path, later_folder: Path) -> Pair:
         path if path.is_dir() else path.parent for path in (earlier_folder, later_folder)
     )
     return Pair((first, second), reports, comparison)
-
-
-def _change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
-    before, after = earlier.involved_percent, later.involved_percent
-    if before is None or after is None:
-        return Change(
-            earlier=earlier,
-            later=later,
-            change_points=None,
-            smallest_change_points=None,
-            verdict="not comparable",
-        )
-    change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
-    verdict = (
-        "too small to mean anything"
-        if abs(change) <= smallest
-        else "more opacity"
-        if change > 0
-        else "less opacity"
-    )
-    return Change(
-        earlier=earlier,
-        later=later,
-        change_points=change,
-        smallest_change_points=smallest,
-        verdict=verdict if whole else "not comparable",
-    )
 
 
 def _same_patient(earlier: Identity, later: Identity) -> list[str]:

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pandfog.image.segments import Segment, mask_names
 from pandfog.storage.ownership import may_replace, move_in, scratch_in
 
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
 SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm", "error.json"
 DICOM_FILES = (SEGMENTATION, MEASUREMENTS, SUMMARY)
-FILES = (LUNGS, LESIONS, PAGE, *DICOM_FILES, ERROR, REPORT)
+KEY_SLICES = "key_slices.zip"
+FILES = (LUNGS, LESIONS, PAGE, KEY_SLICES, *DICOM_FILES, ERROR, REPORT)
+"""Those that any result may have. Its bundle may add masks."""
 REFUSAL_FILES = (SUMMARY, ERROR)
 NAME_LENGTH = 60
 WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)", re.IGNORECASE)
@@ -29,7 +32,7 @@ def staging(folder: Path) -> Iterator[Path]:
         yield stage
         written = sorted(stage.iterdir(), key=lambda file: file.name == REPORT)
         if (stage / REPORT).exists():
-            move_in(written, folder, outdated=FILES[::-1], recognise=is_result_file)
+            move_in(written, folder, outdated=file_names(folder)[::-1], recognise=is_result_file)
         elif not holds_result(folder):
             free = [name for name in REFUSAL_FILES if may_replace(folder / name, is_result_file)]
             move_in(
@@ -38,6 +41,19 @@ def staging(folder: Path) -> Iterator[Path]:
                 outdated=free,
                 recognise=is_result_file,
             )
+
+
+def mask_file(mask: str) -> str:
+    return f"{mask}.nii.gz"
+
+
+def file_names(folder: Path) -> list[str]:
+    """The files that the result in this folder may have, with `report.json` last."""
+    masks = []
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        segments = json.loads((folder / REPORT).read_bytes())["segments"]
+        masks = [mask_file(mask) for mask in mask_names(map(Segment.model_validate, segments))]
+    return list(dict.fromkeys([*masks, *FILES]))
 
 
 def holds_result(folder: Path) -> bool:
@@ -51,7 +67,7 @@ def holds_result(folder: Path) -> bool:
 
 def copy_result(source: Path, folder: Path) -> None:
     with staging(folder) as stage:
-        for name in FILES:
+        for name in file_names(source):
             if (source / name).exists():
                 shutil.copyfile(source / name, stage / name)
 

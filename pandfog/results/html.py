@@ -1,18 +1,15 @@
 """Self-contained, printable pages."""
 
 import base64
-import io
 from functools import cache
 
 import jinja2
-from PIL import Image
 
-from pandfog.results.pictures import LEGEND
 from pandfog.results.wording import iso_date, millilitres, percent, person
 
 
 def render(name: str, package: str = __package__, **values: object) -> str:
-    return template(name, package).render(legend=LEGEND, **values)
+    return template(name, package).render(**values)
 
 
 def template(name: str, package: str = __package__) -> jinja2.Template:
@@ -31,7 +28,5 @@ def _environment(package: str) -> jinja2.Environment:
     return environment
 
 
-def _data_uri(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=88, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _data_uri(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

@@ -1,28 +1,28 @@
 """Masks out, as NIfTI."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from isal import igzip
 
-from pandfog.image.masks import Masks
+from pandfog.image.segmentation import Segmentation
 from pandfog.image.volume import Volume
 
 
-def write_mask(path: Path, masks: Masks, values: Sequence[int]) -> None:
-    header = _placed_header(masks.volume)
+def write_mask(path: Path, segmentation: Segmentation, name: str, volume: Volume) -> None:
+    """One mask, with exactly the scan's shape and affine."""
+    header, values = _placed_header(volume), segmentation.values[name]
     header.set_data_dtype(np.uint8)
     header.set_slope_inter(1, 0)
     header.set_intent("label")
-    header["cal_max"] = max(values)
+    header["cal_max"] = max(s.value for s in segmentation.segments if s.mask == name)
     with (
         path.open("wb") as file,
         igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped,
     ):
         header.write_to(zipped)
-        for plane in masks.planes(values):
+        for plane in segmentation.planes(values):
             zipped.write(plane.data)
 
 

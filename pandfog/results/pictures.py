@@ -1,24 +1,19 @@
 """Slices with overlays, shown as radiologists expect: the patient's right on the left."""
 
+import io
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
 from pandfog.image.arrays import Bytes, Mask, inner
-from pandfog.image.labels import LEFT_BIT, LESION_OF, SIDE_OF, Lesion, Side, Tissue
-from pandfog.image.masks import Masks
+from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.segments import LESIONS, LUNGS
+from pandfog.image.volume import Volume
+from pandfog.inference.grid_fitting import seen_slices
 from pandfog.inference.preprocessing import Preprocessing
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-SIDE_COLOURS = {Side.RIGHT: (86, 180, 233), Side.LEFT: (0, 178, 130)}
-LESION_COLOURS = {Lesion.GROUND_GLASS: (240, 228, 66), Lesion.CONSOLIDATION: (235, 94, 20)}
-LEGEND = {
-    "Right lung": SIDE_COLOURS[Side.RIGHT],
-    "Left lung": SIDE_COLOURS[Side.LEFT],
-    "Ground glass": LESION_COLOURS[Lesion.GROUND_GLASS],
-    "Consolidation": LESION_COLOURS[Lesion.CONSOLIDATION],
-}
 TINT = 0.22
 KEY_SLICES = 6
 WIDTH = 480
@@ -30,66 +25,47 @@ class Picture:
     image: Image.Image
     caption: str
 
+    @cached_property
+    def jpeg(self) -> bytes:
+        return jpeg(self.image)
 
-def key_slices(masks: Masks, settings: Preprocessing) -> list[Picture]:
-    """From apex to base, the slice with the most opacity in each of six bands; the middle one where there is none."""
-    with_lung = np.flatnonzero(masks.labels.any(axis=(1, 2)))
+
+def key_slices(
+    volume: Volume, segmentation: Segmentation, settings: Preprocessing
+) -> list[Picture]:
+    """From apex to base, the slice with the most opacity in each of six bands.
+
+    A band with no opacity gives its middle slice.
+    """
+    with_lung = np.flatnonzero(segmentation.lung_cells.any(axis=0))
     pictures = []
     for band in np.array_split(with_lung[::-1], min(KEY_SLICES, len(with_lung))):
-        opacity = [np.count_nonzero(_opaque(masks.labels[z])) for z in band]
+        opacity = [_cells_of(LESIONS, segmentation, segmentation.labels[z]) for z in band]
         chosen = band[np.argmax(opacity)] if any(opacity) else band[len(band) // 2]
-        pictures.append(
-            _axial(masks, settings, masks.grid.seen(int(chosen), masks.volume, settings)[0])
-        )
+        index = seen_slices(segmentation.grid, int(chosen), volume.geometry, settings)[0]
+        pictures.append(_axial(volume, segmentation, settings, index))
     return pictures
 
 
-def coronal(masks: Masks, images: Bytes) -> Picture | None:
-    """The plane with the most lung and opacity; None for a scan too short to show one."""
+def coronal(segmentation: Segmentation, images: Bytes) -> Picture | None:
+    """The plane with the most lung and opacity, or None for a scan too short to show one."""
     slices, rows, columns = images.shape
-    step_mm, _, column_mm = masks.grid.spacing_mm
+    step_mm, _, column_mm = segmentation.grid.spacing_mm
     if slices * step_mm < SHORTEST_CORONAL_MM:
         return None
-    planes = [masks.labels[:, row] for row in range(0, rows, 2)]
-    row = 2 * int(
-        np.argmax([np.count_nonzero(p) + 3 * np.count_nonzero(_opaque(p)) for p in planes])
-    )
+
+    def interest(row: int) -> int:
+        labels = np.ascontiguousarray(segmentation.labels[:, row])
+        return _cells_of(LUNGS, segmentation, labels) + 3 * _cells_of(LESIONS, segmentation, labels)
+
+    row = max(range(0, rows, 2), key=interest)
     aspect = slices * step_mm / (columns * column_mm)
-    return Picture(_overlay(images[::-1, row], masks.labels[::-1, row], aspect), "Coronal view")
-
-
-def _opaque(labels: Bytes) -> Mask:
-    return labels & (LEFT_BIT - 1) >= Tissue.GROUND_GLASS.value
-
-
-def _axial(masks: Masks, settings: Preprocessing, index: int) -> Picture:
-    left, top, right, bottom = masks.grid.box
-    slices = masks.volume.geometry.axial_shape[0]
-    _, row_mm, column_mm = masks.volume.geometry.axial_spacing_mm
-    grey = settings.to_grey(masks.volume.axial(index)[top:bottom, left:right])
-    image = _overlay(
-        grey,
-        masks.labels[index // masks.grid.group],
-        (bottom - top) * row_mm / ((right - left) * column_mm),
-    )
-    return Picture(image, f"Slice {slices - index} of {slices}, from the head")
-
-
-def _overlay(grey: Bytes, labels: Bytes, aspect: float) -> Image.Image:
-    size = round(WIDTH / max(1, aspect / 2)), max(1, round(WIDTH * min(aspect, 2)))
-    picture = np.array(Image.fromarray(grey).resize(size, Image.Resampling.BICUBIC).convert("RGB"))
-    for values, colours, tint in ((SIDE_OF, SIDE_COLOURS, 0), (LESION_OF, LESION_COLOURS, TINT)):
-        mask = np.array(values, np.uint8).take(labels)
-        for value, colour in colours.items():
-            if (coarse := mask == value).any():
-                smooth = Image.fromarray(coarse * np.uint8(255)).resize(
-                    size, Image.Resampling.BILINEAR
-                )
-                paint(picture, np.asarray(smooth) > 127, colour, tint)
-    return Image.fromarray(picture)
+    image = _overlay(images[::-1, row], segmentation, segmentation.labels[::-1, row], aspect)
+    return Picture(image, "Coronal view")
 
 
 def paint(picture: Bytes, region: Mask, colour: tuple[int, int, int], tint: float) -> None:
+    """Outline a region of an RGB picture, and tint its inside."""
     if tint:
         picture[region] = picture[region] * (1 - tint) + np.multiply(colour, tint)
     picture[outline(region)] = colour
@@ -97,3 +73,38 @@ def paint(picture: Bytes, region: Mask, colour: tuple[int, int, int], tint: floa
 
 def outline(region: Mask) -> Mask:
     return region & ~inner(region)
+
+
+def jpeg(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=88, subsampling=0)
+    return buffer.getvalue()
+
+
+def _cells_of(mask: str, segmentation: Segmentation, labels: Bytes) -> int:
+    return int(np.count_nonzero(look_up(segmentation.values[mask], labels)))
+
+
+def _axial(
+    volume: Volume, segmentation: Segmentation, settings: Preprocessing, index: int
+) -> Picture:
+    grid, slices = segmentation.grid, volume.geometry.axial_shape[0]
+    left, top, right, bottom = grid.box
+    _, row_mm, column_mm = volume.geometry.axial_spacing_mm
+    grey = settings.to_grey(volume.axial(index)[top:bottom, left:right])
+    aspect = (bottom - top) * row_mm / ((right - left) * column_mm)
+    image = _overlay(grey, segmentation, segmentation.labels[index // grid.group], aspect)
+    return Picture(image, f"Slice {slices - index} of {slices}, from the head")
+
+
+def _overlay(grey: Bytes, segmentation: Segmentation, labels: Bytes, aspect: float) -> Image.Image:
+    """The lungs are only outlined. Every other segment is tinted too."""
+    size = round(WIDTH / max(1, aspect / 2)), max(1, round(WIDTH * min(aspect, 2)))
+    picture = np.array(Image.fromarray(grey).resize(size, Image.Resampling.BICUBIC).convert("RGB"))
+    for segment in segmentation.segments:
+        coarse = look_up(255 * segmentation.covers(segment), labels)
+        if coarse.any():
+            smooth = Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+            tint = 0 if segment.mask == LUNGS else TINT
+            paint(picture, np.asarray(smooth) > 127, segment.colour, tint)
+    return Image.fromarray(picture)

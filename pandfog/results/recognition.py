@@ -13,6 +13,7 @@ import pydicom
 from numpy.typing import NDArray
 
 from pandfog.results import folder as files
+from pandfog.results.key_slices import is_key_slices
 from pandfog.results.report import Report, read_report
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.nifti import affine_mm
@@ -26,6 +27,8 @@ def is_result_file(path: Path) -> bool:
     ):  # nibabel and pydicom raise many kinds of error on a file that is not theirs
         if path.name == files.ERROR:
             return list(json.loads(path.read_bytes())) == ["schema_version", "error"]
+        if path.name == files.KEY_SLICES:
+            return is_key_slices(path)
         if path.name in files.DICOM_FILES:
             return is_our_own(pydicom.dcmread(path, stop_before_pixels=True))
         report = read_report(path.with_name(files.REPORT))
@@ -36,7 +39,7 @@ def is_result_file(path: Path) -> bool:
         if path.name == files.PAGE:
             page = path.read_text(encoding="utf-8")
             return report.model.sha256[:12] in page and report.severity.headline in page
-        return _is_mask_of(report, path)
+        return path.name in (files.LUNGS, files.LESIONS) and _is_mask_of(report, path)
     return False
 
 

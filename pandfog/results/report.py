@@ -1,55 +1,21 @@
 """`report.json`, and the words that every form of the report shares."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from pandfog.analysis.measurements import Lungs, MeasuredSegment
+from pandfog.analysis.severity import Severity
 from pandfog.errors import StoreError
+from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, Segment
 from pandfog.image.source import Identity
 from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
 
-GRADE_CUTS_PERCENT = (0.5, 25, 50, 75)
-GRADE_WORDS = (
-    "no opacity above 0.5 %",
-    "opacity in under 25 % of the worse lung",
-    "opacity in 25 to 50 % of the worse lung",
-    "opacity in 50 to 75 % of the worse lung",
-    "opacity in 75 % or more of the worse lung",
-)
 NOTICE = "Research software, not a medical device. It measures lung opacity and does not diagnose."
 NOT_ASSESSED = ("effusion", "pneumothorax", "nodules", "embolism")
-
-
-class LungFigures(BaseModel, frozen=True):
-    volume_ml: float
-    ground_glass_ml: float
-    consolidation_ml: float
-    involved_percent: float | None
-    """None where no lung was found on this side: 0 would read as clear."""
-
-
-class Lungs(BaseModel, frozen=True):
-    right: LungFigures
-    left: LungFigures
-    total: LungFigures
-
-    def named(self) -> dict[str, LungFigures]:
-        return {"Right lung": self.right, "Left lung": self.left, "Both lungs": self.total}
-
-
-class Severity(BaseModel, frozen=True):
-    ct_grade: int | None = Field(ge=0, le=4)
-    withheld: str | None
-
-    @property
-    def headline(self) -> str:
-        return (
-            "No grade"
-            if self.ct_grade is None
-            else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
-        )
 
 
 class SourceSummary(BaseModel, frozen=True):
@@ -101,6 +67,8 @@ class Report(BaseModel, frozen=True):
     notice: str = NOTICE
     not_assessed: tuple[str, ...] = NOT_ASSESSED
     lungs: Lungs
+    segments: tuple[MeasuredSegment, ...] = ()
+    """Empty in a report of release 0.1.0. `table` gives that release's segments for it."""
     severity: Severity
     source: SourceSummary
     warnings: list[str]
@@ -109,6 +77,14 @@ class Report(BaseModel, frozen=True):
     """Thin slices share an outline, this many to one."""
     placement: Placement
     timings: dict[str, float]
+
+    def table(self) -> Sequence[Segment]:
+        """The table of segments: what the values of the masks mean."""
+        return self.segments or STANDARD_SEGMENTS
+
+    def outside_lungs(self) -> list[MeasuredSegment]:
+        """The segments that are neither a lung nor in one."""
+        return [s for s in self.segments if not s.parent and s.mask != LUNGS]
 
     def cautions(self) -> list[str]:
         """What must stand beside the figures wherever they are shown."""

@@ -16,6 +16,7 @@ from pandfog.errors import DamagedScanError, NotAScanError, ScanTooLargeError
 MAX_FILES = 50_000
 MAX_UNZIPPED_BYTES = 16 * 2**30
 MAX_ZIP_RATIO = 200
+INDEX_BYTES_PER_FILE = 400
 MAX_DEPTH = 32
 SPOOL_BYTES = 128 * 2**20
 """What unpacks to more than this goes to a nameless temporary file."""
@@ -96,13 +97,33 @@ def is_litter(name: str) -> bool:
 def _folder_members(folder: Path) -> list[Member]:
     files = list(islice(walk(folder), MAX_FILES + 1))
     if len(files) > MAX_FILES:
-        raise ScanTooLargeError(f"{folder} holds more than {MAX_FILES:,} files", FIX)
+        raise _too_many_files(folder)
     return [file_member(file, str(file.relative_to(folder))) for file in sorted(files)]
 
 
 def file_member(path: Path, name: str) -> Member:
     absolute = path.absolute()
     return Member(name, path.stat().st_size, lambda: absolute.open("rb"))
+
+
+class _ZipReader(io.BufferedReader):
+    """A zip's file, which refuses an index too long for `MAX_FILES` before `ZipFile` parses it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+        self._path, self.index_is_read = path, False
+
+    def read(self, size: int | None = -1) -> bytes:
+        if not self.index_is_read and (size or 0) > max(2**17, INDEX_BYTES_PER_FILE * MAX_FILES):
+            raise _too_many_files(self._path)
+        return super().read(size)
+
+    def __del__(self) -> None:
+        self.close()  # `ZipFile` closes only a file that it has opened itself
+
+
+def _too_many_files(path: Path) -> ScanTooLargeError:
+    return ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
 
 
 def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
@@ -114,17 +135,14 @@ def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
 
 def _zip_members(path: Path) -> list[Member]:
     try:
-        with path.open("rb") as file:
-            # ZipFile has no public way to learn the size of the index before it parses all of it.
-            end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
-        entries, index_bytes = end[4:6] if end else (0, 0)
-        if entries > MAX_FILES or index_bytes > 400 * MAX_FILES:
-            raise ScanTooLargeError(f"{path} holds more than {MAX_FILES:,} files", FIX)
-        archive = zipfile.ZipFile(path.absolute())
+        archive = zipfile.ZipFile(file := _ZipReader(path))
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise DamagedScanError(
             f"{path} is a zip that is cut short or damaged", "Copy or export it again."
         ) from error
+    file.index_is_read = True
+    if len(archive.infolist()) > MAX_FILES:
+        raise _too_many_files(path)
     infos = sorted(archive.infolist(), key=lambda info: info.filename)
     if sum(info.file_size for info in infos) > min(
         MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size

@@ -2,7 +2,7 @@
 
 import math
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, cast
 
 from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement
@@ -18,7 +18,8 @@ PLAIN_VRS = {"CS", "DA", "DS", "IS", "LO", "PN", "SH", "UI", "US"}
 def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
     """Empty where the tag is absent or empty."""
     tag, usual_vr = _entry(keyword)
-    raw = dataset._dict.get(tag)  # `get_item` alone takes longer than all the rest
+    # The element as it was read. `get_item` would give it too, but takes longer than all the rest.
+    raw = cast(Any, dataset.items()).mapping.get(tag)
     if raw is None:
         return ()
     if usual_vr == "DS" and isinstance(raw, RawDataElement) and raw.value and b"," in raw.value:

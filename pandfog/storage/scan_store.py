@@ -17,6 +17,7 @@ from pandfog.image.grid import Grid
 from pandfog.image.source import Source
 from pandfog.image.volume import Geometry, Volume
 from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.slab import slab_ranges
 from pandfog.pipeline import prepare
 from pandfog.storage import slab_store
 from pandfog.storage.slab_store import FIX, METADATA_KEY, chunk_key, input_hash
@@ -35,6 +36,10 @@ class Contents(BaseModel, frozen=True):
     slab_sha256: tuple[str, ...]
     slab_bytes: int
 
+    @property
+    def slabs(self) -> int:
+        return len(self.slab_sha256)
+
 
 class ScanStore:
     def __init__(self, folder: Path) -> None:
@@ -48,7 +53,7 @@ class ScanStore:
         prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), settings)
         slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
         metadata = store._read(METADATA_KEY)
-        keys = [chunk_key(index) for index in range(prepared.grid.slabs)]
+        keys = [chunk_key(index) for index in range(len(slab_ranges(prepared.grid.shape[0])))]
         contents = Contents(
             geometry=volume.geometry,
             grid=prepared.grid,
@@ -81,7 +86,7 @@ class ScanStore:
 
     def images(self) -> Iterator[Bytes]:
         """The scan on the network's grid, a slab at a time."""
-        for index in range(self.contents.grid.slabs):
+        for index in range(self.contents.slabs):
             slab = slab_store.read_slab(*self.slab_files(index), index)
             yield slab.slices[slab.context :][: len(slab)]
 

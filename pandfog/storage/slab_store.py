@@ -19,7 +19,6 @@ from pandfog.errors import StoreError
 from pandfog.fog.messages import Performer
 from pandfog.fog.names import LABELS, SLABS, RandomId, Sha256
 from pandfog.image.arrays import Bytes
-from pandfog.image.labels import Tissue
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.runtime import infer_slab
 from pandfog.inference.slab import SLAB_SLICES, Slab, slab_ranges
@@ -135,7 +134,8 @@ class SlabResult(BaseModel, frozen=True):
         except ValueError as error:
             raise StoreError("A slab's result is damaged", FIX) from error
 
-    def labels(self, shape: tuple[int, ...]) -> Bytes:
+    def labels(self, shape: tuple[int, ...], channels: int) -> Bytes:
+        """Raises `StoreError` unless they have this shape, and so many channels could give them."""
         inflater = zlib.decompressobj()
         try:
             labels = np.frombuffer(
@@ -143,7 +143,7 @@ class SlabResult(BaseModel, frozen=True):
             ).reshape(shape)
         except (zlib.error, ValueError) as error:
             raise StoreError("A slab's labels are damaged", FIX) from error
-        if not inflater.eof or labels.max() > max(Tissue):
+        if not inflater.eof or labels.max() > channels:
             raise StoreError("A slab's labels are damaged", FIX)
         return labels
 

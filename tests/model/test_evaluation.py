@@ -10,7 +10,7 @@ from scipy import ndimage, stats
 
 import severe
 from builders.scans import EVALUATION_MODEL
-from pandfog.image.labels import Side
+from pandfog.image.segments import LEFT_LUNG
 from pandfog.inference.bundle import load_bundle
 from pandfog_model.data.manifest import Row, read_manifest
 from pandfog_model.evaluation.measures import PARTS, count, measures
@@ -148,7 +148,7 @@ def test_a_filled_lobe_and_a_filled_lung_are_measured_and_graded():
     (row,) = (
         row for row in read_manifest(shared("ct/manifest.csv")) if row.patient == "coronacases-010"
     )
-    found = list(severe.fillings(row.load(), Side.LEFT))
+    found = list(severe.fillings(row.load(), LEFT_LUNG.value))
     for _, opaque_percent, report in found:
         assert report.lungs.left.involved_percent == pytest.approx(opaque_percent, abs=4)
     assert [report.severity.ct_grade for _, _, report in found] == [1, 2, 4]

@@ -8,10 +8,10 @@ import pandfog
 import robustness
 import small_opacities
 from builders.scans import datasets, restack, save, voxels_of, write_series
+from pandfog.analysis.change import smallest_change_points
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.phantom import chest_phantom
 from pandfog.process import cores
-from pandfog.results.comparison import smallest_change_points
 
 
 def segment(voxels, affine):

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+from datetime import UTC, datetime
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +14,7 @@ import botocore.session
 from botocore.credentials import (
     CredentialProvider,
     CredentialResolver,
-    DeferredRefreshableCredentials,
+    RefreshableCredentials,
 )
 
 from pandfog.errors import FogError, SettingsError
@@ -33,14 +34,6 @@ def aws_session(agent: str, cloud: CloudSettings) -> boto3.Session:
         )
         session.register_component("credential_provider", CredentialResolver([provider]))
     return boto3.Session(botocore_session=session, region_name=cloud.region)
-
-
-class _Credentials(DeferredRefreshableCredentials):
-    """Fetched at first use, so that a box starts with the internet down."""
-
-    # botocore's margins of 15 and 10 minutes would renew these at every call.
-    _advisory_refresh_timeout = 300
-    _mandatory_refresh_timeout = 60
 
 
 class _Provider(CredentialProvider):
@@ -65,8 +58,15 @@ class _Provider(CredentialProvider):
                 "Copy the file from `pandfog enroll` again.",
             ) from error
 
-    def load(self) -> _Credentials:
-        return _Credentials(self._fetch, METHOD)
+    def load(self) -> RefreshableCredentials:
+        """They start out expired and are fetched at first use, so an agent can start offline.
+
+        botocore's own margins of 15 and 10 minutes would renew them at every call.
+        """
+        expired = datetime.fromtimestamp(0, UTC)
+        return RefreshableCredentials(
+            "", "", "", expired, self._fetch, METHOD, advisory_timeout=300, mandatory_timeout=60
+        )
 
     def _fetch(self) -> dict[str, str]:
         request = Request(self._url, headers={"x-amzn-iot-thingname": self._thing})

@@ -12,6 +12,7 @@ from pandfog.results import folder as files
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import fingerprint, is_litter, list_members, walk
+from pandfog.scans.nifti import is_nifti
 from pandfog.scans.tags import text
 from pandfog.storage.ownership import is_ours
 from pandfog_edge.ingest.intake import add, take_in
@@ -109,6 +110,7 @@ def _is_part_of_a_result(file: Path) -> bool:
     """Results get here by a link, a copy, or `-o`. A scan may have the name of a mask, but not a report beside it."""
     if file.name in (files.ERROR, batch.SUMMARY, SUPERSEDED):
         return is_ours(file, batch.is_summary if file.name == batch.SUMMARY else is_delivered_file)
-    return file.name in files.FILES and (
+    names = files.file_names(file.parent) if is_nifti(file) else files.FILES
+    return file.name in names and (
         files.holds_result(file.parent) or is_ours(file, is_delivered_file)
     )

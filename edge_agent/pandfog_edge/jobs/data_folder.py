@@ -114,7 +114,9 @@ class DataFolder:
                     self._mark_unwanted(job)
                     if not keep_copies:
                         remove_ours(
-                            self.delivered_copy(job), (SUPERSEDED, *files.FILES), is_delivered_file
+                            self.delivered_copy(job),
+                            (SUPERSEDED, *files.file_names(self.result(job.id))),
+                            is_delivered_file,
                         )
             for job in jobs:
                 self._remove_folder(self.job(job.id))

@@ -182,20 +182,17 @@ class Gateway:
             raise
 
     def _store(self, job: Job) -> None:
-        bundle, journal = (
-            self.models.get(job.model) if job.model else self.models.current,
-            self.data.journal,
-        )
+        journal = self.data.journal
         if job.error:
             self._end_unanalysed(job, "refused", job.error, None)
             return
         with self._attempt(job):
-            source = (files := JobFiles(self.data, job)).write_store(bundle)
+            source = (files := JobFiles(self.data, self.models, job)).write_store()
         job = journal.describe(job.id, source.identity, source.series_uids, len(source.references))
         if not self._merged(
-            job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, earlier))
+            job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, self.models, earlier))
         ):
-            self._begin(journal.start_computing(job.id, bundle.sha256))
+            self._begin(journal.start_computing(job.id, files.bundle.sha256))
 
     def _merged(self, job: Job, is_repeat_of: Callable[[Job], bool]) -> bool:
         """Each later series of a study makes a job. One that would repeat the last answer goes into that job."""
@@ -209,13 +206,13 @@ class Gateway:
         return False
 
     def _begin(self, job: Job) -> None:
-        files = JobFiles(self.data, job)
+        files = JobFiles(self.data, self.models, job)
         contents = files.store.contents
         slices, rows, columns = contents.grid.shape
         megapixels = min(slices, SLAB_SLICES) * rows * columns / 1e6
         progress = Progress(
             job,
-            contents.grid.slabs,
+            contents.slabs,
             megapixels,
             contents.slab_bytes,
             monotonic(),
@@ -228,7 +225,7 @@ class Gateway:
             )  # it may have been cancelled meanwhile
             self._files[job.id] = files
             self.board.add(progress)
-        log("computing", job=job.id, slabs=contents.grid.slabs)
+        log("computing", job=job.id, slabs=contents.slabs)
         self._changed()
 
     def _label(self, progress: Progress, files: JobFiles) -> None:
@@ -236,7 +233,7 @@ class Gateway:
             progress.reason = (
                 "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
             )
-            job, bundle = progress.job.id, self.models.get(str(progress.job.model))
+            job, bundle = progress.job.id, files.bundle
             began = monotonic()
             result, megapixels = label_slab(
                 *files.store.slab_files(slab), job, slab, bundle, by=self.name
@@ -246,7 +243,7 @@ class Gateway:
 
     def _finish(self, progress: Progress, files: JobFiles) -> None:
         with self._attempt(progress.job):
-            report = files.write_result(self.models.get(str(progress.job.model)))
+            report = files.write_result()
             self._end(progress.job, "done", finding=Finding.of(report))
 
     def _guarded(self, job: Job, files: JobFiles | None, step: Callable[[], None]) -> None:
@@ -267,7 +264,7 @@ class Gateway:
 
     def _refuse(self, job: Job, error: Exception) -> None:
         log_error("job not analysed", error, job=job.id)
-        path = JobFiles(self.data, job).input
+        path = JobFiles(self.data, self.models, job).input
         cause, study = str(explained(error)).replace(str(path), job.name), study_of(path, error)
         if study and not job.images:
             job = self.data.journal.describe(job.id, study)
@@ -282,7 +279,7 @@ class Gateway:
                 return
             if now.cancelled:
                 state, cause = "cancelled", str(CANCELLED)
-            save_refusal(JobFiles(self.data, job).emptied_result(), cause, study)
+            save_refusal(JobFiles(self.data, self.models, job).emptied_result(), cause, study)
             self._end(job, state, error=cause)
 
     def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:

@@ -1,6 +1,7 @@
 """One job's folder: the scan as it came, its zarr store, the slabs' results, and the result."""
 
 import shutil
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,22 +21,29 @@ from pandfog.storage.scan_store import ScanStore
 from pandfog.storage.slab_store import FIX, SlabResult, result_key
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.models import Models
 
 REPLACES = "This result replaces an earlier one for the same study."
 CORRECTS = "This result replaces one that was filed under other patient details, and is withdrawn."
 
 
 class JobFiles:
-    def __init__(self, data: DataFolder, job: Job) -> None:
+    def __init__(self, data: DataFolder, models: Models, job: Job) -> None:
+        self._models = models
         self._data, self._job, self._folder = data, job, data.job(job.id)
         self.input = self._folder / job.input
         self.store = ScanStore(self._folder / "scan.zarr")
 
-    def write_store(self, bundle: Bundle) -> Source:
+    @cached_property
+    def bundle(self) -> Bundle:
+        """The model that the job began with, or else today's."""
+        return self._models.get(self._job.model) if self._job.model else self._models.current
+
+    def write_store(self) -> Source:
         """From the scan as it came; so this also repairs a damaged store."""
         volume = read_scan(self.input, series=self._job.series)
         shutil.rmtree(self.store.folder, ignore_errors=True)
-        self.store = ScanStore.write(self.store.folder, volume, bundle.manifest.preprocessing)
+        self.store = ScanStore.write(self.store.folder, volume, self.bundle.manifest.preprocessing)
         (self._folder / LABELS).mkdir(exist_ok=True)
         identity = volume.source.identity.model_copy(update={"name": self._job.name})
         source = volume.source.model_copy(
@@ -51,7 +59,9 @@ class JobFiles:
         if (result.job, result.slab, result.model, result.input_sha256) != expected:
             raise StoreError("The result is for another job, slab, model or input", FIX)
         slices, *plane = contents.grid.shape
-        return result.labels((len(slab_ranges(slices)[slab]), *plane))
+        return result.labels(
+            (len(slab_ranges(slices)[slab]), *plane), len(self.bundle.manifest.channels)
+        )
 
     def keep(self, slab: int, content: bytes) -> None:
         """Not flushed: results are verified again when read, and one that a power cut ruins is made again."""
@@ -60,7 +70,7 @@ class JobFiles:
     def verified_results(self) -> dict[int, str]:
         """Who made each slab's result, for those that are there and sound."""
         done = {}
-        for slab in range(self.store.contents.grid.slabs):
+        for slab in range(self.store.contents.slabs):
             try:
                 self.verify(result := self._read_result(slab), slab)
                 done[slab] = result.by
@@ -68,7 +78,7 @@ class JobFiles:
                 continue
         return done
 
-    def write_result(self, bundle: Bundle) -> Report:
+    def write_result(self) -> Report:
         grid, job = self.store.contents.grid, self._job
         source, earlier = self._source(), self._data.journal.predecessors(job)
         if job.supersedes:
@@ -86,12 +96,12 @@ class JobFiles:
                 self.verify(result, slab),
             )
             in_cloud += (result.by == CLOUD) * sum(
-                len(grid.members(index, volume)) for index in span
+                len(grid.members(index, volume.geometry)) for index in span
             )
         placement = Placement(edge=volume.geometry.axial_shape[0] - in_cloud, cloud=in_cloud)
         timings = {"fog_s": job.waited_s()}
         finished = finish(
-            volume, grid, images, labels, bundle=bundle, placement=placement, timings=timings
+            volume, grid, images, labels, bundle=self.bundle, placement=placement, timings=timings
         )
         reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
         finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))

@@ -12,10 +12,11 @@ from PIL import Image
 from pydantic import BaseModel
 
 from pandfog.errors import ScanError, StoreError
-from pandfog.image.arrays import Bytes, Hounsfield
-from pandfog.image.labels import Lesion, Side
-from pandfog.results.folder import LESIONS, LUNGS
-from pandfog.results.pictures import LEGEND, LESION_COLOURS, SIDE_COLOURS, outline
+from pandfog.image.segments import LESIONS, LUNGS, SIDES, mask_names
+from pandfog.image.volume import Volume
+from pandfog.results.folder import mask_file
+from pandfog.results.pictures import outline
+from pandfog.results.report import read_report
 from pandfog.scans.nifti import read_nifti
 from pandfog.storage.scan_store import ScanStore
 from pandfog_edge.jobs.data_folder import DataFolder
@@ -47,17 +48,19 @@ class View(BaseModel):
     body: tuple[tuple[int, int], ...]
     """Along each axis, the first slice of the body and the one past its last."""
     profile: list[Level]
-    legend: dict[str, tuple[int, int, int]] = LEGEND
+    legend: dict[str, tuple[int, int, int]]
 
 
 class Scan:
     def __init__(self, data: DataFolder, job_id: str) -> None:
         store = ScanStore(data.job(job_id) / "scan.zarr")
         self._volume, self._box = store.volume(), store.contents.grid.box
+        folder = data.result(job_id)
+        self._segments = read_report(folder).table()
         try:
-            self._lungs, self._lesions = (
-                read_nifti(data.result(job_id) / name) for name in (LUNGS, LESIONS)
-            )
+            self._masks = {
+                name: read_nifti(folder / mask_file(name)) for name in mask_names(self._segments)
+            }
         except ScanError as error:
             raise StoreError("The result's masks are damaged", "Redo the job.") from error
         self.shape, self._lock = self._volume.geometry.axial_shape, Lock()
@@ -70,11 +73,9 @@ class Scan:
         )
         profile = []
         for z in range(0, self.shape[0], step):
-            lungs, opaque = self._lungs.axial(z), self._lesions.axial(z) > 0
-            counts = [
-                (np.count_nonzero(opaque & (own := lungs == side)), np.count_nonzero(own))
-                for side in Side
-            ]
+            lungs, opaque = self._masks[LUNGS].axial(z), self._masks[LESIONS].axial(z) > 0
+            sides = [lungs == side.value for side in SIDES]
+            counts = [(np.count_nonzero(opaque & side), np.count_nonzero(side)) for side in sides]
             right, left = (
                 round(100 * part / whole, 1) if whole else None for part, whole in counts
             )
@@ -84,14 +85,13 @@ class Scan:
             )
         left_edge, top, right_edge, bottom = self._box
         body = (0, self.shape[0]), (top, bottom), (left_edge, right_edge)
-        return View(shape=self.shape, spacing_mm=spacing_mm, body=body, profile=profile)
+        legend = {segment.name: segment.colour for segment in self._segments}
+        return View(
+            shape=self.shape, spacing_mm=spacing_mm, body=body, profile=profile, legend=legend
+        )
 
     def image(self, plane: Plane, index: int, window: Window) -> bytes:
-        hu = (
-            self._volume.axial(index)
-            if plane == "axial"
-            else self._cut(plane, index, overlay=False)
-        )
+        hu = self._volume.axial(index) if plane == "axial" else self._cut(plane, index, None)
         low, high = WINDOWS_HU[window]
         return png(
             Image.fromarray(
@@ -102,37 +102,39 @@ class Scan:
         )
 
     def overlay(self, plane: Plane, index: int) -> bytes:
-        """Outlines of the lungs, and lesions filled and outlined, on a clear ground."""
-        labels = self._labels(index) if plane == "axial" else self._cut(plane, index, overlay=True)
-        drawn = np.zeros((*labels.shape, 4), np.uint8)
-        for side in Side:
-            drawn[outline(labels % 4 == side)] = (*SIDE_COLOURS[side], 255)
-        for kind in Lesion:
-            drawn[region := labels // 4 == kind] = (*LESION_COLOURS[kind], FILL_ALPHA)
-            drawn[outline(region), 3] = 255
+        """The lungs outlined, and every other segment filled too, on a transparent ground."""
+        masks = {
+            name: mask.axial(index) if plane == "axial" else self._cut(plane, index, name)
+            for name, mask in self._masks.items()
+        }
+        drawn = np.zeros((*masks[LUNGS].shape, 4), np.uint8)
+        for segment in self._segments:
+            region = masks[segment.mask] == segment.value
+            if segment.mask != LUNGS:
+                drawn[region] = (*segment.colour, FILL_ALPHA)
+            drawn[outline(region)] = (*segment.colour, 255)
         return png(Image.fromarray(drawn))
 
-    def _labels(self, z: int) -> Bytes:
-        return (self._lungs.axial(z) + 4 * self._lesions.axial(z)).astype(np.uint8)
-
-    def _cut(self, plane: Plane, index: int, *, overlay: bool) -> NDArray[np.integer]:
-        """With the head at the top."""
+    def _cut(self, plane: Plane, index: int, mask: str | None) -> NDArray[np.integer]:
+        """A coronal or sagittal plane of this mask, or of the scan, with the head at the top."""
         with self._lock:
-            steps, hu, labels = self._held
+            steps, held = self._held
         axis = 1 if plane == "coronal" else 2
-        return np.asarray((labels if overlay else hu).take(index // steps[axis], axis)[::-1])
+        return np.asarray(held[mask].take(index // steps[axis], axis)[::-1])
 
     @cached_property
-    def _held(self) -> tuple[list[int], Hounsfield, Bytes]:
+    def _held(self) -> tuple[list[int], dict[str | None, NDArray[np.integer]]]:
+        """The step along each axis by which they are thinned, and the scan and its masks."""
         steps, spacing_mm = [1, 1, 1], self._volume.geometry.axial_spacing_mm
         while prod(self.shape) > HELD_VOXELS * prod(steps):
             steps[int(np.argmin(np.multiply(steps, spacing_mm)))] += 1
         chosen, thin = range(0, self.shape[0], steps[0]), np.s_[:: steps[1], :: steps[2]]
-        hu, labels = (
-            np.stack([read(z)[thin].copy() for z in chosen])
-            for read in (self._volume.axial, self._labels)
-        )
-        return steps, hu, labels
+
+        def thinned(volume: Volume, dtype: type[np.integer]) -> NDArray[np.integer]:
+            return np.stack([volume.axial(z)[thin].astype(dtype) for z in chosen])
+
+        masks = {name: thinned(mask, np.uint8) for name, mask in self._masks.items()}
+        return steps, masks | {None: thinned(self._volume, np.int16)}
 
 
 class Viewer:

@@ -4,11 +4,13 @@ import cv2
 import numpy as np
 
 from pandfog.analysis.cleanup import clean
+from pandfog.errors import TrainingError
 from pandfog.image.arrays import Bytes
 from pandfog.image.volume import Volume
 from pandfog.inference.bundle import Bundle
+from pandfog.inference.channels import STANDARD_CHANNELS, decide
 from pandfog.inference.preprocessing import network_input
-from pandfog.inference.runtime import decide, run_network
+from pandfog.inference.runtime import run_network
 from pandfog.pipeline import prepare
 from pandfog.process.cores import thread_pool
 
@@ -17,6 +19,8 @@ class Opinion:
     """The teacher's probabilities in 0..255, with none for lung or lesion away from what its clean-up keeps."""
 
     def __init__(self, volume: Volume, teacher: Bundle) -> None:
+        if teacher.manifest.channels[: len(STANDARD_CHANNELS)] != STANDARD_CHANNELS:
+            raise TrainingError("The teacher's channels are not the standard ones", "Give another.")
         settings = teacher.manifest.preprocessing
         prepared = prepare(volume, settings, every_slice=True)
         self._grid, self._shape = prepared.grid, volume.geometry.axial_shape
@@ -27,10 +31,10 @@ class Opinion:
         )
 
         def judge(image: tuple[Bytes, int, int]) -> tuple[Bytes, Bytes]:
-            logits = run_network(network_input(*image), teacher)
-            return decide(logits), np.rint(127.5 * (1 + np.tanh(logits / 2))).astype(
-                np.uint8
-            ).transpose(1, 2, 0)
+            logits = run_network(network_input(*image), teacher)[: len(STANDARD_CHANNELS)]
+            return decide(logits, STANDARD_CHANNELS), np.rint(
+                127.5 * (1 + np.tanh(logits / 2))
+            ).astype(np.uint8).transpose(1, 2, 0)
 
         with thread_pool() as pool:
             labels, self._shares = map(np.stack, zip(*pool.map(judge, images), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.image.labels import Lesion
+from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.preprocessing import network_input
 from pandfog.inference.slab import SLAB_SLICES, Slab
@@ -47,7 +47,7 @@ class TrainingScan:
 
         def shares(z: int) -> list[Bytes]:
             marked = lesion[z] > 0
-            kinds = lesion[z] == Lesion.GROUND_GLASS, lesion[z] == Lesion.CONSOLIDATION
+            kinds = lesion[z] == GROUND_GLASS.value, lesion[z] == CONSOLIDATION.value
             layers = [
                 m * np.uint8(255) for m in ((lung[z] > 0) & (lung[z] != UNLABELLED), marked, *kinds)
             ]
@@ -64,7 +64,7 @@ class TrainingScan:
             layers[0] = np.maximum(layers[0], layers[1])
             return layers
 
-        groups = [grid.members(index, scan.volume) for index in range(grid.shape[0])]
+        groups = [grid.members(index, scan.volume.geometry) for index in range(grid.shape[0])]
         masks = np.stack(
             [
                 np.dstack([grid.resample(planes) for planes in zip(*map(shares, g), strict=True)])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pandfog.image.arrays import Bytes, Indices, Mask
-from pandfog.image.labels import Lesion
+from pandfog.image.segments import LESION_KINDS
 from pandfog_model.data.manifest import UNKNOWN_KIND, UNLABELLED
 
 SURFACE_TOLERANCE_MM = 3.0
@@ -18,8 +18,7 @@ PARTS = (
     "outside",
     "clear",
     "involved",
-    "ground_glass",
-    "consolidation",
+    *(kind.key for kind in LESION_KINDS),
     "surface",
 )
 
@@ -42,7 +41,7 @@ def count(
             np.count_nonzero(mask) for mask in (predicted & labelled, predicted, labelled)
         ]
 
-    has_kinds = lesion_labels is not None and any(kind in lesion_labels for kind in Lesion)
+    has_kinds = lesion_labels is not None and any(k.value in lesion_labels for k in LESION_KINDS)
     for z, (lung, lesion) in enumerate(zip(lungs > 0, lesions > 0, strict=True)):
         has_lung = lung_labels is not None and UNLABELLED not in lung_labels[z]
         if lung_labels is not None and has_lung:
@@ -56,8 +55,8 @@ def count(
             add("clear", lung & ~lesion, is_lung & ~is_lesion)
             add("involved", lesion, is_lesion)
         if has_kinds and UNKNOWN_KIND not in lesion_labels[z]:
-            for kind in Lesion:
-                add(kind.name.lower(), lesions[z] == kind, lesion_labels[z] == kind)
+            for kind in LESION_KINDS:
+                add(kind.key, lesions[z] == kind.value, lesion_labels[z] == kind.value)
     if lesion_labels is not None:
         predicted, labelled = _surface(lesions > 0), _surface(lesion_labels > 0)
         close = _near(predicted, labelled, spacing_mm) + _near(labelled, predicted, spacing_mm)
@@ -91,12 +90,10 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
         return {
             "lesion_dice": dice["lesion"],
             "lung_dice": dice["lung"],
-            "ground_glass_dice": np.where(
-                labelled["ground_glass"] > 0, dice["ground_glass"], np.nan
-            ),
-            "consolidation_dice": np.where(
-                labelled["consolidation"] > 0, dice["consolidation"], np.nan
-            ),
+            **{
+                f"{kind.key}_dice": np.where(labelled[kind.key] > 0, dice[kind.key], np.nan)
+                for kind in LESION_KINDS
+            },
             "surface_dice": dice["surface"],
             "sensitivity": 100 * shared["lesion"] / labelled["lesion"],
             "specificity": 100 * shared["no_lesion"] / labelled["no_lesion"],

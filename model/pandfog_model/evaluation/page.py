@@ -1,39 +1,15 @@
 """A page of the scans that a model gets most wrong."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-import numpy as np
-from PIL import Image
-
-from pandfog.image.arrays import Mask
-from pandfog.image.volume import Volume
 from pandfog.inference.bundle import Bundle
 from pandfog.results.html import render
-from pandfog.results.pictures import paint
+from pandfog.results.pictures import jpeg
+from pandfog_model.evaluation.pictures import COLOURS
+from pandfog_model.evaluation.scores import Score
+from pandfog_model.evaluation.summary import Summary
 
-if TYPE_CHECKING:
-    from pandfog_model.evaluation.scores import Score
-    from pandfog_model.evaluation.summary import Summary
-
-CASES, WIDTH = 12, 440
-WINDOW_HU = (-1024, 200)
-COLOURS = {"Found": (0, 178, 130), "Missed": (235, 94, 20), "False alarm": (86, 180, 233)}
-
-
-def worst_slice(volume: Volume, found: Mask, labelled: Mask) -> Image.Image:
-    """The slice with the most wrong voxels: plain, and beside it marked."""
-    z = int(np.argmax([np.count_nonzero(a != b) for a, b in zip(found, labelled, strict=True)]))
-    _, rows, columns = found.shape
-    _, row_mm, column_mm = volume.geometry.axial_spacing_mm
-    size = WIDTH, int(np.clip(WIDTH * rows * row_mm / (columns * column_mm), 1, 2 * WIDTH))
-    grey = np.interp(volume.axial(z), WINDOW_HU, (0, 255)).astype(np.uint8)
-    plain = np.array(Image.fromarray(grey).resize(size, Image.Resampling.BICUBIC).convert("RGB"))
-    marked = plain.copy()
-    regions = found[z] & labelled[z], labelled[z] & ~found[z], found[z] & ~labelled[z]
-    for region, colour in zip(regions, COLOURS.values(), strict=True):
-        paint(marked, np.asarray(Image.fromarray(region).resize(size)), colour, 0.3)
-    return Image.fromarray(np.hstack([plain, marked]))
+CASES = 12
 
 
 def worst_cases(scores: Sequence[Score], summaries: Sequence[Summary], bundle: Bundle) -> str:
@@ -50,7 +26,7 @@ def worst_cases(scores: Sequence[Score], summaries: Sequence[Summary], bundle: B
         [case for case in ranked if (case[1].slices > 1) == many] for many in (True, False)
     )
     cases = [*volumes[: max(CASES // 2, CASES - len(slices))], *slices][:CASES]
-    shown = [(row, score.picture) for row, score in cases]
+    shown = [(row, jpeg(score.picture)) for row, score in cases if score.picture]
     return render(
         "evaluation.html",
         package="pandfog_model.evaluation",

@@ -1,20 +1,19 @@
 """One scan's score."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
+from pandfog.analysis.severity import grade_of
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
-from pandfog.image.labels import Side
+from pandfog.image.segments import LEFT_LUNG, RIGHT_LUNG, SIDES
 from pandfog.inference.bundle import Bundle
 from pandfog.pipeline import segment
-from pandfog.results.report import GRADE_CUTS_PERCENT
 from pandfog_model.data.manifest import UNLABELLED, Row
 from pandfog_model.evaluation.measures import PARTS, Counts, count, measures
-from pandfog_model.evaluation.page import worst_slice
+from pandfog_model.evaluation.pictures import worst_slice
 
 SMALLEST_LESION_VOXELS = 100
 """With fewer labelled voxels than this, a volume's overlap with its lesions says little, and is left out of means."""
@@ -102,17 +101,21 @@ def score(row: Row, bundle: Bundle) -> Score:
 def _sides(lungs: Bytes) -> Bytes:
     """A side for every voxel, as labels may have none: the model's, or else by the column between its lungs."""
     columns = np.arange(lungs.shape[2])
-    widths = [(lungs == side).sum(axis=(0, 1)) for side in Side]
+    widths = [(lungs == side.value).sum(axis=(0, 1)) for side in SIDES]
     middle = (
         np.mean([np.average(columns, weights=w) for w in widths])
         if all(map(np.any, widths))
         else columns.mean()
     )
     return np.where(
-        lungs > 0, lungs, np.where(columns < middle, Side.RIGHT, Side.LEFT).astype(np.uint8)
+        lungs > 0,
+        lungs,
+        np.where(columns < middle, RIGHT_LUNG.value, LEFT_LUNG.value).astype(np.uint8),
     )
 
 
 def _grade(lungs: Bytes, lesions: Bytes) -> int:
-    shares = [float(np.mean(lesions[lungs == side] > 0)) for side in Side if side in lungs]
-    return bisect_right(GRADE_CUTS_PERCENT, 100 * max(shares, default=0))
+    shares = [
+        float(np.mean(lesions[lungs == side.value] > 0)) for side in SIDES if side.value in lungs
+    ]
+    return grade_of(100 * max(shares, default=0))

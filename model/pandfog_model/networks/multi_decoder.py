@@ -62,7 +62,7 @@ class MultiDecoder(nnx.Module):
 
 
 def served(scores: jax.Array) -> jax.Array:
-    """Three scores are served as they are. Four are a softmax over `Tissue`, and become the same three log odds."""
+    """Three scores are served as they are. Four are a softmax over outside, clear lung and the two lesions, and become the same three log odds."""
     if scores.shape[-1] == 3:
         return scores
     outside, clear, ground_glass, consolidation = jnp.split(scores, 4, axis=-1)

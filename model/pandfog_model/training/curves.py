@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 from tensorboardX import SummaryWriter
 
-from pandfog.image.labels import Output
 from pandfog.xray.radiograph import network_image
 from pandfog_model.data.examples import Examples, Radiographs, Scans
+from pandfog_model.networks.outputs import Output
 from pandfog_model.training.learner import Learner
 
 VALIDATION_SLICES = 48

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pandfog.image.labels import Output
 from pandfog_model.networks.multi_decoder import served
+from pandfog_model.networks.outputs import Output
 
 PIXELS = (0, 1, 2)
 SMOOTHING_PIXELS = 100.0

@@ -35,7 +35,8 @@ def item(**values: Value) -> bytes:
 
 
 def code(value: str, scheme: str, meaning: str) -> list[bytes]:
-    return [item(CodeValue=value, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
+    keyword = "CodeValue" if len(value) <= 16 else "LongCodeValue"
+    return [item(**{keyword: value}, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
 
 
 def decimals(*values: float) -> tuple[str, ...]:

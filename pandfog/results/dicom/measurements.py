@@ -9,21 +9,17 @@ import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset
 
+from pandfog.analysis.measurements import LungFigures
+from pandfog.image.segments import LEFT_LUNG, PRIVATE_SCHEME, RIGHT_LUNG
 from pandfog.image.source import SOFTWARE
 from pandfog.results.dicom.items import Value, code, decimals, item
-from pandfog.results.dicom.segmentation import SEGMENTS
 from pandfog.results.dicom.study import Study, new_uid
-from pandfog.results.report import LungFigures, Report
+from pandfog.results.report import Report
 
-SCHEME = "99PANDFOG"
 DEVICE_UID = "2.25.231841702937746160451871243598311502913"
 MILLILITRE, PERCENT = code("ml", "UCUM", "milliliter"), code("%", "UCUM", "percent")
-FIGURES = {
-    "volume_ml": (code("118565006", "SCT", "Volume"), MILLILITRE),
-    "ground_glass_ml": (code("GG-VOLUME", SCHEME, "Ground glass volume"), MILLILITRE),
-    "consolidation_ml": (code("CONS-VOLUME", SCHEME, "Consolidation volume"), MILLILITRE),
-    "involved_percent": (code("INVOLVED", SCHEME, "Share of lung with opacity"), PERCENT),
-}
+VOLUME = code("118565006", "SCT", "Volume")
+INVOLVED = code("INVOLVED", PRIVATE_SCHEME, "Share of lung with opacity")
 CONTAINS, MODIFIER, CONTEXT = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 VALUE_KEYWORDS = {
     "CODE": "ConceptCodeSequence",
@@ -37,7 +33,7 @@ VALUE_KEYWORDS = {
 def write_measurements(
     path: Path, report: Report, segmentation: Dataset, study: Study, replaces: Sequence[Path]
 ) -> None:
-    groups = [*_each_lung(report, segmentation, study), _both_lungs(report)]
+    groups = [*_segment_groups(report, segmentation, study), _both_lungs(report)]
     language = code("en-US", "RFC5646", "English (United States)")
     content = [
         _entry(
@@ -67,7 +63,7 @@ def write_measurements(
         VerificationFlag="UNVERIFIED",
         PreliminaryFlag="PRELIMINARY",
         CodingSchemeIdentificationSequence=[
-            item(CodingSchemeDesignator=SCHEME, CodingSchemeName="PANDFOG's own codes")
+            item(CodingSchemeDesignator=PRIVATE_SCHEME, CodingSchemeName="PANDFOG's own codes")
         ],
         ReferencedPerformedProcedureStepSequence=[],
         PerformedProcedureCodeSequence=[],
@@ -77,27 +73,27 @@ def write_measurements(
     )
 
 
-def _each_lung(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:
-    for number, (segment, lung) in enumerate(
-        zip(SEGMENTS, (report.lungs.right, report.lungs.left), strict=False), 1
-    ):
+def _segment_groups(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:
+    """A group for each lung, which has the figures of what lies in it, and for each segment outside."""
+    lungs = {RIGHT_LUNG.key: report.lungs.right, LEFT_LUNG.key: report.lungs.left}
+    series = _dcm("121232", "Source Series for Segmentation")
+    for number, segment in enumerate(report.segments, 1):
+        if segment.parent:
+            continue
         outline = [item(ReferencedSegmentNumber=number, **reference(segmentation))]
-        where = (
+        content = [
+            *_figures(report, lungs.get(segment.key), segment.volume_ml),
             _entry("IMAGE", _dcm("121191", "Referenced Segment"), outline),
-            _entry(
-                "UIDREF",
-                _dcm("121232", "Source Series for Segmentation"),
-                study.identity.series_uid,
-            ),
-        )
-        yield _group("1411", segment.label, segment.kind, lung, *where)
+            _entry("UIDREF", series, study.identity.series_uid),
+        ]
+        yield _group("1411", segment.name, code(*segment.type), content)
 
 
 def _both_lungs(report: Report) -> bytes:
     severity = report.severity
     grade = code(
         "WITHHELD" if severity.ct_grade is None else f"GRADE-{severity.ct_grade}",
-        SCHEME,
+        PRIVATE_SCHEME,
         severity.headline,
     )
     remarks = (
@@ -106,31 +102,43 @@ def _both_lungs(report: Report) -> bytes:
         f"Model {report.model.name} {report.model.sha256}",
     )
     comments = (_entry("TEXT", _dcm("121106", "Comment"), remark) for remark in remarks if remark)
-    graded = _entry("CODE", code("GRADE", SCHEME, "CT grade"), grade)
-    return _group(
-        "1501", "Both lungs", code("39607008", "SCT", "Lung"), report.lungs.total, graded, *comments
+    graded = _entry("CODE", code("GRADE", PRIVATE_SCHEME, "CT grade"), grade)
+    total = report.lungs.total
+    content = [*_figures(report, total, total.volume_ml), graded, *comments]
+    return _group("1501", "Both lungs", code("39607008", "SCT", "Lung"), content)
+
+
+def _figures(report: Report, lung: LungFigures | None, volume_ml: float) -> Iterator[bytes]:
+    yield _number(VOLUME, volume_ml, MILLILITRE)
+    if not lung:
+        return
+    for segment in report.segments:
+        if segment.parent:
+            name = code(
+                segment.volume_code or segment.key, PRIVATE_SCHEME, f"{segment.name} volume"
+            )
+            yield _number(name, lung.volume_of(segment), MILLILITRE)
+    if lung.involved_percent is not None:
+        yield _number(INVOLVED, lung.involved_percent, PERCENT)
+
+
+def _number(name: list[bytes], value: float, unit: list[bytes]) -> bytes:
+    measured = item(
+        MeasurementUnitsCodeSequence=unit, FloatingPointValue=value, NumericValue=decimals(value)
     )
+    return _entry("NUM", name, [measured])
 
 
-def _group(
-    template: str, name: str, finding: list[bytes], lung: LungFigures, *more: bytes
-) -> bytes:
+def _group(template: str, name: str, finding: list[bytes], more: list[bytes]) -> bytes:
     content = [
         _entry("TEXT", _dcm("112039", "Tracking Identifier"), name, CONTEXT),
         _entry("UIDREF", _dcm("112040", "Tracking Unique Identifier"), new_uid(), CONTEXT),
         _entry("CODE", _dcm("121071", "Finding"), finding),
+        *more,
     ]
-    for key, (measure, unit) in FIGURES.items():
-        if (value := getattr(lung, key)) is not None:
-            measured = item(
-                MeasurementUnitsCodeSequence=unit,
-                FloatingPointValue=value,
-                NumericValue=decimals(value),
-            )
-            content.append(_entry("NUM", measure, [measured]))
     return item(
         RelationshipType=CONTAINS,
-        **container(_dcm("125007", "Measurement Group"), template, [*content, *more]),
+        **container(_dcm("125007", "Measurement Group"), template, content),
     )
 
 

@@ -1,8 +1,7 @@
-"""The masks as a DICOM segmentation of four binary segments. Those of the lungs include their lesions."""
+"""The masks as a DICOM segmentation: binary segments, of which the lungs include their lesions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -15,18 +14,14 @@ from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
 
 from pandfog.image.arrays import Bytes, Indices
-from pandfog.image.labels import LESION_OF, SIDE_OF, Lesion, Side
-from pandfog.image.masks import Masks
+from pandfog.image.segmentation import Segmentation
+from pandfog.image.segments import Origin
 from pandfog.image.source import SOFTWARE, PlaneReference, Source
 from pandfog.image.volume import Geometry
 from pandfog.results.dicom.items import code, decimals, item
 from pandfog.results.dicom.study import Study, compression_history, is_uid, new_uid, release
 from pandfog.results.report import Report
 
-ORGAN, ABNORMAL = (
-    code("91772007", "SCT", "Organ"),
-    code("49755003", "SCT", "Morphologically Abnormal Structure"),
-)
 SOURCE_IMAGE = code("121322", "DCM", "Source image for image processing operation")
 SEGMENTATION = code("113076", "DCM", "Segmentation")
 DIMENSIONS = (
@@ -36,61 +31,32 @@ DIMENSIONS = (
 RAS_TO_LPS = np.array([-1, -1, 1])
 
 
-@dataclass(frozen=True)
-class Segment:
-    label: str
-    category: list[bytes]
-    kind: list[bytes]
-    colour: tuple[int, int, int]
-    """That of the pictures, in DICOM's CIELab."""
-    covers: Sequence[bool]
-    """By cleaned label."""
-
-
-SEGMENTS = (
-    Segment(
-        "Right lung",
-        ORGAN,
-        code("3341006", "SCT", "Right lung"),
-        (45761, 29808, 23959),
-        [v == Side.RIGHT for v in SIDE_OF],
-    ),
-    Segment(
-        "Left lung",
-        ORGAN,
-        code("44029006", "SCT", "Left lung"),
-        (42287, 20059, 36476),
-        [v == Side.LEFT for v in SIDE_OF],
-    ),
-    Segment(
-        "Ground glass",
-        ABNORMAL,
-        code("RID28531", "RADLEX", "Ground-glass opacity"),
-        (58401, 29471, 52288),
-        [v == Lesion.GROUND_GLASS for v in LESION_OF],
-    ),
-    Segment(
-        "Consolidation",
-        ABNORMAL,
-        code("RID43255", "RADLEX", "Consolidation"),
-        (37859, 46165, 49082),
-        [v == Lesion.CONSOLIDATION for v in LESION_OF],
-    ),
+ALGORITHM_TYPES: dict[Origin, str] = {
+    "model": "AUTOMATIC",
+    "edited": "SEMIAUTOMATIC",
+    "given": "MANUAL",
+}
+SRGB_TO_XYZ = np.array(
+    [[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]]
 )
+WHITE_XYZ = np.array([0.95047, 1, 1.08883])
 
 
 def write_segmentation(
-    path: Path, masks: Masks, source: Source, report: Report, study: Study
+    path: Path, segmentation: Segmentation, source: Source, report: Report, study: Study
 ) -> Dataset:
     """Only frames that hold something are written, and they are never all in memory."""
-    planes = [np.flatnonzero(masks.voxels_per_label @ segment.covers) for segment in SEGMENTS]
-    geometry, organisation = masks.volume.geometry, new_uid()
+    covers = list(map(segmentation.covers, segmentation.segments))
+    planes = [np.flatnonzero(segmentation.voxels_per_label @ labels) for labels in covers]
+    geometry, organisation = segmentation.geometry, new_uid()
     by_series = defaultdict(list)
-    for instance, reference in {r.sop_instance_uid: r for r in source.references}.items():
-        by_series[
-            reference.series_uid if is_uid(reference.series_uid) else study.identity.series_uid
-        ].append(
-            item(ReferencedSOPClassUID=reference.sop_class_uid, ReferencedSOPInstanceUID=instance)
+    for image in {r.sop_instance_uid: r for r in source.references}.values():
+        series = image.series_uid if is_uid(image.series_uid) else study.identity.series_uid
+        by_series[series].append(
+            item(
+                ReferencedSOPClassUID=image.sop_class_uid,
+                ReferencedSOPInstanceUID=image.sop_instance_uid,
+            )
         )
     dimensions = [
         item(
@@ -102,14 +68,8 @@ def write_segmentation(
         for index, group, label in DIMENSIONS
     ]
     with TemporaryFile(dir=path.parent) as pixels:
-        _pack_bits(
-            (
-                p
-                for s, used in zip(SEGMENTS, planes, strict=True)
-                for p in masks.planes(s.covers, used)
-            ),
-            pixels,
-        )
+        frames = map(segmentation.planes, covers, planes, strict=True)
+        _pack_bits(chain.from_iterable(frames), pixels)
         return study.write(
             path,
             pixels,
@@ -155,17 +115,28 @@ def _descriptions(report: Report) -> Iterator[bytes]:
         AlgorithmName=SOFTWARE,
         AlgorithmVersion=f"{release()} {report.model.sha256[:12]}",
     )
-    for number, segment in enumerate(SEGMENTS, 1):
+    for number, segment in enumerate(report.segments, 1):
+        by_us = segment.origin != "given"
         yield item(
             SegmentNumber=number,
-            SegmentLabel=segment.label,
-            SegmentedPropertyCategoryCodeSequence=segment.category,
-            SegmentedPropertyTypeCodeSequence=segment.kind,
-            SegmentAlgorithmType="AUTOMATIC",
-            SegmentAlgorithmName=SOFTWARE,
-            SegmentationAlgorithmIdentificationSequence=[algorithm],
-            RecommendedDisplayCIELabValue=segment.colour,
+            SegmentLabel=segment.name,
+            SegmentedPropertyCategoryCodeSequence=code(*segment.category),
+            SegmentedPropertyTypeCodeSequence=code(*segment.type),
+            SegmentAlgorithmType=ALGORITHM_TYPES[segment.origin],
+            SegmentAlgorithmName=SOFTWARE if by_us else None,
+            SegmentationAlgorithmIdentificationSequence=[algorithm] if by_us else None,
+            RecommendedDisplayCIELabValue=cielab(segment.colour),
         )
+
+
+def cielab(colour: tuple[int, int, int]) -> tuple[int, ...]:
+    """An sRGB colour in CIELab, scaled to 16 bits as DICOM has it."""
+    rgb = np.array(colour) / 255
+    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    xyz = SRGB_TO_XYZ @ linear / WHITE_XYZ
+    x, y, z = np.where(xyz > (6 / 29) ** 3, np.cbrt(xyz), xyz * 841 / 108 + 4 / 29)
+    shares = (116 * y - 16) / 100, (500 * (x - y) + 128) / 255, (200 * (y - z) + 128) / 255
+    return tuple(int(0xFFFF * min(max(share, 0), 1)) for share in shares)
 
 
 def _shared_group(geometry: Geometry) -> bytes:

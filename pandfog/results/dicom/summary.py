@@ -3,19 +3,22 @@
 import textwrap
 from collections.abc import Sequence
 from functools import cache
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pydicom import uid
 
+from pandfog.image.segments import Segment
 from pandfog.image.source import LossyCompression
 from pandfog.results.dicom.study import Study, compression_history
-from pandfog.results.pictures import LEGEND, Picture
+from pandfog.results.pictures import Picture
 from pandfog.results.report import NOTICE, Report
 from pandfog.results.wording import millilitres, percent
 
 WIDTH, MARGIN, TILE = 1200, 24, (376, 320)
+LEGEND_COLUMNS = 6
 WHITE, GREY, AMBER = (255, 255, 255), (185, 192, 200), (255, 196, 64)
 
 
@@ -31,15 +34,18 @@ def write_summary(
         f"Lung opacity, from series {study.identity.series_number or '(unnumbered)'}", 22, GREY
     )
     sheet.write(report.severity.headline, 38, AMBER if report.severity.withheld else WHITE)
-    sheet.row(["", "Involved", "Ground glass, ml", "Consolidation, ml", "Volume, ml"], GREY)
+    in_lungs = [segment for segment in report.segments if segment.parent]
+    sheet.row(["", "Involved", *(f"{s.name}, ml" for s in in_lungs), "Volume, ml"], GREY)
     for name, lung in report.lungs.named().items():
-        volumes = map(millilitres, (lung.ground_glass_ml, lung.consolidation_ml, lung.volume_ml))
+        volumes = map(millilitres, (*map(lung.volume_of, in_lungs), lung.volume_ml))
         sheet.row([name, percent(lung.involved_percent), *volumes], WHITE)
+    for segment in report.outside_lungs():
+        sheet.write(f"{segment.name}: {millilitres(segment.volume_ml)} ml", 24, WHITE)
     for caution in report.cautions():
         sheet.write(
             caution, 19, AMBER if caution in (report.severity.withheld, *report.warnings) else GREY
         )
-    sheet.gallery(pictures)
+    sheet.gallery(pictures, report.segments)
     _save(
         path,
         sheet,
@@ -130,15 +136,19 @@ class _Sheet:
 
     def row(self, cells: Sequence[str], colour: tuple[int, int, int]) -> None:
         self._draw.text((MARGIN, self.top), cells[0], colour, _font(24))
+        step = min(230, (WIDTH - MARGIN - 340) // (len(cells) - 2))
         for column, cell in enumerate(cells[1:]):
-            self._draw.text((340 + 230 * column, self.top), cell, colour, _font(24), anchor="ra")
+            place = 340 + step * column, self.top
+            self._draw.text(place, cell, colour, _font(24 * step // 230), anchor="ra")
         self.top += 36
 
-    def gallery(self, pictures: Sequence[Picture]) -> None:
+    def gallery(self, pictures: Sequence[Picture], legend: Sequence[Segment]) -> None:
         self.top += 14
-        for column, (name, colour) in enumerate(LEGEND.items()):
-            self._draw.text((MARGIN + 170 * column, self.top), name, colour, _font(20))
-        self.top += 34
+        for row in batched(legend, LEGEND_COLUMNS, strict=False):
+            for column, segment in enumerate(row):
+                place = MARGIN + 170 * column, self.top
+                self._draw.text(place, segment.name, segment.colour, _font(20))
+            self.top += 34
         for index, picture in enumerate(pictures):
             left, top = (
                 MARGIN + (TILE[0] + 12) * (index % 3),

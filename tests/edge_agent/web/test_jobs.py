@@ -17,7 +17,7 @@ from standardwebhooks import Webhook
 import pandfog
 from builders.scans import write_series
 from builders.web_gateway import WebGateway, measured, statuses
-from pandfog.results.pictures import SIDE_COLOURS
+from pandfog.image.segments import RIGHT_LUNG
 from pandfog_edge.ingest.intake import take_in
 from pandfog_edge.jobs.finding import Finding
 from pandfog_edge.jobs.gateway import Gateway
@@ -211,7 +211,7 @@ def test_each_plane_lies_as_radiologists_expect(client, done, phantom, phantom_r
         grey = pixels(client.get(f"{path}/{plane}/{index}/image", params={"window": "mediastinum"}))
         np.testing.assert_allclose(grey, np.interp(hu[cut], (-160, 240), (0, 255)), atol=1)
         right = (
-            pixels(client.get(f"{path}/{plane}/{index}/overlay"))[..., :3] == SIDE_COLOURS[1]
+            pixels(client.get(f"{path}/{plane}/{index}/overlay"))[..., :3] == RIGHT_LUNG.colour
         ).all(axis=-1)
         assert right.any()
         assert (lungs[cut][right] == 1).all()

@@ -11,8 +11,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from builders.web_gateway import PASSWORD, chromium
+from pandfog.image.segments import RIGHT_LUNG
 from pandfog.process.children import free_port
-from pandfog.results.pictures import SIDE_COLOURS
 from pandfog.scans import read_scan
 from support import program
 
@@ -109,7 +109,7 @@ def test_a_clinician_tries_it_out(page, chest, chest_result, tmp_path):
                 )
             )
             rows, columns = np.nonzero(
-                abs(np.asarray(drawn, int)[..., :3] - SIDE_COLOURS[1]).max(axis=-1) < 30
+                abs(np.asarray(drawn, int)[..., :3] - RIGHT_LUNG.colour).max(axis=-1) < 30
             )
             right = read_scan(chest).geometry.to_axial(chest_result.lungs.T)[int(index)] == 1
             assert len(rows) > 500

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from pandfog.analysis.cleanup import clean
+from pandfog.analysis.cleanup import to_segmentation
+from pandfog.analysis.measurements import LungFigures, Lungs
 from pandfog.analysis.severity import assess
 from pandfog.image.grid import Grid
-from pandfog.image.labels import SIDE_OF, Tissue
+from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.volume import Geometry
 from pandfog.inference.bundle import load_bundle
-from pandfog.results.report import LungFigures, Lungs
 
 GRID = Grid(
     shape=(12, 128, 128),
@@ -18,20 +19,34 @@ GRID = Grid(
 )
 
 
+GEOMETRY = Geometry.checked(GRID.shape, np.diag([-2.5, -2.5, 3, 1]))
+CLEAR, GROUND_GLASS, CONSOLIDATION = 1, 2, 3
+
+
+def cleaned(labels, images):
+    segmentation, _ = to_segmentation(labels, images, GRID, GEOMETRY, load_bundle().manifest)
+    return look_up(segmentation.values["lungs"], segmentation.labels)
+
+
+def whole_in_view():
+    lungs = np.zeros(GRID.shape[::-1], np.uint8)
+    lungs[:, :, 5] = 1
+    return Segmentation.from_masks({"lungs": lungs, "lesions": 0 * lungs}, GEOMETRY, "given")
+
+
 def sides_of(labels, gas=np.s_[:0], airless=np.s_[:0]):
     images = np.zeros(GRID.shape, np.uint8)
     images[:, 10:100, 6:122] = 190
     images[labels > 0] = 30
     images[gas], images[airless] = 3, 190
-    clean(labels, images, GRID, load_bundle().manifest.preprocessing)
-    return np.take(SIDE_OF, labels)
+    return cleaned(labels, images)
 
 
 def test_lungs_that_touch_are_cut_where_they_are_narrowest():
     labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
-    labels[:, 20:40, 54:74] = Tissue.GROUND_GLASS  # the right lung reaches across the midline
-    labels[:, 28:32, 74:84] = Tissue.CLEAR
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = CLEAR
+    labels[:, 20:40, 54:74] = GROUND_GLASS  # the right lung reaches across the midline
+    labels[:, 28:32, 74:84] = CLEAR
     sides = sides_of(labels)
     assert set(np.unique(sides[:, :, :72])) == {0, 1}
     assert set(np.unique(sides[:, :, 84:])) == {0, 2}
@@ -39,7 +54,7 @@ def test_lungs_that_touch_are_cut_where_they_are_narrowest():
 
 def test_the_stomach_goes_though_it_touches_the_lung():
     labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = CLEAR
     assert sides_of(labels, gas=np.s_[:4, 20:90, 84:114])[:, 50, 100].tolist() == [0] * 4 + [2] * 8
 
 
@@ -47,25 +62,24 @@ def test_the_stomach_goes_though_it_touches_the_lung():
 def test_the_liver_goes_but_not_an_airless_lobe(dome, slices, kept):
     labels = np.zeros(GRID.shape, np.uint8)
     labels[:, 20:90, 84:114] = labels[:, 20:26, 14:54] = labels[slices + dome :, 20:90, 14:54] = (
-        Tissue.CLEAR
+        CLEAR
     )
-    labels[airless := np.s_[:slices, 26:90, 14:54]] = Tissue.CONSOLIDATION
+    labels[airless := np.s_[:slices, 26:90, 14:54]] = CONSOLIDATION
     assert sides_of(labels, airless=airless)[airless].any() == kept
 
 
 def test_lung_that_the_network_skipped_is_filled_in():
     labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = Tissue.CLEAR
+    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = CLEAR
     whole, images = sides_of(labels.copy()), np.where(labels > 0, 30, 190).astype(np.uint8)
     labels[4:7, 31:80, 14:40] = 0
-    clean(labels, images, GRID, load_bundle().manifest.preprocessing)
-    np.testing.assert_array_equal(np.take(SIDE_OF, labels), whole)
+    np.testing.assert_array_equal(cleaned(labels, images), whole)
 
 
 def test_specks_and_what_lies_outside_the_body_go():
     labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 40:60, 84:104] = Tissue.CLEAR
-    labels[3, 80:84, 90:94] = labels[:, 108:116, 20:100] = Tissue.GROUND_GLASS
+    labels[:, 20:90, 14:54] = labels[:, 40:60, 84:104] = CLEAR
+    labels[3, 80:84, 90:94] = labels[:, 108:116, 20:100] = GROUND_GLASS
     sides = sides_of(labels)
     assert not sides[:, 100:].any()
     assert not sides[:, 70:, 80:].any()
@@ -85,10 +99,8 @@ def test_the_grade_goes_by_the_worse_lung(worse, grade):
             involved_percent=percent,
         )
 
-    labels = np.zeros(GRID.shape, np.uint8)
-    labels[5] = Tissue.CLEAR
     severity, _ = assess(
-        Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)), labels, GRID, 0, None
+        Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)), whole_in_view(), 0, None
     )
     assert severity.ct_grade == grade
     assert "normal" not in severity.headline
@@ -100,9 +112,7 @@ def test_grade_0_needs_lungs_of_the_usual_proportions(left_ml, grade):
         LungFigures(volume_ml=ml, ground_glass_ml=0, consolidation_ml=0, involved_percent=0)
         for ml in (2000, left_ml)
     )
-    labels = np.zeros(GRID.shape, np.uint8)
-    labels[5] = Tissue.CLEAR
     assert (
-        assess(Lungs(right=right, left=left, total=right), labels, GRID, 0, None)[0].ct_grade
+        assess(Lungs(right=right, left=left, total=right), whole_in_view(), 0, None)[0].ct_grade
         == grade
     )

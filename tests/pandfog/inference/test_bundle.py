@@ -39,4 +39,4 @@ def test_other_bytes_another_hash_and_a_later_format_are_refused(tmp_path):
     with pytest.raises(BundleError, match="another hash"):
         proven_bundle("0" * 64, lambda: shipped.content)
     with pytest.raises(BundleError, match="format_version"):
-        Bundle.pack(shipped.manifest.model_copy(update={"format_version": 2}), {})
+        Bundle.pack(shipped.manifest.model_copy(update={"format_version": 3}), {})

@@ -1,9 +1,9 @@
 import pytest
 
+from pandfog.analysis.severity import Severity
 from pandfog.errors import ComparisonError
 from pandfog.image.source import Identity
 from pandfog.results.comparison import compare
-from pandfog.results.report import Severity
 
 WHO = {
     "patient_id": "P1",

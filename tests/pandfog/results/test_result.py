@@ -6,14 +6,16 @@ import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import pandfog
 from builders.scans import datasets, enhanced, save, write_series
 from pandfog.errors import OutputError
+from pandfog.image.segments import CONSOLIDATION, RIGHT_LUNG
 from pandfog.results import folder as files
 from pandfog.results import result as result_module
-from pandfog.results.dicom.segmentation import SEGMENTS
-from pandfog.results.pictures import LEGEND
+from pandfog.results.dicom.segmentation import cielab
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
 from support import dicom_errors, four_masks, has_masks_of, program, run, segments_by_itk
@@ -155,9 +157,11 @@ def test_a_new_result_leaves_no_file_of_the_old_one(phantom_series, phantom_resu
     assert not list(tmp_path.glob("*.dcm"))
 
 
-def test_the_segments_have_the_colours_of_the_pictures():
-    for segment in SEGMENTS:
-        assert segment.colour == hd.color.CIELabColor.from_rgb(*LEGEND[segment.label]).value
+@given(st.tuples(*[st.integers(0, 255)] * 3))
+@example(RIGHT_LUNG.colour)
+@example(CONSOLIDATION.colour)
+def test_a_segments_colour_in_dicom_is_that_of_the_pictures(colour):
+    assert cielab(colour) == pytest.approx(hd.color.CIELabColor.from_rgb(*colour).value, abs=1)
 
 
 @pytest.mark.parametrize("lossy_slices", [(), (7,), range(40)], ids=["none", "one", "all"])

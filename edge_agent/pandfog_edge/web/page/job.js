@@ -48,20 +48,28 @@ export async function showJob(main, { session, signal, id, again }) {
   if (done) await showResult(main, job, path, signal);
 }
 
+/** A report of release 0.1.0 has no table of segments. */
+const releasedSegments = ({ lungs: { total } }) => [
+  { name: "Ground glass", volume_ml: total.ground_glass_ml },
+  { name: "Consolidation", volume_ml: total.consolidation_ml },
+];
+
 async function showResult(main, job, path, signal) {
   const [view, report, trend] = await Promise.all(["view", "files/report.json", "trend"].map((part) => get(`${path}/${part}`, signal)));
   const viewer = new Viewer(`${path}/view`, view, signal);
   const { ct_grade: grade, withheld } = report.severity;
   const lungs = [["Right", report.lungs.right], ["Left", report.lungs.left], ["Both", report.lungs.total]];
   const ml = (name) => ([, lung]) => lung[`${name}_ml`].toFixed(0);
-  const files = Object.entries({ ...FILES, ...(report.source.format === "dicom" && DICOM_FILES) });
+  const segments = report.segments?.filter(({ mask }) => mask !== "lungs") ?? releasedSegments(report);
+  const masks = Object.fromEntries(segments.filter(({ mask }) => mask && mask !== "lesions").map(({ mask }) => [`${mask}.nii.gz`, `Mask: ${mask}`]));
+  const files = Object.entries({ ...FILES, ...masks, ...(report.source.format === "dicom" && DICOM_FILES) });
   const facts = h(
     "div", { class: "facts" },
     panel(
       grade == null ? "No grade" : GRADES[grade],
       [withheld, ...report.warnings].map((text) => text && h("p", { class: "caution" }, text)),
       table([["Lung", ([name]) => name], ["Involved", ([, lung]) => percent(lung.involved_percent), "number"], ["Volume, ml", ml("volume"), "number"]], lungs),
-      h("p", { class: "quiet" }, `Ground glass ${ml("ground_glass")(lungs[2])} ml`, h("br"), `Consolidation ${ml("consolidation")(lungs[2])} ml`),
+      h("p", { class: "quiet" }, segments.map(({ name, volume_ml }) => [`${name} ${volume_ml.toFixed(0)} ml`, h("br")])),
     ),
     view.shape[0] > 1 && panel("Involvement along the lungs", profileChart(view, viewer)),
     trend.length > 1 && panel(

@@ -9,9 +9,8 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 from PIL import Image
 
 from pandfog.errors import UnsuitableScanError
-from pandfog.image.labels import Lesion
+from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
 from pandfog.pipeline import segment
-from pandfog.results.pictures import LESION_COLOURS
 from pandfog.scans import read_scan
 from pandfog_edge.web.auth.guard import Reader, Submitter, TheJob, Visit
 from pandfog_edge.web.context import Context, Here
@@ -20,17 +19,8 @@ from pandfog_edge.web.viewer import Plane, Scan, View, Window, png
 
 AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 SLICE_BYTES = 40e6
-GROUND_GLASS, CONSOLIDATION, OTHER_LUNG, BACKGROUND = range(4)
-PALETTE = (
-    *LESION_COLOURS[Lesion.GROUND_GLASS],
-    *LESION_COLOURS[Lesion.CONSOLIDATION],
-    90,
-    90,
-    90,
-    0,
-    0,
-    0,
-)
+BACKGROUND = 3
+PALETTE = (*GROUND_GLASS.colour, *CONSOLIDATION.colour, *(90, 90, 90), *(0, 0, 0))
 
 router = APIRouter(tags=["images"])
 
@@ -105,10 +95,7 @@ def _label(here: Context, visit: Visit, upload: Upload) -> bytes:
             raise UnsuitableScanError("This is not one axial slice", "Send a scan to /jobs.")
         result = segment(volume, model=here.gateway.models.current)
     lungs, lesions = result.lungs.T[0], result.lesions.T[0]
-    classes = np.select(
-        [lesions == kind for kind in Lesion] + [lungs > 0],
-        [GROUND_GLASS, CONSOLIDATION, OTHER_LUNG],
-        BACKGROUND,
-    )
+    regions = [lesions == GROUND_GLASS.value, lesions == CONSOLIDATION.value, lungs > 0]
+    classes = np.select(regions, list(range(BACKGROUND)), BACKGROUND)
     (mask := Image.fromarray(classes.astype(np.uint8))).putpalette(PALETTE)
     return png(mask)

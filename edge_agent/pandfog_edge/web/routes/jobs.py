@@ -1,6 +1,6 @@
 """`/jobs`: sending scans, listing them, and acting on them."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request, Response
@@ -27,6 +27,7 @@ SCAN_BODY = {
 }
 MEDIA_TYPES = {
     "gz": "application/gzip",
+    "zip": "application/zip",
     "dcm": "application/dicom",
     "json": "application/json",
     "html": "text/html",
@@ -158,10 +159,11 @@ def trend(here: Here, visit: Reader, job: TheJob) -> list[JobStatus]:
 
 
 @router.get("/jobs/{job}/files/{name}", response_class=FileResponse)
-def result_file(
-    here: Here, visit: Reader, job: TheJob, name: Literal[*files.FILES]
-) -> FileResponse:  # type: ignore[valid-type]
-    if job.state not in ENDED or not (path := here.data.result(job.id) / name).exists():
+def result_file(here: Here, visit: Reader, job: TheJob, name: str) -> FileResponse:
+    """A file of the result folder."""
+    folder = here.data.result(job.id)
+    path = folder / name
+    if job.state not in ENDED or name not in files.file_names(folder) or not path.exists():
         raise HTTPException(404, f"The job has no {name}{'' if job.state in ENDED else ' yet'}.")
     visit.saw(f"fetched {name}", job.id)
     return FileResponse(

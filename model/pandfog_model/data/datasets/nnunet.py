@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from pandfog.errors import SettingsError
-from pandfog.image.labels import Lesion
+from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS, LESION_KINDS
 from pandfog.scans.nifti import read_nifti
 from pandfog_model.data.datasets import case
 from pandfog_model.data.manifest import UNKNOWN_KIND, LabelledScan
 
 LESION_WORDS = (
-    ("ground.?glass|ggo", Lesion.GROUND_GLASS.value),
-    ("consolid", Lesion.CONSOLIDATION.value),
+    ("ground.?glass|ggo", GROUND_GLASS.value),
+    ("consolid", CONSOLIDATION.value),
     ("lesion|infect|opaci|covid|pneumonia", UNKNOWN_KIND),
 )
 LUNG_NAME = r"(?:[ _-]|lungs?|lobe|left|right|upper|middle|lower|other|healthy|normal)+"
@@ -59,7 +59,13 @@ def _labels(description: Path) -> tuple[dict[int, int], set[int]]:
     kinds, lungs = {0: 0}, set()
     for value, name in named.items():
         meant = [kind for words, kind in LESION_WORDS if re.search(words, name, re.IGNORECASE)]
-        kinds[value] = UNKNOWN_KIND if meant[:2] == list(Lesion) else meant[0] if meant else 0
+        kinds[value] = (
+            UNKNOWN_KIND
+            if meant[:2] == [kind.value for kind in LESION_KINDS]
+            else meant[0]
+            if meant
+            else 0
+        )
         if re.search(NEGATION, name, re.IGNORECASE) or not (
             meant or re.search(OTHER_WORDS, name, re.IGNORECASE)
         ):

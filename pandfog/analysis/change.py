@@ -1,0 +1,51 @@
+"""Whether a lung's involvement has changed between two scans by more than noise."""
+
+from math import sqrt
+from typing import Literal
+
+from pydantic import BaseModel
+
+from pandfog.analysis.measurements import LungFigures
+
+FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
+"""The envelope of what `benchmarks/robustness.py` measures."""
+
+
+def smallest_change_points(involved_percent: float) -> float:
+    """How far noise, kernel and slice thickness alone move the figure. Longer outlines move it further."""
+    return round(FLOOR_POINTS + POINTS_PER_ROOT_PERCENT * sqrt(involved_percent), 1)
+
+
+class Change(BaseModel, frozen=True):
+    earlier: LungFigures
+    later: LungFigures
+    change_points: float | None
+    smallest_change_points: float | None
+    verdict: Literal["more opacity", "less opacity", "too small to mean anything", "not comparable"]
+
+
+def judge_change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
+    before, after = earlier.involved_percent, later.involved_percent
+    if before is None or after is None:
+        return Change(
+            earlier=earlier,
+            later=later,
+            change_points=None,
+            smallest_change_points=None,
+            verdict="not comparable",
+        )
+    change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
+    verdict = (
+        "too small to mean anything"
+        if abs(change) <= smallest
+        else "more opacity"
+        if change > 0
+        else "less opacity"
+    )
+    return Change(
+        earlier=earlier,
+        later=later,
+        change_points=change,
+        smallest_change_points=smallest,
+        verdict=verdict if whole else "not comparable",
+    )

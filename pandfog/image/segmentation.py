@@ -1,0 +1,141 @@
+"""A scan's masks, whether a network, a user or a correction made them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pandfog.errors import UnsuitableScanError
+from pandfog.image.arrays import Bytes, Indices, Mask
+from pandfog.image.grid import Grid
+from pandfog.image.segments import LUNGS, SIDES, STANDARD_SEGMENTS, Origin, Segment, mask_names
+from pandfog.image.volume import Geometry
+
+LABELS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """All masks of one scan, as one label for each cell of a grid.
+
+    A label stands for one value in every mask, such as "left lung and ground glass". Masks on the
+    source's voxels are made from the labels a plane at a time, so that none need be held whole.
+    """
+
+    labels: Bytes
+    """In axial order. 0 is outside every segment."""
+    values: Mapping[str, Bytes]
+    """For each mask, its value for each of the 256 labels."""
+    grid: Grid
+    geometry: Geometry
+    """Of the scan that the grid lies on."""
+    segments: Sequence[Segment]
+    origins: Mapping[str, Origin]
+    """By mask."""
+
+    @classmethod
+    def from_masks(
+        cls,
+        masks: Mapping[str, Bytes],
+        geometry: Geometry,
+        origin: Origin,
+        segments: Sequence[Segment] = STANDARD_SEGMENTS,
+    ) -> Self:
+        """Join masks that lie on the scan's own voxels.
+
+        Args:
+            masks: every mask that `segments` names, indexed as nibabel indexes the scan.
+            geometry: the scan's.
+            origin: where the masks came from.
+            segments: what their values mean.
+
+        Raises:
+            UnsuitableScanError: if a mask has another shape, or a value that is no segment's.
+        """
+        labels = np.zeros(geometry.axial_shape, np.uint8)
+        values: dict[str, Bytes] = {}
+        for name in mask_names(segments):
+            known = [0, *(segment.value for segment in segments if segment.mask == name)]
+            if masks[name].T.shape != geometry.shape or not np.isin(masks[name], known).all():
+                raise UnsuitableScanError(
+                    f"The {name} mask does not fit the scan",
+                    f"Give it the scan's shape, and only the values {known}.",
+                )
+            # Each pair of a label so far and a value of this mask becomes a label.
+            pairs = labels.astype(np.uint16) * LABELS + geometry.to_axial(masks[name].T)
+            used = np.union1d(pairs, [0])
+            if len(used) > LABELS:
+                raise UnsuitableScanError("The masks overlap in too many ways", "Give fewer.")
+            labels = np.searchsorted(used, pairs).astype(np.uint8)
+            old_labels, new_values = np.divmod(np.pad(used, (0, LABELS - len(used))), LABELS)
+            values = {other: table[old_labels] for other, table in values.items()}
+            values[name] = new_values.astype(np.uint8)
+        origins = dict.fromkeys(values, origin)
+        return cls(labels, values, Grid.of_voxels(geometry), geometry, segments, origins)
+
+    def covers(self, segment: Segment) -> Mask:
+        """For each label, whether it is part of this segment."""
+        return np.asarray(self.values[segment.mask] == segment.value)
+
+    def mask(self, name: str) -> Bytes:
+        """One whole mask, indexed as nibabel indexes the scan."""
+        planes, *plane_shape = self.geometry.shape
+        return np.fromiter(self.planes(self.values[name]), (np.uint8, plane_shape), planes).T
+
+    def planes(self, table: ArrayLike, indices: Indices | slice = slice(None)) -> Iterator[Bytes]:
+        """The source's planes, with `table[label]` at each voxel. Equal planes are one array."""
+        cells, rows, columns = self._stored_cells
+        empty = np.zeros((len(rows), len(columns)), np.uint8)
+        # A voxel outside the grid has the cell -1, which finds this array's empty edge.
+        padded = np.zeros(np.add(self._stored_labels.shape[1:], 1), np.uint8)
+        for cell, same in groupby(cells[indices]):
+            plane = empty
+            if cell >= 0 and self._stored_labels[cell].any():
+                padded[:-1, :-1] = look_up(table, self._stored_labels[cell])
+                plane = padded.take(columns, axis=1).take(rows, axis=0)
+            yield from (plane for _ in same)
+
+    @cached_property
+    def lung_cells(self) -> Indices:
+        """For the right lung and the left, how many cells it has in each slice of the grid."""
+        slices = (look_up(self.values[LUNGS], labels) for labels in self.labels)
+        return np.array([[np.count_nonzero(s == side.value) for side in SIDES] for s in slices]).T
+
+    @cached_property
+    def voxels_per_label(self) -> NDArray[np.intp]:
+        """For each plane in the source's order, how many of its voxels have each label but 0."""
+        cells, rows, columns = self._stored_cells
+        count, height, width = self._stored_labels.shape
+        voxels_per_cell = np.outer(
+            np.bincount(rows[rows >= 0], minlength=height),
+            np.bincount(columns[columns >= 0], minlength=width),
+        )
+        by_cell = np.zeros((count + 1, LABELS), np.intp)  # the cell -1 finds the last row
+        for counts, labels in zip(by_cell, self._stored_labels, strict=False):
+            inside = labels > 0
+            counts[:] = np.bincount(labels[inside], voxels_per_cell[inside], minlength=LABELS)
+        return by_cell[cells]
+
+    @cached_property
+    def _stored_order(self) -> list[int]:
+        return [int(a) for a in np.argsort([axis for axis, _ in self.geometry.axial_axes])]
+
+    @cached_property
+    def _stored_labels(self) -> Bytes:
+        return self.labels.transpose(self._stored_order)
+
+    @cached_property
+    def _stored_cells(self) -> list[Indices]:
+        """Along each of the source's axes, the grid's cell for each voxel."""
+        cells, axes = self.grid.cells(self.geometry), self.geometry.axial_axes
+        return [cells[a][:: -1 if axes[a][1] else 1] for a in self._stored_order]
+
+
+def look_up(table: ArrayLike, labels: Bytes) -> Bytes:
+    """`table[labels]` for a table of 256 bytes, without numpy's widening of every label."""
+    translated = labels.tobytes().translate(np.asarray(table, np.uint8).tobytes())
+    return np.frombuffer(translated, np.uint8).reshape(labels.shape)

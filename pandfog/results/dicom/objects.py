@@ -1,0 +1,29 @@
+"""Writing the three DICOM objects of a result, in the source's study."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pandfog.image.segmentation import Segmentation
+from pandfog.image.source import Source
+from pandfog.results import folder as files
+from pandfog.results.dicom.measurements import write_measurements
+from pandfog.results.dicom.segmentation import write_segmentation
+from pandfog.results.dicom.study import Study
+from pandfog.results.dicom.summary import write_summary
+from pandfog.results.pictures import Picture
+from pandfog.results.report import Report
+
+
+def write_objects(
+    folder: Path,
+    segmentation: Segmentation,
+    source: Source,
+    report: Report,
+    key_slices: Callable[[], Sequence[Picture]],
+    replaces: Sequence[Path],
+) -> None:
+    """`key_slices` is called last, so that another thread can draw them meanwhile."""
+    study = Study(source.identity)
+    written = write_segmentation(folder / files.SEGMENTATION, segmentation, source, report, study)
+    write_measurements(folder / files.MEASUREMENTS, report, written, study, replaces)
+    write_summary(folder / files.SUMMARY, report, key_slices(), study, source.lossy)

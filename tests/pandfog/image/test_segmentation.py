@@ -1,0 +1,46 @@
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pandfog.analysis.measurements import measure
+from pandfog.errors import UnsuitableScanError
+from pandfog.image.segmentation import Segmentation
+from pandfog.image.volume import Geometry
+
+
+@given(
+    axes=st.permutations(range(3)),
+    flips=st.tuples(*[st.sampled_from((1, -1))] * 3),
+    seed=st.integers(0, 99),
+)
+def test_given_masks_come_back_as_they_were_and_measure_by_plain_arithmetic(axes, flips, seed):
+    lungs, lesions = np.random.default_rng(seed).integers(3, size=(2, 5, 6, 7), dtype=np.uint8)
+    affine = nib.orientations.inv_ornt_aff(np.column_stack([axes, flips]), lungs.shape) * [
+        10,
+        10,
+        10,
+        1,
+    ]
+    geometry = Geometry.checked(lungs.T.shape, affine)
+    segmentation = Segmentation.from_masks({"lungs": lungs, "lesions": lesions}, geometry, "edited")
+    np.testing.assert_array_equal(segmentation.mask("lungs"), lungs)
+    np.testing.assert_array_equal(segmentation.mask("lesions"), lesions)
+    figures, segments = measure(segmentation)
+    assert figures.left.volume_ml == np.sum(lungs == 2)
+    assert figures.right.consolidation_ml == np.sum((lungs == 1) & (lesions == 2))
+    assert {segment.origin for segment in segments} == {"edited"}
+
+
+def test_a_models_masks_measure_the_same_when_they_are_given(chest_result):
+    masks = {"lungs": chest_result.lungs, "lesions": chest_result.lesions}
+    given_back = Segmentation.from_masks(masks, chest_result.segmentation.geometry, "given")
+    assert measure(given_back)[0] == chest_result.report.lungs
+
+
+@pytest.mark.parametrize("lesions", [np.full((2, 3, 4), 3), np.zeros((4, 3, 2))])
+def test_an_unknown_value_or_another_shape_is_refused(lesions):
+    masks = {"lungs": np.ones((2, 3, 4), np.uint8), "lesions": lesions.astype(np.uint8)}
+    with pytest.raises(UnsuitableScanError, match="lesions mask"):
+        Segmentation.from_masks(masks, Geometry.checked((4, 3, 2), np.eye(4)), "given")
