@@ -13,8 +13,8 @@ from pandfog.results.batch import (
     SUMMARY,
     Outcome,
     claim_folders,
+    claim_summary,
     other_results,
-    require_summary_replaceable,
     write_summary,
 )
 from pandfog.results.wording import percent
@@ -32,7 +32,7 @@ class Destination:
         self._outcomes: dict[int, Outcome] = {}
         require_writable(self._out)
         if self.is_batch:
-            require_summary_replaceable(self._out)
+            claim_summary(self._out)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
         names = [
             f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name

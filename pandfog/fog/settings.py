@@ -33,10 +33,24 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return (Path(info.context or "") / path.expanduser()).resolve()
 
 
+def _ae_title(title: str) -> str:
+    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title) or title != title.strip():
+        raise ValueError(
+            "an AE title has 1 to 16 ASCII characters, and no backslash or outer space"
+        )
+    return title
+
+
+def _long_enough(secret: SecretStr) -> SecretStr:
+    if len(secret) < 24:
+        raise ValueError("the secret needs at least 24 characters")
+    return secret
+
+
 Folder = Annotated[Path, AfterValidator(_beside_the_file)]
 Port = Annotated[int, Field(ge=0, lt=65536)]
 Seconds = Annotated[float, Field(gt=0, le=3600)]
-AeTitle = Annotated[str, Field(pattern=r"^[!-\[\]-~]([ -\[\]-~]{0,14}[!-\[\]-~])?$")]
+AeTitle = Annotated[str, AfterValidator(_ae_title)]
 
 
 class Section(BaseModel, frozen=True, extra="forbid", validate_default=True):
@@ -107,7 +121,7 @@ class Web(Section, frozen=True):
 
 class Webhook(Section, frozen=True):
     url: Url
-    secret: SecretStr = Field(min_length=24)
+    secret: Annotated[SecretStr, AfterValidator(_long_enough)]
 
 
 class GatewaySettings(Section, frozen=True):

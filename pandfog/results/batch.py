@@ -83,8 +83,15 @@ def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
     ]
 
 
-def require_summary_replaceable(out: Path) -> None:
-    require_replaceable([out / SUMMARY], is_summary)
+def claim_summary(out: Path) -> None:
+    """Raises `OccupiedError` unless the summary may be replaced.
+
+    One that is known only by its content is put on record now, while it still agrees with the
+    results that the batch may make again.
+    """
+    require_replaceable([path := out / SUMMARY], is_summary)
+    if path.exists() and not is_ours(path):
+        write_output(path, path.read_bytes())
 
 
 def write_summary(out: Path, outcomes: Sequence[Outcome]) -> None:

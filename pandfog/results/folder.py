@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pandfog.errors import OccupiedError
 from pandfog.image.segments import Segment, mask_names
-from pandfog.storage.ownership import may_replace, move_in, scratch_in
+from pandfog.storage.ownership import may_replace, move_in, scratch_in, write_output
 
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
 SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm", "error.json"
@@ -70,6 +71,13 @@ def copy_result(source: Path, folder: Path) -> None:
         for name in file_names(source):
             if (source / name).exists():
                 shutil.copyfile(source / name, stage / name)
+
+
+def write_page(path: Path, html: str) -> None:
+    """Write a page that is no part of a result. It never takes the place of a result's own."""
+    if path.name in FILES and holds_result(path.parent):
+        raise OccupiedError(f"{path} is part of a result", "Give the page another name.")
+    write_output(path, html.encode())
 
 
 def folder_name(scan_name: str) -> str:

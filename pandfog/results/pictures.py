@@ -18,6 +18,7 @@ TINT = 0.22
 KEY_SLICES = 6
 WIDTH = 480
 SHORTEST_CORONAL_MM = 60
+CORONAL_CAPTION = "Coronal view"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def coronal(segmentation: Segmentation, images: Bytes) -> Picture | None:
     row = max(range(0, rows, 2), key=interest)
     aspect = slices * step_mm / (columns * column_mm)
     image = _overlay(images[::-1, row], segmentation, segmentation.labels[::-1, row], aspect)
-    return Picture(image, "Coronal view")
+    return Picture(image, CORONAL_CAPTION)
 
 
 def paint(picture: Bytes, region: Mask, colour: tuple[int, int, int], tint: float) -> None:

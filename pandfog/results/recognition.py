@@ -3,7 +3,9 @@
 This is for results with no record of hashes: those of release 0.1.0, and those copied without their hidden files.
 """
 
+import base64
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,34 +15,58 @@ import pydicom
 from numpy.typing import NDArray
 
 from pandfog.results import folder as files
+from pandfog.results.dicom.study import IMPLEMENTATION_UID
+from pandfog.results.html import render
 from pandfog.results.key_slices import is_key_slices
+from pandfog.results.pictures import CORONAL_CAPTION
 from pandfog.results.report import Report, read_report
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.nifti import affine_mm
 
 ROUNDING_ML = 0.006
+PICTURE = re.compile(r'base64,([^"]*)" alt="([^"]*), with lungs')
 
 
 def is_result_file(path: Path) -> bool:
-    with suppress(
-        Exception
-    ):  # nibabel and pydicom raise many kinds of error on a file that is not theirs
+    """Whether this file is what the rest of its result says it should be."""
+    # nibabel and pydicom raise many kinds of error on a file that is not theirs.
+    with suppress(Exception):
         if path.name == files.ERROR:
             return list(json.loads(path.read_bytes())) == ["schema_version", "error"]
         if path.name == files.KEY_SLICES:
             return is_key_slices(path)
         if path.name in files.DICOM_FILES:
-            return is_our_own(pydicom.dcmread(path, stop_before_pixels=True))
-        report = read_report(path.with_name(files.REPORT))
+            return _is_our_object(path)
+        report, page = read_report(path.with_name(files.REPORT)), path.with_name(files.PAGE)
         if path.name == files.REPORT:
-            return bool(
-                json.loads(path.read_bytes()) == report.model_dump(mode="json", exclude_unset=True)
-            )
+            known = report.model_dump(mode="json", exclude_unset=True)
+            agrees = not page.exists() or _is_page_of(report, page)
+            return agrees and json.loads(path.read_bytes()) == known
         if path.name == files.PAGE:
-            page = path.read_text(encoding="utf-8")
-            return report.model.sha256[:12] in page and report.severity.headline in page
+            return _is_page_of(report, page)
         return path.name in (files.LUNGS, files.LESIONS) and _is_mask_of(report, path)
     return False
+
+
+def _is_our_object(path: Path) -> bool:
+    """Most programs that save a DICOM object put their own UID in its file meta information."""
+    header = pydicom.dcmread(path, stop_before_pixels=True)
+    saved_by_us = header.file_meta.ImplementationClassUID == IMPLEMENTATION_UID
+    return saved_by_us and is_our_own(header) and header.get("VerificationFlag") != "VERIFIED"
+
+
+def _is_page_of(report: Report, path: Path) -> bool:
+    """Whether the report and the page's own pictures give exactly this page again.
+
+    This notices an edit of either file. It relies on the template still giving 0.1.0's page.
+    """
+    page = path.read_text(encoding="utf-8")
+    pictures = [
+        {"jpeg": base64.b64decode(jpeg), "caption": caption}
+        for jpeg, caption in PICTURE.findall(page)
+    ]
+    coronal = pictures.pop(0) if pictures[0]["caption"] == CORONAL_CAPTION else None
+    return page == render("report.html", report=report, key_slices=pictures, coronal=coronal)
 
 
 def _is_mask_of(report: Report, path: Path) -> bool:

@@ -72,7 +72,10 @@ def _number(stack: Stack) -> str:
 
 
 def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
-    """A series' number, followed by /1, /2 and so on where several stacks share it."""
+    """A series' number, followed by /1, /2 and so on where several stacks share it.
+
+    Overlapping acquisitions that were joined are named 2/joined.
+    """
     by_number: dict[str, list[Stack]] = {}
     for stack in sorted(
         stacks,
@@ -83,7 +86,8 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
             s.frames[0].order,
         ),
     ):
-        by_number.setdefault(_number(stack), []).append(stack)
+        name = _number(stack) + ("/joined" if stack.acquisitions > 1 else "")
+        by_number.setdefault(name, []).append(stack)
     return {
         f"{number}/{index}" if len(group) > 1 else number: stack
         for number, group in by_number.items()

@@ -97,6 +97,8 @@ class Instance:
     study_uid: str
     series_uid: str
     series_number: str
+    series_details: tuple[str, str]
+    """Its description and its time."""
     frames: int
     size: tuple[int, int]
     coding: Coding
@@ -274,6 +276,7 @@ def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Fram
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         series_number=text(header, "SeriesNumber"),
+        series_details=(text(header, "SeriesDescription"), text(header, "SeriesTime")),
         frames=count,
         size=(int(single(header, "Rows")), int(single(header, "Columns"))),
         coding=Coding.of(header),

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
 
@@ -30,6 +30,8 @@ class Stack:
     duplicates: int = 0
     acquisitions: int = 1
     """How many overlapping acquisitions it was joined from."""
+    has_repeats: bool = False
+    """Other images lie at some of its places, and only their order told them apart."""
 
     @cached_property
     def series_uids(self) -> set[str]:
@@ -77,6 +79,11 @@ class Stack:
         if count_patients(frame.instance.patient for frame in self.frames) > 1:
             raise UnsuitableScanError(
                 "One series holds images of two patients", "Export each patient's scan again."
+            )
+        if self.has_repeats and len(self.series_uids) > 1:
+            raise UnsuitableScanError(
+                "Each file has its own series UID, and nothing else tells two series apart",
+                "Export one series alone, or keep the series numbers when anonymising.",
             )
         if len({frame.intercept is None for frame in self.frames}) > 1:
             raise DamagedScanError(
@@ -164,7 +171,8 @@ def _series_key(frames: Sequence[Frame]) -> Callable[[Frame], Hashable]:
         if per_uid[instance.series_uid] > 1:
             return instance.series_uid or instance.series_number
         number = instance.series_number if per_number[instance.series_number] > 1 else None
-        return number, instance.patient, instance.tube_kv, frame.kind, frame.thickness_mm
+        settings = instance.tube_kv, frame.kind, frame.thickness_mm
+        return number, instance.series_details, instance.patient, settings
 
     return key
 
@@ -188,15 +196,17 @@ def _join(parts: list[Stack]) -> Stack | None:
     """From the lowest part up, each time with the part that reaches furthest. None if they form no longer volume."""
     like, step_mm = parts[0].frames[0], parts[0].usual_step_mm
     nearest_mm, furthest_mm = (steps * step_mm for steps in SEAM_STEPS)
-    spans = [(_heights(part.frames, like), part) for part in parts]
+    spans = sorted(((_heights(p.frames, like), p) for p in parts), key=lambda span: -span[0][0])
     frames: list[Frame] = []
-    count, top = 0, min(heights[0] for heights, _ in spans) - step_mm
-    while onward := [
-        span for span in spans if span[0][0] <= top + furthest_mm and span[0][-1] > top + nearest_mm
-    ]:
-        heights, part = max(onward, key=lambda span: span[0][-1])
-        frames += compress(part.frames, heights > top + nearest_mm)
-        count, top = count + 1, heights[-1]
+    count, top = 0, spans[-1][0][0] - step_mm
+    while spans and spans[-1][0][0] <= top + furthest_mm:
+        in_reach = []
+        while spans and spans[-1][0][0] <= top + furthest_mm:
+            in_reach.append(spans.pop())
+        heights, part = max(in_reach, key=lambda span: span[0][-1])
+        if heights[-1] > top + nearest_mm:
+            frames += compress(part.frames, heights > top + nearest_mm)
+            count, top = count + 1, heights[-1]
     joined = Stack(frames, acquisitions=count)
     try:
         joined.require_sound()
@@ -226,7 +236,9 @@ def _separate(frames: list[Frame]) -> list[Stack]:
     for key in keys:
         passes = list(chain.from_iterable(_chains(group, key) for group in passes))
     stacks = [stack for group in passes for stack in _by_repeat(group)]
-    return [Stack(stack.frames, stack.duplicates + len(frames) - len(unique)) for stack in stacks]
+    return [
+        replace(stack, duplicates=stack.duplicates + len(frames) - len(unique)) for stack in stacks
+    ]
 
 
 def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[Frame]]:
@@ -241,15 +253,8 @@ def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[
     chains: list[list[Frame]] = []
     tops: list[float] = []
     for heights, group in spans:
-        # Neighbouring table positions may share a slice.
-        fits = next(
-            (
-                i
-                for i, top in enumerate(tops)
-                if heights.min() > top - SAME_PLACE_MM < heights.max() - 2 * SAME_PLACE_MM
-            ),
-            None,
-        )
+        highest = max(tops, default=0)
+        fits = next((i for i, top in enumerate(tops) if _continues(heights, top, highest)), None)
         if fits is None:
             chains.append(group)
             tops.append(heights.max())
@@ -257,6 +262,15 @@ def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[
             chains[fits] += group
             tops[fits] = heights.max()
     return chains
+
+
+def _continues(heights: NDArray[np.float64], top: float, highest_top: float) -> bool:
+    """Whether a group starts where a chain ends. Neighbouring table positions may share a slice.
+
+    A hole between them counts against it only if another chain reaches into that hole.
+    """
+    starts_above = heights.min() > top - SAME_PLACE_MM < heights.max() - 2 * SAME_PLACE_MM
+    return bool(starts_above and (top == highest_top or heights.min() - top <= 2 * HOLE_MM))
 
 
 def _by_repeat(frames: list[Frame]) -> list[Stack]:
@@ -273,7 +287,10 @@ def _by_repeat(frames: list[Frame]) -> list[Stack]:
         seen[place] += 1
     whole = [layer for layer in layers.values() if 2 * len(layer) > len(seen)]
     strays = len(frames) - sum(map(len, whole))
-    return [Stack([layer[place] for place in sorted(layer)], strays) for layer in whole]
+    return [
+        Stack([layer[place] for place in sorted(layer)], strays, has_repeats=len(layers) > 1)
+        for layer in whole
+    ]
 
 
 def _normal(frame: Frame) -> NDArray[np.float64]:

@@ -144,3 +144,29 @@ def test_other_commands_keep_off_the_users_files_too(phantom_result, manifest, t
         (tmp_path / name).unlink()
         for _ in range(2):
             cli(*command, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("report.json", b'"warnings": [', b'"warnings": ["A note.",'),
+        ("report.json", b'"ct_grade": 1', b'"ct_grade": 2'),
+        ("report.html", b"<footer>", b"<p>A note.</p><footer>"),
+        ("sr.dcm", b"UNVERIFIED", b"VERIFIED  "),
+    ],
+)
+def test_an_edit_is_noticed_in_a_result_with_no_record(dicom_result, tmp_path, name, old, new):
+    dicom_result.save(tmp_path)
+    (tmp_path / ".pandfog-files.json").unlink()
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes().replace(old, new))
+    with pytest.raises(OutputError, match=name):
+        dicom_result.save(tmp_path)
+
+
+def test_a_comparison_does_not_replace_a_report(phantom_result, tmp_path):
+    phantom_result.save(tmp_path)
+    before = contents(tmp_path)
+    assert cli(
+        "compare", tmp_path, tmp_path, "-o", tmp_path / "report.html", check=False
+    ).returncode
+    assert contents(tmp_path) == before

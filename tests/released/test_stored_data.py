@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -112,6 +113,10 @@ def test_results_and_summaries_count_as_ours(
     )
     assert (tmp_path / "comparison.html").read_text().count("<img") == 12
     assert cli(*batch, cwd=tmp_path, check=False).stdout.count("Done before") == 2
+    shutil.copytree(tmp_path / "out", tmp_path / "again", ignore=shutil.ignore_patterns(".*"))
+    assert (
+        "1 measured" in cli(*batch[:-1], "again", "--series", 2, cwd=tmp_path, check=False).stdout
+    )
     for name in ("series", "phantom"):
         phantom_result.save(tmp_path / "out" / name)
         assert (

@@ -40,7 +40,8 @@ def evaluate(
     from dataclasses import asdict
 
     from pandfog.inference.bundle import load_bundle
-    from pandfog.storage.ownership import require_replaceable, require_writable, write_output
+    from pandfog.results.folder import write_page
+    from pandfog.storage.ownership import require_replaceable, require_writable
     from pandfog.xray.classifier import Classifier, load_either
     from pandfog_cli.tables import print_table
     from pandfog_model.data.manifest import read_manifest
@@ -114,7 +115,7 @@ def evaluate(
                 ]
             )
     if page:
-        write_output(page, worst_cases(scores, summaries, bundles[0]).encode())
+        write_page(page, worst_cases(scores, summaries, bundles[0]))
     return None
 
 

@@ -87,6 +87,12 @@ def _is_current(report: Report, model: str, series: str | None, deidentify: bool
         if series
         else "asked for" not in report.source.choice
     )
+    # Release 0.1.0, whose reports list no segments, could measure part of a study that is whole.
+    in_doubt = report.source.format == "dicom" and (
+        report.source.choice or report.severity.withheld
+    )
+    if in_doubt and not report.segments:
+        return False
     return report.model.sha256 == model and identified != deidentify and same_series
 
 
@@ -117,14 +123,14 @@ def compare(
 ) -> None:
     """Show the change between two results of one patient."""
     from pandfog.results.comparison import compare
+    from pandfog.results.folder import write_page
     from pandfog.results.wording import iso_date, percent
-    from pandfog.storage.ownership import write_output
     from pandfog_cli.tables import print_table
 
     pair = compare(earlier, later)
     if out:
         page = out if out.suffix.lower() == ".html" else out / "comparison.html"
-        write_output(page, pair.page().encode())
+        write_page(page, pair.page())
         print(f"Wrote {page}", file=sys.stderr)
     if as_json:
         print(pair.comparison.model_dump_json(indent=2))

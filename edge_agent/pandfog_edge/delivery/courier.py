@@ -74,7 +74,9 @@ class Courier:
         if job.withdrawn and job.offered:
             wanted = write_withdrawal(result, self._data.job(job.id) / "withdrawal")
         else:
-            wanted = [] if job.superseded_by else [result / f"{name}.dcm" for name in pacs.send]
+            wanted = (
+                [] if self._is_outranked(job) else [result / f"{name}.dcm" for name in pacs.send]
+            )
         if not (due := [file for file in wanted if file.exists() and file.name not in job.sent]):
             return
         sent, refused = list(job.sent), {}
@@ -97,6 +99,13 @@ class Courier:
                 f"The PACS did not take: {classes}",
                 "Let it accept them, or narrow gateway.pacs.send.",
             )
+
+    def _is_outranked(self, job: Job) -> bool:
+        """A cancelled redo must not put "Not analysed" over a result that still stands."""
+        earlier = self._journal.predecessors(job) if job.state == "cancelled" else []
+        return bool(job.superseded_by) or any(
+            o.state == "done" and not o.withdrawn for o in earlier
+        )
 
 
 def _retry_key(job: Job) -> str:

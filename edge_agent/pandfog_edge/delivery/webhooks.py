@@ -31,6 +31,8 @@ class Ended(BaseModel, frozen=True):
     ct_grade: int | None
     involved_percent: float | None
     supersedes: str | None
+    withdrawn: bool
+    """Its patient was corrected before it ended, so its figures are not to be used."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -41,6 +43,7 @@ class Ended(BaseModel, frozen=True):
             ct_grade=job.finding.ct_grade if job.finding else None,
             involved_percent=job.finding.total_percent if job.finding else None,
             supersedes=job.supersedes,
+            withdrawn=job.withdrawn,
         )
 
 

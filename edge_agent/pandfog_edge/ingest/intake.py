@@ -4,10 +4,11 @@ import shutil
 import zipfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from pandfog.errors import OutputError, UnreadableError, one_line
 from pandfog.scans import require_exists
-from pandfog.scans.members import Member, export_root, fingerprint, list_members
+from pandfog.scans.members import Member, export_root, fingerprint, list_members, walk
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.journal import Journal
@@ -45,6 +46,7 @@ def take_in(
             urgent=urgent,
             series=series,
             unattended=bool(watched),
+            files_from=_written_at(path) if watched else None,
         )
         with data.adding(job, partial(add, data.journal, watched)) as folder:
             _copy(path, members, folder / job.input)
@@ -80,6 +82,12 @@ def redo(data: DataFolder, earlier_id: str, *, urgent: bool, series: str | None)
             source.copy(folder / job.input)
     log("received", job=job.id)
     return job
+
+
+def _written_at(path: Path) -> float:
+    """The median over a folder's files, so that a note added to it does not count."""
+    files = list(walk(path)) if path.is_dir() else []
+    return float(median(file.stat().st_mtime for file in files or [path]))
 
 
 def _copy(path: Path, members: list[Member], target: Path) -> None:

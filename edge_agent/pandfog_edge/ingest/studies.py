@@ -11,7 +11,6 @@ import pydicom
 from pydicom.dataset import Dataset
 
 from pandfog.errors import one_line
-from pandfog.image.patient import Patient
 from pandfog.scans.headers import not_a_ct_slice, patient_of
 from pandfog.scans.tags import text, values
 from pandfog.storage.files import write_whole
@@ -48,7 +47,7 @@ class Studies:
         )
         self._data.require_room(len(content))
         with self._data.gathering:
-            job = self._latest_job(study, patient_of(header))
+            job = self._latest_job(study, header, content)
             if job is None or job.state != "receiving":
                 if job and (not is_slice or self._has(job, header, content)):
                     return job.id
@@ -73,11 +72,26 @@ class Studies:
                     self._without_slices.discard(job.id)
                     log("received", job=job.id)
 
-    def _latest_job(self, study: str, patient: Patient) -> Job | None:
-        """The one with this patient's images of the study, unless it has been withdrawn."""
-        for job in reversed(self._data.journal.of_study(study)):
-            if job.input == IMAGES and not job.patient.conflicts_with(patient):
-                return None if job.withdrawn and job.state != "receiving" else job
+    def _latest_job(self, study: str, header: Dataset, content: bytes | mmap) -> Job | None:
+        """The job with this patient's images of the study, which this image joins or follows.
+
+        There is none if they have been sent as another patient's since. This image then starts
+        afresh, to be judged as a correction of that one.
+        """
+        jobs, patient = self._data.journal.of_study(study), patient_of(header)
+        sent_as_another = False
+        for job in reversed([job for job in jobs if job.input == IMAGES]):
+            if job.patient.conflicts_with(patient):
+                sent_as_another |= not job.withdrawn and self._place(job, header, content).exists()
+            elif job.state == "receiving":
+                return job
+            elif job.withdrawn:  # part of a series that came after the correction may be completed
+                came_after = any(
+                    o.id == job.superseded_by and o.arrival < job.arrival for o in jobs
+                )
+                return job if came_after else None
+            else:
+                return None if sent_as_another else job
         return None
 
     def _has(self, job: Job, header: Dataset, content: bytes | mmap) -> bool:

@@ -50,6 +50,8 @@ class Job(BaseModel, frozen=True):
     """Of the sender's own copy."""
     unattended: bool = False
     """It came from a scanner or the watched folder, so nobody waits for this very job."""
+    files_from: float | None = None
+    """For a scan from the watched folder, when its files were written."""
     urgent: bool = False
     series: str | None = None
     """The one that was asked for."""
@@ -63,13 +65,15 @@ class Job(BaseModel, frozen=True):
     number: int = 0
     """Given by the journal, in order of arrival. The clock can't be trusted for that."""
     arrival: int = 0
-    """The number of the job that brought these images. A redo inherits it."""
+    """The number of the job that brought these images. Redos and late images inherit it."""
     lineage: str = ""
     """The id of the first job, which its redos and the jobs for its late images share."""
     supersedes: str | None = None
     superseded_by: str | None = None
     withdrawn: bool = False
     """Its images were sent again as another patient's."""
+    former_patients: tuple[Patient, ...] = ()
+    """Those whom its study was corrected from."""
 
     # The outcome.
     received_at: float = Field(default_factory=lambda: time())

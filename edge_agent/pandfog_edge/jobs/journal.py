@@ -9,13 +9,14 @@ from pathlib import Path
 from time import time
 from typing import TypedDict, Unpack
 
-from pandfog.errors import JobStateError
+from pandfog.errors import JobStateError, StoreError
+from pandfog.image.patient import count_patients
 from pandfog.image.source import Identity
 from pandfog_edge.clock import SteadyClock
 from pandfog_edge.database import Database
 from pandfog_edge.jobs import succession
 from pandfog_edge.jobs.finding import Finding
-from pandfog_edge.jobs.job import ENDED, UNFINISHED, Job, State, described
+from pandfog_edge.jobs.job import ENDED, MOST_SERIES, UNFINISHED, Job, State, described
 from pandfog_edge.jobs.journal_upgrade import from_version_2
 
 FORMAT_VERSION = 3
@@ -67,6 +68,8 @@ class Journal(Database):
         super().__init__(path, SCHEMA, FORMAT_VERSION)
         if self.version() == 2:
             self._upgrade(path.parent / "jobs")
+        elif self.version() < 2:
+            raise StoreError(f"{path} is older than any release", "Start release 0.1.0 on it once.")
         self.clock = SteadyClock(self.run("SELECT coalesce(max(reading), 0) FROM clock")[0][0])
 
     def _upgrade(self, folders: Path) -> None:
@@ -91,15 +94,16 @@ class Journal(Database):
         _require_transition(None, job.state)
         with self.transaction():
             number = self.run("SELECT coalesce(max(number), 0) + 1 FROM jobs")[0][0]
-            lineage = self._require(job.supersedes).lineage if job.supersedes else job.id
-            return self._store(
-                job.changed(number=number, arrival=job.arrival or number, lineage=lineage)
-            )
+            job = job.changed(number=number, arrival=number, lineage=job.id)
+            if job.supersedes:
+                earlier = self._require(job.supersedes)
+                job = job.changed(arrival=earlier.arrival, lineage=earlier.lineage)
+            return self._store(job)
 
     def add_redo(self, earlier_id: str, job: Job) -> Job:
         with self.transaction():
             earlier = self.require_redoable(earlier_id)
-            return self.add(job.changed(supersedes=earlier.id, arrival=earlier.arrival))
+            return self.add(job.changed(supersedes=earlier.id))
 
     def require_redoable(self, job_id: str) -> Job:
         job = self._require_idle(job_id)
@@ -160,6 +164,10 @@ class Journal(Database):
             for later in self._related(job):
                 if later.supersedes == job.id:
                     self._store(later.changed(supersedes=earlier.id))
+            if job.images and earlier.images:
+                series = sorted({*earlier.images.series, *job.images.series})[:MOST_SERIES]
+                images = earlier.images.model_copy(update={"series": tuple(series)})
+                self._store(earlier.changed(images=images))
             self._delete([job])
 
     def note(self, job_id: str, **notes: Unpack[Notes]) -> Job:
@@ -180,7 +188,7 @@ class Journal(Database):
         """
         with self.transaction():
             job = self._require_idle(job_id)
-            jobs = succession.replaced_by(job, self._related(job))
+            jobs = succession.removed_with(job, self._related(job))
             if not all(map(may_go, jobs)):
                 return []
             if any(other.state not in ENDED for other in jobs):
@@ -313,13 +321,17 @@ class Journal(Database):
             "WHERE json_extract(job, '$.patient.patient_id') = ? ORDER BY number",
             job.patient.patient_id,
         )
-        fitting = [
-            o
-            for o in same_id
-            if o.finding and not o.superseded_by and o.patient.is_same_as(job.patient)
-        ]
-        patients = {other.patient for other in fitting}
-        return [other for other in fitting if not any(map(other.patient.conflicts_with, patients))]
+        live = [other for other in same_id if other.finding and not other.superseded_by]
+        everyone = {other.patient for other in live}
+        joined = {
+            patient
+            for patient in everyone
+            if patient.is_same_as(job.patient)
+            and count_patients(filter(patient.is_same_as, everyone)) == 1
+        }
+        if count_patients(filter(job.patient.is_same_as, everyone)) > 1:
+            joined = set()
+        return [other for other in live if other.patient in joined or other.id == job.id]
 
     def with_hooks_due(self) -> list[Job]:
         return self._jobs("WHERE json_array_length(job, '$.hooks_due') > 0")

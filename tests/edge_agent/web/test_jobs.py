@@ -291,7 +291,7 @@ def test_the_trend_keeps_apart_two_people_with_one_placeholder_id(client, zipped
         {job["job"] for job in client.get(f"/jobs/{job}/trend").json()}
         for job in (first, other, nameless)
     ]
-    assert [trend - {nameless} for trend in trends] == [{first, again}, {other}, set()]
+    assert trends == [{first, again}, {other}, {nameless}]
 
 
 def test_a_redo_clicked_many_times_makes_one_job_and_deleting_that_leaves_nothing(

@@ -250,6 +250,8 @@ class TestChoice:
             )[part]
         report = pandfog.segment(save(tmp_path, images)).report
         assert report.severity == phantom_result.report.severity
+        assert report.source.choice.startswith("Of series 2/1, 2/2, 2/3, 2/joined, series 2/joined")
+        assert pandfog.read_scan(tmp_path, series="2/2").geometry.shape[0] == 14
         assert report.lungs.total.volume_ml == pytest.approx(
             phantom_result.report.lungs.total.volume_ml, rel=0.01
         )
@@ -480,6 +482,20 @@ class TestFilesWithTheirOwnSeriesUids:
         setattr(images[-1], keyword, "2.25.77")
         with pytest.raises(UnsuitableScanError, match=cause):
             pandfog.read_scan(save(tmp_path, images))
+
+    @pytest.mark.parametrize("described", [False, True])
+    def test_two_series_of_one_place_are_never_shuffled_together(
+        self, phantom, tmp_path, described
+    ):
+        breaths = {"in": phantom, "out": (phantom[0] + 50, phantom[1])}
+        for name, scan in breaths.items():
+            save(tmp_path / name, self.anonymised(scan, SeriesDescription=name * described))
+        if described:
+            voxels = voxels_of(tmp_path)[0]
+            assert any(np.array_equal(voxels, scan[0]) for scan in breaths.values())
+        else:
+            with pytest.raises(UnsuitableScanError, match="tells two series apart"):
+                pandfog.read_scan(tmp_path)
 
     def test_a_damaged_one_is_not_passed_over(self, phantom, tmp_path):
         last = save(tmp_path, self.anonymised(phantom)) / "0039.dcm"
