@@ -1,7 +1,7 @@
 """Handing scans to a gateway on this box, and following them until they are back."""
 
 from collections.abc import Callable, Sequence
-from time import monotonic, sleep
+from time import monotonic
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -18,8 +18,10 @@ from pandfog_edge.ingest.intake import take_in
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import ENDED
 from pandfog_edge.status import JobStatus, Status, read_status
+from pandfog_edge.wakeup import CommandWakeups
 
-POLL_S = 0.05
+REFRESH_S = 0.25
+"""The gateway wakes this command at each step. It looks anyway after this long."""
 
 
 def run_scans(
@@ -41,7 +43,8 @@ def run_scans(
             destination.record(index, Outcome(scan, destination.folders[index], error=str(error)))
     ids, started, terminal = list(pending), monotonic(), console()
     told: dict[str, str] = {}
-    with Live(console=terminal, auto_refresh=False, transient=True) as live:
+    wakeups = CommandWakeups(data.root)
+    with wakeups.socket, Live(console=terminal, auto_refresh=False, transient=True) as live:
         while pending:
             status = read_status(data, [job for job in map(data.journal.get, ids) if job])
             if terminal.is_terminal:
@@ -64,7 +67,7 @@ def run_scans(
                     f"{len(pending)} of the scans are not back after {timeout_s:g} s",
                     f"The gateway goes on with them: see `pandfog status`, and {data.results}.",
                 )
-            sleep(POLL_S if pending else 0)
+            wakeups.wait_for_progress(REFRESH_S if pending else 0)
     if ids:
         terminal.print(view(status))
 

@@ -14,6 +14,7 @@ from pandfog_edge.jobs.retention import remove_old
 from pandfog_edge.loops import Loop
 from pandfog_edge.status import LiveStatus, Running
 from pandfog_edge.telemetry import WAITING_SLABS
+from pandfog_edge.wakeup import PORT_FILE, GatewayWakeups
 
 if TYPE_CHECKING:
     from pandfog_edge.fog.broker_link import BrokerLink
@@ -30,8 +31,13 @@ def assemble(
     gateway, courier, studies = Gateway(settings.name, data), Courier(data), Studies(data)
     delivering = Loop(courier.deliver, 1.0)
     gateway.on_change.append(delivering.wake)
+    wakeups = GatewayWakeups(data.root, gateway.notice_new_jobs)
+    parts.enter_context(wakeups.socket)
+    parts.callback((data.root / PORT_FILE).unlink, missing_ok=True)
+    gateway.on_progress.append(wakeups.wake_followers)
     loops = [
         *gateway.loops,
+        Loop(wakeups.listen, 0, drains=False),
         delivering,
         Loop(lambda: remove_old(data), 60.0),
         *_open_doors(data, studies, doors),

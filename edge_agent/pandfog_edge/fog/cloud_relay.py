@@ -8,7 +8,6 @@ from pandfog.errors import StoreError
 from pandfog.fog import names
 from pandfog.storage.slab_store import METADATA_KEY, chunk_key, result_key
 from pandfog_edge.fog.broker_link import BrokerLink
-from pandfog_edge.jobs.board import Progress
 from pandfog_edge.jobs.gateway import Gateway
 from pandfog_edge.loops import Loop
 from pandfog_edge.telemetry import BYTES
@@ -37,9 +36,9 @@ class CloudRelay:
             ),
         ]
 
-    def upload(self, progress: Progress, slabs: Iterable[int], rank: float) -> None:
+    def upload(self, job: str, slabs: Iterable[int], rank: float) -> None:
         with self._lock:
-            self._wanted |= {(progress.job.id, slab): rank for slab in slabs}
+            self._wanted |= {(job, slab): rank for slab in slabs}
         self._uploader.wake()
 
     def follow_published_model(self) -> None:
@@ -66,22 +65,26 @@ class CloudRelay:
                 started = perf_counter()
                 self._bucket.put(prefix + chunk_key(slab), chunk)
             finally:
-                self._in_cloud.add(job)
+                with self._lock:
+                    self._in_cloud.add(job)
             weight = SPEED_WEIGHT * min(len(chunk) / 5e5, 1)
             self.bytes_per_s = 1 / (
                 (1 - weight) / self.bytes_per_s + weight * (perf_counter() - started) / len(chunk)
             )
             BYTES.labels("s3").inc(len(chunk))
-            progress.uploaded = progress.uploaded | {slab}
-            self._gateway.board.moved(progress, monotonic())
+            self._gateway.board.slab_uploaded(job, slab, monotonic())
             self.on_upload()
         return True
 
     def _collect(self) -> None:
-        for job in self._in_cloud.copy():
+        with self._lock:
+            jobs = list(self._in_cloud)
+        for job in jobs:
             prefix = names.job_prefix(self._site, job)
             if not (progress := self._gateway.board.get(job)):
-                self._in_cloud.discard(job)  # should this fail, the bucket's expiry rule does it
+                with self._lock:
+                    self._in_cloud.discard(job)
+                # Should this fail, the bucket's expiry rule removes them.
                 self._bucket.delete(self._bucket.keys(prefix))
             elif (
                 due := progress.uploaded.intersection(progress.waiting)
@@ -91,7 +94,7 @@ class CloudRelay:
                     try:
                         self._gateway.accept(job, slab, self._get(prefix + result_key(slab)))
                     except StoreError as error:
-                        self._gateway.note_failure(progress, names.CLOUD, type(error).__name__)
+                        self._gateway.note_failure(job, names.CLOUD, type(error).__name__)
 
     def _get(self, key: str) -> bytes:
         content = self._bucket.get(key)

@@ -64,6 +64,6 @@ class Offers:
             if self.fleet is None or len(message.workers) != len(self.fleet.workers):
                 self.loop.wake()
             self.fleet = message
-        elif isinstance(message, Plan) and (progress := self._gateway.board.get(message.job)):
-            progress.reason = message.reason
-            self._relay.upload(progress, message.upload, message.rank)
+        elif isinstance(message, Plan):
+            self._gateway.board.set_reason(message.job, message.reason)
+            self._relay.upload(message.job, message.upload, message.rank)

@@ -17,6 +17,7 @@ from pandfog.storage.files import write_whole
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import Job, digest
 from pandfog_edge.telemetry import log
+from pandfog_edge.wakeup import wake_gateway
 
 PLACE_KEYWORDS = ["ImagePositionPatient", "ImageOrientationPatient"]
 IMAGES = "images"
@@ -70,6 +71,7 @@ class Studies:
                     self._data.journal.close_study(job.id)
                     del self._last_image_at[job.id]
                     self._without_slices.discard(job.id)
+                    wake_gateway(self._data.root)
                     log("received", job=job.id)
 
     def _latest_job(self, study: str, header: Dataset, content: bytes | mmap) -> Job | None:

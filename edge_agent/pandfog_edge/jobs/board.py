@@ -1,11 +1,13 @@
-"""The jobs that a gateway is computing: which slabs wait, what to offer, and when to stop waiting for the fog.
+"""The jobs being computed: which slabs wait, what to offer, and when to stop waiting for the fog.
 
-It touches no disk, network or clock. After a restart it is rebuilt from the journal and the stored results.
+The board alone changes a job's progress, under its lock. Other threads get immutable snapshots. It
+touches no disk, network or clock, and after a restart is rebuilt from the journal and the results.
 """
 
 from collections import Counter
-from dataclasses import InitVar, dataclass, field
-from threading import Lock
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from threading import RLock
 
 from pandfog.fog.messages import MAX_OFFERED_JOBS, URGENT_HEAD_START_S, OfferedJob
 from pandfog_edge.jobs.job import Job
@@ -14,25 +16,23 @@ PATIENCE = 20
 """While other jobs move, one that does not is left to the fog for this many times `stall_s`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
+    """How far one job has got. Times are monotonic."""
+
     job: Job
     slabs: int
     slab_megapixels: float
     slab_bytes: int
+    waiting_since: float
     progress_at: float
-    done: dict[int, str] = field(default_factory=dict)
+    done: Mapping[int, str] = field(default_factory=dict)
     """Who made each verified result."""
-    waited_s: InitVar[float] = 0
-    """How long the job had waited at `progress_at`."""
-    uploaded: set[int] = field(default_factory=set)
-    failed_on: dict[str, str] = field(default_factory=dict)
+    uploaded: frozenset[int] = frozenset()
+    failed_on: Mapping[str, str] = field(default_factory=dict)
     """The kind of error, by who met it."""
     taken_over: bool = False
     reason: str = ""
-
-    def __post_init__(self, waited_s: float) -> None:
-        self.waiting_since = self.progress_at - waited_s
 
     @property
     def waiting(self) -> list[int]:
@@ -40,14 +40,16 @@ class Progress:
 
     @property
     def slabs_by(self) -> dict[str, int]:
-        return dict(Counter(self.done.copy().values()))
+        return dict(Counter(self.done.values()))
 
 
 class Board:
+    """News of a job that is no longer on it is ignored."""
+
     def __init__(self) -> None:
         self._jobs: dict[str, Progress] = {}
         self._fog_progress_at = -float("inf")
-        self._lock = Lock()
+        self._lock = RLock()
 
     def add(self, progress: Progress) -> None:
         with self._lock:
@@ -63,14 +65,27 @@ class Board:
     def jobs(self) -> list[Progress]:
         """In the order in which they should be done."""
         with self._lock:
-            return sorted(
-                self._jobs.values(),
-                key=lambda p: p.waiting_since - URGENT_HEAD_START_S * p.job.urgent,
-            )
+            jobs = list(self._jobs.values())
+        return sorted(jobs, key=lambda p: p.waiting_since - URGENT_HEAD_START_S * p.job.urgent)
 
-    def moved(self, progress: Progress, now: float) -> None:
-        """The fog has done something for this job."""
-        progress.progress_at = self._fog_progress_at = now
+    def set_job(self, job: Job) -> None:
+        self._change(job.id, lambda p: replace(p, job=job))
+
+    def set_reason(self, job_id: str, reason: str) -> None:
+        self._change(job_id, lambda p: replace(p, reason=reason))
+
+    def slab_done(self, job_id: str, slab: int, by: str, fog_at: float | None) -> None:
+        """`fog_at` is the time, if the fog made the result and not the gateway itself."""
+        self._change(job_id, lambda p: replace(p, done={**p.done, slab: by}), fog_at)
+
+    def slab_uploaded(self, job_id: str, slab: int, now: float) -> None:
+        self._change(job_id, lambda p: replace(p, uploaded=p.uploaded | {slab}), now)
+
+    def slab_failed(self, job_id: str, by: str, kind: str, now: float) -> None:
+        """The wait for a stall starts again, so that other workers get their turn."""
+        self._change(
+            job_id, lambda p: replace(p, failed_on={**p.failed_on, by: kind}, progress_at=now)
+        )
 
     def offered(self, now: float) -> tuple[OfferedJob, ...]:
         return tuple(
@@ -82,25 +97,31 @@ class Board:
                 waited_s=max(0, now - progress.waiting_since),
                 slab_megapixels=progress.slab_megapixels,
                 slab_bytes=progress.slab_bytes,
-                waiting=waiting,
-                uploaded=sorted(progress.uploaded.intersection(waiting)),
+                waiting=progress.waiting,
+                uploaded=sorted(progress.uploaded.intersection(progress.waiting)),
                 failed_on=sorted(progress.failed_on)[:64],
             )
-            for progress, waiting in self._unfinished()[:MAX_OFFERED_JOBS]
+            for progress in self._unfinished()[:MAX_OFFERED_JOBS]
         )
 
     def stalled(self, now: float, stall_s: float) -> list[Progress]:
         """The jobs that the gateway should now do itself. One that has stalled stays so."""
-        unfinished = [progress for progress, _ in self._unfinished()]
-        for progress in unfinished:
-            own_s, any_s = (
-                now - progress.progress_at,
-                now - max(progress.progress_at, self._fog_progress_at),
-            )
-            progress.taken_over |= any_s >= stall_s or own_s >= stall_s * (
-                1 if progress.failed_on else PATIENCE
-            )
-        return [progress for progress in unfinished if progress.taken_over]
+        with self._lock:
+            for progress in self._unfinished():
+                own_s = now - progress.progress_at
+                nothing_moves = min(own_s, now - self._fog_progress_at) >= stall_s
+                if nothing_moves or own_s >= stall_s * (1 if progress.failed_on else PATIENCE):
+                    self.add(replace(progress, taken_over=True))
+            return [progress for progress in self._unfinished() if progress.taken_over]
 
-    def _unfinished(self) -> list[tuple[Progress, list[int]]]:
-        return [(progress, waiting) for progress in self.jobs() if (waiting := progress.waiting)]
+    def _change(
+        self, job_id: str, change: Callable[[Progress], Progress], fog_at: float | None = None
+    ) -> None:
+        with self._lock:
+            if progress := self._jobs.get(job_id):
+                if fog_at is not None:
+                    progress, self._fog_progress_at = replace(progress, progress_at=fog_at), fog_at
+                self._jobs[job_id] = change(progress)
+
+    def _unfinished(self) -> list[Progress]:
+        return [progress for progress in self.jobs() if progress.waiting]

@@ -18,10 +18,11 @@ from pandfog.storage.files import copy_whole, flush
 from pandfog.storage.ownership import remove_ours
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.journal import Journal
+from pandfog_edge.wakeup import PORT_FILE, wake_gateway
 
 UNACKNOWLEDGED, UNWANTED, SUPERSEDED = "unacknowledged", "unwanted", "SUPERSEDED.txt"
 ABANDONED_AFTER_S = 6 * 3600
-PRIVATE = ("jobs", "models", "uploads", "tls", "journal.sqlite*", "access.sqlite*")
+PRIVATE = ("jobs", "models", "uploads", "tls", PORT_FILE, "journal.sqlite*", "access.sqlite*")
 
 
 class DataFolder:
@@ -99,6 +100,7 @@ class DataFolder:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         (folder / UNACKNOWLEDGED).unlink(missing_ok=True)
+        wake_gateway(self.root)
 
     def remove(
         self, job_id: str, may_go: Callable[[Job], bool] = lambda job: True, *, keep_copies: bool

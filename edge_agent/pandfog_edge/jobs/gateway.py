@@ -51,16 +51,26 @@ class Gateway:
         self.board, self.models = Board(), Models(data.models)
         self.fog_reachable: Callable[[], bool] = lambda: False
         self.on_change: list[Callable[[], None]] = []
-        """Called when there is news for the broker, the courier or the status file."""
+        """Called when there is news for the broker or the courier."""
+        self.on_progress: list[Callable[[], None]] = []
+        """Called then too, and after each slab."""
         self.on_end: list[Callable[[Job], None]] = []
         self.megapixels_per_s: float | None = None
         """Of the last slab that it labelled itself."""
         self._files: dict[str, JobFiles] = {}
         self._turn = RLock()
-        self._finisher, self._own_worker = Loop(self.finish_next, 1.0), Loop(self.take_over, 0.25)
-        self.loops = [Loop(self.store_next, 0.03), self._finisher, self._own_worker]
+        """Held while a job goes on or off the board, together with its files and its state."""
+        # Each is woken when there is work. The pauses are for retries and for noticing a stall.
+        self._storer, self._finisher = Loop(self.store_next, 1.0), Loop(self.finish_next, 1.0)
+        self._own_worker = Loop(self.take_over, 0.25)
+        self.loops = [self._storer, self._finisher, self._own_worker]
         self._retries = Retries(LONGEST_PAUSE_S)
         self._resume()
+
+    def notice_new_jobs(self) -> None:
+        """The journal has a new job, or one whose last image has come."""
+        self._storer.wake()
+        self._progressed()
 
     def store_next(self) -> bool:
         self._resume()
@@ -72,24 +82,21 @@ class Gateway:
 
     def finish_next(self) -> bool:
         return self._step_first(
-            [p for p in self.board.jobs() if not p.waiting or p.job.cancelled], self._finish
+            lambda: [p for p in self.board.jobs() if not p.waiting or p.job.cancelled], self._finish
         )
 
     def take_over(self) -> bool:
         """The last resort: one slab of a stalled job, from the end, where the fog would come last."""
         stall_s, now = self.data.settings.stall_s, monotonic()
         if self.data.settings.last_resort:
-            return self._step_first(
-                self.board.stalled(now, stall_s if self.fog_reachable() else 0), self._label
-            )
-        return self._step_first(
-            [
-                p
-                for p in self.board.jobs()
-                if p.failed_on and p.waiting and now - p.progress_at > stall_s
-            ],
-            _give_up,
-        )
+            stalled = partial(self.board.stalled, now, stall_s if self.fog_reachable() else 0)
+            return self._step_first(stalled, self._label)
+
+        def hopeless() -> list[Progress]:
+            failed = (p for p in self.board.jobs() if p.failed_on and p.waiting)
+            return [progress for progress in failed if now - progress.progress_at > stall_s]
+
+        return self._step_first(hopeless, _give_up)
 
     def cancel(self, job_id: str) -> None:
         """The loop that has the job ends it at its next step, as "Not analysed".
@@ -97,9 +104,7 @@ class Gateway:
         Raises `JobStateError` if it has ended already.
         """
         with self._turn:
-            job = self.data.journal.cancel(job_id)
-            if progress := self.board.get(job_id):
-                progress.job = job
+            self.board.set_job(self.data.journal.cancel(job_id))
         self._changed()
 
     def fetch(self, job_id: str, slab: int) -> tuple[bytes, bytes]:
@@ -120,26 +125,21 @@ class Gateway:
         try:
             result = SlabResult.from_bytes(content)
             if result.error:
-                self.note_failure(progress, result.by, result.error)
+                self.note_failure(job_id, result.by, result.error)
                 return
             files.verify(result, slab)
         except StoreError:
             telemetry.REFUSED_RESULTS.inc()
             raise
         files.keep(slab, content)
-        progress.done[slab] = result.by
+        self.board.slab_done(job_id, slab, result.by, monotonic() if from_fog else None)
         telemetry.SLABS.labels(result.by).inc()
-        if from_fog:
-            self.board.moved(progress, monotonic())
-        if not progress.waiting:
-            self._finisher.wake()
+        self._finisher.wake()
+        self._progressed()
 
-    def note_failure(self, progress: Progress, performer: str, kind: str) -> None:
-        progress.failed_on[performer], progress.progress_at = (
-            kind,
-            monotonic(),
-        )  # the others get their turn
-        log("slab failed", job=progress.job.id, by=performer, error=kind)
+    def note_failure(self, job_id: str, performer: str, kind: str) -> None:
+        self.board.slab_failed(job_id, performer, kind, monotonic())
+        log("slab failed", job=job_id, by=performer, error=kind)
         self._changed()
 
     def _resume(self) -> None:
@@ -150,17 +150,16 @@ class Gateway:
                     self._guarded(job, None, partial(self._begin, job))
 
     def _step_first(
-        self, candidates: list[Progress], step: Callable[[Progress, JobFiles], None]
+        self, candidates: Callable[[], list[Progress]], step: Callable[[Progress, JobFiles], None]
     ) -> bool:
-        for progress in candidates:
-            if (
-                (files := self._files.get(progress.job.id))
-                and self.board.get(progress.job.id) is progress
-                and self._retries.is_due(progress.job.id)
-            ):
-                self._guarded(progress.job, files, partial(step, progress, files))
-                return True
-        return False
+        """Take one step with the first candidate that is not waiting for a retry."""
+        with self._turn:
+            due = [
+                (p, self._files[p.job.id]) for p in candidates() if self._retries.is_due(p.job.id)
+            ]
+        for progress, files in due[:1]:
+            self._guarded(progress.job, files, partial(step, progress, files))
+        return bool(due)
 
     @contextmanager
     def _attempt(self, job: Job) -> Iterator[None]:
@@ -211,35 +210,31 @@ class Gateway:
         slices, rows, columns = contents.grid.shape
         megapixels = min(slices, SLAB_SLICES) * rows * columns / 1e6
         progress = Progress(
-            job,
-            contents.slabs,
-            megapixels,
-            contents.slab_bytes,
-            monotonic(),
-            files.verified_results(),
-            job.waited_s(),
+            job=job,
+            slabs=contents.slabs,
+            slab_megapixels=megapixels,
+            slab_bytes=contents.slab_bytes,
+            waiting_since=monotonic() - job.waited_s(),
+            progress_at=monotonic(),
+            done=files.verified_results(),
         )
         with self._turn:
-            progress.job = (
-                self.data.journal.get(job.id) or job
-            )  # it may have been cancelled meanwhile
             self._files[job.id] = files
             self.board.add(progress)
+            self.board.set_job(self.data.journal.get(job.id) or job)  # it may have been cancelled
         log("computing", job=job.id, slabs=contents.slabs)
         self._changed()
 
     def _label(self, progress: Progress, files: JobFiles) -> None:
-        for slab in progress.waiting[-1:]:
-            progress.reason = (
-                "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
-            )
-            job, bundle = progress.job.id, files.bundle
-            began = monotonic()
-            result, megapixels = label_slab(
-                *files.store.slab_files(slab), job, slab, bundle, by=self.name
-            )
-            self.megapixels_per_s = megapixels / max(monotonic() - began, 1e-3)
-            self.accept(job, slab, result.to_bytes(), from_fog=False)
+        job, slab, began = progress.job.id, progress.waiting[-1], monotonic()
+        self.board.set_reason(
+            job, "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
+        )
+        result, megapixels = label_slab(
+            *files.store.slab_files(slab), job, slab, files.bundle, by=self.name
+        )
+        self.megapixels_per_s = megapixels / max(monotonic() - began, 1e-3)
+        self.accept(job, slab, result.to_bytes(), from_fog=False)
 
     def _finish(self, progress: Progress, files: JobFiles) -> None:
         with self._attempt(progress.job):
@@ -302,6 +297,7 @@ class Gateway:
             self._take_off_board(job.id)
         for notify in self.on_end:
             notify(ended)
+        self._progressed()
         telemetry.JOBS.labels(state).inc()
         telemetry.JOB_SECONDS.observe(ended.seconds or 0)
         log(state, job=job.id, reason=ended.reason, slabs_by=ended.slabs_by)
@@ -313,7 +309,11 @@ class Gateway:
         self._changed()
 
     def _changed(self) -> None:
-        for notify in (self._own_worker.wake, self._finisher.wake, *self.on_change):
+        for notify in (*(loop.wake for loop in self.loops), *self.on_change, self._progressed):
+            notify()
+
+    def _progressed(self) -> None:
+        for notify in self.on_progress:
             notify()
 
 

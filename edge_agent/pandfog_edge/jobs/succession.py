@@ -59,7 +59,11 @@ def after_reading(job: Job, related: Sequence[Job]) -> Iterator[Job]:
     earlier = [other for other in standing if replaces(job, other) and other.state != "cancelled"]
     wrong = [other for other in earlier if _gains_an_id(other, job)]
     for other in standing:  # one that is still unread is judged in its own turn
-        if other.images and other.patient.conflicts_with(job.patient) and _fits(other, (r.patient for r in rivals)):
+        if (
+            other.images
+            and other.patient.conflicts_with(job.patient)
+            and _fits(other, (r.patient for r in rivals))
+        ):
             wrong.append(other)
     alike = [other for other in standing if not other.patient.conflicts_with(job.patient)]
     former = {rival.patient for rival in rivals}

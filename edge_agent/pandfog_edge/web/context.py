@@ -17,6 +17,7 @@ from pandfog_edge.web.auth.access_file import open_access
 from pandfog_edge.web.auth.accounts import Accounts
 from pandfog_edge.web.auth.attempts import Attempts
 from pandfog_edge.web.auth.audit import Audit
+from pandfog_edge.web.changes import Changes
 from pandfog_edge.web.viewer import Viewer
 
 REMEMBERED_ENDS = 1000
@@ -47,6 +48,8 @@ class Context:
         numbers = count(
             round(1000 * self.journal.clock())
         )  # so that they go on rising after a restart
+        self.changes = Changes()
+        gateway.on_progress.append(self.changes.announce)
         gateway.on_end.append(lambda job: self.ends.append((next(numbers), Ended.of(job))))
 
     def verify(self, address: str, name: str, kind: str, secret: str) -> tuple[str, ...] | None:

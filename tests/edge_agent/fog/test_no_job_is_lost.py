@@ -51,7 +51,7 @@ class Fog(RuleBasedStateMachine):
             self.journal.add(Job(name="", urgent=urgent)).id, "0" * 64
         )
         self.slabs[job.id], self.results[job.id] = slabs, {}
-        self.board.add(Progress(job, slabs, 1, 1000, self.now))
+        self.board.add(Progress(job, slabs, 1, 1000, self.now, self.now))
 
     @rule(torn=st.booleans())
     def restart_gateway(self, torn=False):
@@ -66,7 +66,9 @@ class Fog(RuleBasedStateMachine):
             if torn and self.results[job.id]:
                 self.results[job.id].popitem()
             self.board.add(
-                Progress(job, self.slabs[job.id], 1, 1000, self.now, dict(self.results[job.id]))
+                Progress(
+                    job, self.slabs[job.id], 1, 1000, self.now, self.now, dict(self.results[job.id])
+                )
             )
 
     @rule(name=st.sampled_from(WORKERS))
@@ -118,8 +120,9 @@ class Fog(RuleBasedStateMachine):
                 ]
         elif isinstance(message, Assign):
             self.queues[to] += [(message.job, slab) for slab in message.slabs]
-        elif isinstance(message, Plan) and (progress := self.board.get(message.job)):
-            progress.uploaded |= set(message.upload)
+        elif isinstance(message, Plan):
+            for slab in message.upload:
+                self.board.slab_uploaded(message.job, slab, self.now)
         elif isinstance(message, Invoke):
             self.record(message.job, *message.slabs, CLOUD)
 
@@ -135,9 +138,8 @@ class Fog(RuleBasedStateMachine):
 
     def record(self, job_id, slab, by):
         if (progress := self.board.get(job_id)) and slab in progress.waiting:
-            self.results[job_id][slab] = progress.done[slab] = by
-            if by != "g":
-                self.board.moved(progress, self.now)
+            self.results[job_id][slab] = by
+            self.board.slab_done(job_id, slab, by, None if by == "g" else self.now)
 
     @rule()
     def finish(self):

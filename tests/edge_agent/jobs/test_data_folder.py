@@ -53,6 +53,7 @@ def test_folders_made_beforehand_become_private_but_for_the_groups_results(
     assert [readers(path, tmp_path) for path in delivered] == [{"group"}] * len(delivered) != []
     assert {path.stem for path in own if readers(path, tmp_path)} <= {
         "status",
+        "wakeup",
         "lock",
     }  # which name nobody
     everything = [gateway.data.root, gateway.data.results, *gateway.data.results.rglob("*")]

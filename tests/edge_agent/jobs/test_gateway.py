@@ -3,8 +3,10 @@
 import shutil
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from select import select
 from time import monotonic, sleep
 
 import pytest
@@ -20,11 +22,13 @@ from pandfog_edge.fog.lan_server import LanServer
 from pandfog_edge.ingest.intake import take_in
 from pandfog_edge.ingest.studies import Studies
 from pandfog_edge.jobs import gateway as gateway_module
+from pandfog_edge.jobs.board import Board, Progress
 from pandfog_edge.jobs.gateway import Gateway
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.job_files import JobFiles
 from pandfog_edge.jobs.journal import Journal
 from pandfog_edge.jobs.retention import DAY_S, remove_old
+from pandfog_edge.wakeup import CommandWakeups, GatewayWakeups
 from support import has_masks_of, names_in
 
 
@@ -249,3 +253,25 @@ def test_a_short_list_of_pending_jobs_still_begins_with_the_urgent_one(tmp_path)
     for name in "abc":
         journal.add(Job(name=name, urgent=name == "c"))
     assert [job.name for job in journal.undelivered("received", limit=2)] == ["c", "a"]
+
+
+def test_a_command_and_the_gateway_wake_each_other(gateway, phantom_nifti):
+    heard = []
+    own = GatewayWakeups(gateway.data.root, lambda: heard.append("new jobs"))
+    command = CommandWakeups(gateway.data.root)
+    with own.socket, command.socket:
+        take_in(gateway.data, phantom_nifti)
+        command.wait_for_progress(0)
+        own.listen()
+        own.listen()
+        gateway.on_progress.append(own.wake_followers)
+        gateway.store_next()
+        assert (heard, select([command.socket], [], [], 0)[0]) == (["new jobs"], [command.socket])
+
+
+def test_results_that_arrive_at_once_are_all_counted():
+    board, slabs = Board(), range(2000)
+    board.add(Progress(Job(id="a", name=""), len(slabs), 1, 1, 0, 0))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda slab: board.slab_done("a", slab, "worker", 1), slabs))
+    assert board.get("a").waiting == []

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-import anyio
 from anyio import to_thread
 from fastapi import APIRouter, Header, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -14,7 +13,6 @@ from pandfog_edge.status import JobStatus
 from pandfog_edge.web.auth.guard import Reader, TheJob, Visit
 from pandfog_edge.web.context import Context, Here
 
-POLL_S = 0.15
 PENDING_SHOWN = 100
 
 router = APIRouter(tags=["events"])
@@ -25,14 +23,16 @@ async def job_events(here: Here, visit: Reader, job: TheJob) -> AsyncIterator[Jo
     """The job's status, at each change, until it ends."""
     await to_thread.run_sync(visit.saw, "saw", job.id)
     last = None
-    while await _still_allowed(here, visit) and (
-        now := await to_thread.run_sync(here.journal.get, job.id)
-    ):
-        if (status := here.statuses([now])[0]) != last:
-            yield (last := status)
+    async for _ in _changes(here, visit):
+        now = await to_thread.run_sync(here.journal.get, job.id)
+        if not now:
+            return
+        status = here.statuses([now])[0]
+        if status != last:
+            yield status
         if now.state in ENDED:
             return
-        await anyio.sleep(POLL_S)
+        last = status
 
 
 @router.get("/events", response_class=EventSourceResponse)
@@ -41,19 +41,19 @@ async def events(
 ) -> AsyncIterator[ServerSentEvent]:
     """`pending` gives the unfinished jobs at each change. `ended` tells of each job's end."""
     await to_thread.run_sync(visit.saw, "listed")
-    heard, last = (
-        min(_latest(here), _latest(here) if last_event_id is None else last_event_id),
-        None,
-    )
-    while await _still_allowed(here, visit):
+    heard = _latest(here) if last_event_id is None else min(_latest(here), last_event_id)
+    last = None
+    async for _ in _changes(here, visit):
         jobs = await to_thread.run_sync(
             lambda: here.journal.undelivered(*UNFINISHED, limit=PENDING_SHOWN)
         )
-        if (pending := here.statuses(jobs)) != last:
-            yield ServerSentEvent(event="pending", data=(last := pending))
+        pending = here.statuses(jobs)
+        if pending != last:
+            yield ServerSentEvent(event="pending", data=pending)
         for number, ended in _after(here, heard):
-            yield ServerSentEvent(event="ended", id=str(heard := number), data=ended)
-        await anyio.sleep(POLL_S)
+            yield ServerSentEvent(event="ended", id=str(number), data=ended)
+            heard = number
+        last = pending
 
 
 @router.head("/events/next", include_in_schema=False)
@@ -66,11 +66,12 @@ async def subscribe(here: Here, visit: Reader) -> None:
 async def next_end(request: Request, here: Here, visit: Reader) -> Ended | None:
     """Waits for a job to end. Ends between one account's calls are kept for it, unless the gateway restarts."""
     heard = here.heard.setdefault(visit.caller.name, _latest(here))
-    while await _still_allowed(here, visit) and not await request.is_disconnected():
+    async for _ in _changes(here, visit):
+        if await request.is_disconnected():
+            break
         for number, ended in _after(here, heard):
             here.heard[visit.caller.name] = number
             return ended
-        await anyio.sleep(POLL_S)
     return None
 
 
@@ -82,6 +83,9 @@ def _after(here: Context, heard: int) -> list[tuple[int, Ended]]:
     return [end for end in here.ends.copy() if end[0] > heard] if _latest(here) > heard else []
 
 
-async def _still_allowed(here: Context, visit: Visit) -> bool:
-    """A stream ends with its token."""
-    return bool(await to_thread.run_sync(here.accounts.caller, visit.token))
+async def _changes(here: Context, visit: Visit) -> AsyncIterator[None]:
+    """Yields whenever the jobs may have changed, until the caller's token ends."""
+    async for _ in here.changes.watch():
+        if not await to_thread.run_sync(here.accounts.caller, visit.token):
+            return
+        yield

@@ -1,0 +1,39 @@
+"""Waking the web's event streams when one of the gateway's threads has news."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from threading import Lock
+
+RECHECK_S = 1.0
+"""A stream also wakes this often, to notice that its token or its client is gone."""
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._wakers: set[Callable[[], object]] = set()
+        self._lock = Lock()
+
+    def announce(self) -> None:
+        """May be called from any thread."""
+        with self._lock:
+            for wake in self._wakers:
+                with suppress(RuntimeError):  # the server's event loop has closed
+                    wake()
+
+    async def watch(self) -> AsyncIterator[None]:
+        """Yields at once, and then whenever something may have changed since the last time."""
+        changed = asyncio.Event()
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+        with self._lock:
+            self._wakers.add(wake)
+        try:
+            while True:
+                changed.clear()
+                yield
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), RECHECK_S)
+        finally:
+            with self._lock:
+                self._wakers.discard(wake)
