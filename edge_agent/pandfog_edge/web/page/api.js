@@ -6,7 +6,12 @@ const UNREACHABLE = "The gateway does not answer. What is on screen may be out o
 
 export async function request(path, { method = "GET", body, signal } = {}) {
   const headers = { ...OWN_PAGE, ...(body && { "Content-Type": "application/json" }) };
-  const response = await fetch(path, { method, headers, signal, body: body && JSON.stringify(body) }).catch((error) => {
+  const response = await fetch(path, {
+    method,
+    headers,
+    signal,
+    body: body && JSON.stringify(body),
+  }).catch((error) => {
     throw signal?.aborted ? error : new Error(UNREACHABLE);
   });
   if (!response.ok) throw refusal(response.status, await response.json());
@@ -20,7 +25,10 @@ export async function send(method, path, body) {
   return response.status === 204 ? null : response.json();
 }
 
-/** Each file is its path and the File. XMLHttpRequest, since fetch tells nothing of an upload's progress. */
+/**
+ * Each file is its path and the File. XMLHttpRequest, since fetch tells nothing of an upload's
+ * progress.
+ */
 export function upload(files, urgent, onprogress) {
   const body = new FormData();
   for (const [path, file] of files) body.append("files", file, path);
@@ -29,8 +37,10 @@ export function upload(files, urgent, onprogress) {
     call.open("POST", `/jobs?urgent=${urgent}`);
     for (const header of Object.entries(OWN_PAGE)) call.setRequestHeader(...header);
     call.upload.onprogress = (event) => onprogress(event.loaded / event.total);
-    call.onload = () => (call.status === 201 ? resolve(call.response) : reject(refusal(call.status, call.response)));
-    call.onerror = () => reject(new Error("The upload was cut off, or is too large. Send it again."));
+    call.onload = () =>
+      call.status === 201 ? resolve(call.response) : reject(refusal(call.status, call.response));
+    call.onerror = () =>
+      reject(new Error("The upload was cut off, or is too large. Send it again."));
     call.send(body);
   });
 }
@@ -43,7 +53,8 @@ export function listen(signal, { pending, ended, open, lost }) {
   source.onopen = open;
   source.onerror = () => {
     lost?.(UNREACHABLE);
-    if (source.readyState === EventSource.CLOSED) setTimeout(() => signal.aborted || dispatchEvent(new Event("signedout")), RETRY_MS);
+    if (source.readyState === EventSource.CLOSED)
+      setTimeout(() => signal.aborted || dispatchEvent(new Event("signedout")), RETRY_MS);
   };
   signal.addEventListener("abort", () => source.close());
 }

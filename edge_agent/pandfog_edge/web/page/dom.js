@@ -1,12 +1,16 @@
-// Elements are built here and nowhere else, and strings become text nodes: no name can turn into markup.
+// Elements are built here and nowhere else, and strings become text nodes: no name can turn into
+// markup.
 
 const SVG = new Set(["svg", "rect", "line", "text", "circle", "polyline"]);
 
 export function h(tag, attributes = {}, ...children) {
-  const element = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const element = SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value, { passive: false });
-    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+    else if (value !== false && value != null)
+      element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, ...children);
 }
@@ -25,14 +29,27 @@ export function refill(element, ...children) {
 
 /** Each column is its title, its cell for a row, and perhaps a class. */
 export function table(columns, rows) {
-  const head = h("tr", {}, columns.map(([title, , style]) => h("th", { scope: "col", class: style }, title)));
-  const body = rows.map((row) => h("tr", {}, columns.map(([, cell, style]) => h("td", { class: style }, cell(row)))));
+  const head = h(
+    "tr",
+    {},
+    columns.map(([title, , style]) => h("th", { scope: "col", class: style }, title)),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      {},
+      columns.map(([, cell, style]) => h("td", { class: style }, cell(row))),
+    ),
+  );
   return h("table", {}, h("thead", {}, head), h("tbody", {}, body));
 }
 
-export const panel = (title, ...children) => h("section", { class: "panel" }, h("h2", {}, title), children);
-export const button = (label, onclick, more) => h("button", { type: "button", onclick, ...more }, label);
-export const field = (label, attributes) => h("label", {}, label, h("input", { required: true, ...attributes }));
+export const panel = (title, ...children) =>
+  h("section", { class: "panel" }, h("h2", {}, title), children);
+export const button = (label, onclick, more) =>
+  h("button", { type: "button", onclick, ...more }, label);
+export const field = (label, attributes) =>
+  h("label", {}, label, h("input", { required: true, ...attributes }));
 
 export function form(attributes, onsubmit, ...children) {
   const submit = (event) => {
@@ -43,6 +60,11 @@ export function form(attributes, onsubmit, ...children) {
 }
 
 export function notify(text) {
-  const notice = h("p", {}, text, button("Dismiss", () => notice.remove()));
+  const notice = h(
+    "p",
+    {},
+    text,
+    button("Dismiss", () => notice.remove()),
+  );
   document.querySelector("#notices").append(notice);
 }

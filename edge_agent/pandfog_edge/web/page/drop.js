@@ -15,7 +15,9 @@ export const forgetUploads = () => fill(uploads);
 
 export function dropTarget() {
   const urgent = h("input", { type: "checkbox" });
-  const take = (files) => scansIn(files).forEach((scan) => sendScan(scan, urgent.checked));
+  const take = (files) => {
+    for (const scan of scansIn(files)) sendScan(scan, urgent.checked);
+  };
   const chooser = (label, kind) => {
     const onchange = () => {
       take([...input.files].map((file) => [file.webkitRelativePath || file.name, file]));
@@ -26,19 +28,37 @@ export function dropTarget() {
   };
   const ondrop = async (event) => {
     target.classList.remove("over");
-    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry() ?? item.getAsFile()).filter(Boolean);
+    const entries = [...event.dataTransfer.items]
+      .map((item) => item.webkitGetAsEntry() ?? item.getAsFile())
+      .filter(Boolean);
     take((await Promise.all(entries.map(filesUnder))).flat());
   };
   const target = h(
     "section",
-    { class: "panel drop", "aria-label": "Send scans", ondrop, ondragover: () => target.classList.add("over"), ondragleave: () => target.classList.remove("over") },
-    h("div", { class: "row" }, "Drop a DICOM folder, a zip or a NIfTI file here", chooser("Choose a folder", "webkitdirectory"), chooser("Choose files", "multiple"), h("label", {}, urgent, "Urgent")),
+    {
+      class: "panel drop",
+      "aria-label": "Send scans",
+      ondrop,
+      ondragover: () => target.classList.add("over"),
+      ondragleave: () => target.classList.remove("over"),
+    },
+    h(
+      "div",
+      { class: "row" },
+      "Drop a DICOM folder, a zip or a NIfTI file here",
+      chooser("Choose a folder", "webkitdirectory"),
+      chooser("Choose files", "multiple"),
+      h("label", {}, urgent, "Urgent"),
+    ),
     uploads,
   );
   return target;
 }
 
-/** Each zip and NIfTI file is a scan, wherever it lies. So are the other files of each folder, and the loose ones. */
+/**
+ * Each zip and NIfTI file is a scan, wherever it lies. So are the other files of each folder, and
+ * the loose ones.
+ */
 function scansIn(files) {
   const scans = new Map();
   for (const entry of files) {
@@ -54,10 +74,12 @@ function scansIn(files) {
 
 async function filesUnder(entry) {
   if (entry instanceof File) return [[entry.name, entry]];
-  if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]];
+  if (entry.isFile)
+    return [[entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]];
   const reader = entry.createReader();
   const found = [];
-  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
+  const readSome = () => new Promise((...ends) => reader.readEntries(...ends));
+  for (let some = await readSome(); some.length; some = await readSome()) {
     found.push(...(await Promise.all(some.map(filesUnder))).flat());
   }
   return found;
@@ -67,7 +89,12 @@ function sendScan(files, urgent) {
   const name = files[0][0].split("/")[0];
   const bar = h("progress", { value: 0, "aria-label": `Upload of ${name}` });
   const line = uploads.appendChild(h("p", { class: "row" }, name, bar));
-  const refused = (error) => fill(line, h("span", { class: "alarm" }, `${name} was not taken. ${error.message}`), button("Dismiss", () => line.remove()));
+  const refused = (error) =>
+    fill(
+      line,
+      h("span", { class: "alarm" }, `${name} was not taken. ${error.message}`),
+      button("Dismiss", () => line.remove()),
+    );
   unsent += 1;
   queue = queue
     .then(() => upload(files, urgent, (share) => (bar.value = share)))

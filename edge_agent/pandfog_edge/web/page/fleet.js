@@ -4,32 +4,56 @@ import { badge, link, moment, ranOn } from "./words.js";
 
 const EVERY_MS = 2000;
 const SLICE_MEGAPIXELS = 0.06;
-const POLICIES = { fallback: "takes what the boxes would finish late", always: "takes every scan", never: "is never given pixels" };
+const POLICIES = {
+  fallback: "takes what the workers would finish late",
+  always: "takes every scan",
+  never: "is never given pixels",
+};
 
-const speed = (box) => Math.round(box.megapixels_per_s / SLICE_MEGAPIXELS);
+const speed = (worker) => Math.round(worker.megapixels_per_s / SLICE_MEGAPIXELS);
 
 export async function showFleet(main, { signal }) {
   for (; !signal.aborted; await new Promise((resolve) => setTimeout(resolve, EVERY_MS))) {
-    const fleet = await get("/fleet", signal).catch((error) => void (signal.aborted || refill(main, h("p", { class: "panel alarm" }, error.message))));
+    const fleet = await get("/fleet", signal).catch(
+      (error) =>
+        void (signal.aborted || refill(main, h("p", { class: "panel alarm" }, error.message))),
+    );
     if (!fleet) continue;
-    const own = fleet.megapixels_per_s ? `; labelled its last slab at about ${speed(fleet)} slices a second` : "";
-    const cloud = fleet.cloud_up == null ? "It has no cloud tier, and works alone."
-      : fleet.cloud_up ? `The broker answers. The cloud ${POLICIES[fleet.cloud_policy] ?? "has not yet said its policy"}.`
-      : "The broker can't be reached, so the gateway works alone.";
+    const own = fleet.megapixels_per_s
+      ? `; labelled its last slab at about ${speed(fleet)} slices a second`
+      : "";
+    const policy = POLICIES[fleet.cloud_policy] ?? "has not yet said its policy";
+    const cloud =
+      fleet.cloud_up == null
+        ? "It has no cloud tier, and works alone."
+        : fleet.cloud_up
+          ? `The broker answers. The cloud ${policy}.`
+          : "The broker can't be reached, so the gateway works alone.";
     const workers = [
-      ["Box", (box) => box.agent],
+      ["Machine", (worker) => worker.agent],
       ["Slices a second, about", speed, "number"],
-      ["Work waiting, s", (box) => box.backlog_s.toFixed(1), "number"],
+      ["Work waiting, s", (worker) => worker.backlog_s.toFixed(1), "number"],
     ];
     const jobs = [
-      ["Result", badge], ["Patient or scan", (job) => link(job)], ["Slabs by box", ranOn], ["Why there", (job) => job.reason],
-      ["Seconds", (job) => job.seconds?.toFixed(1), "number"], ["Received", (job) => moment(job.received_at), "number optional"],
+      ["Result", badge],
+      ["Patient or scan", (job) => link(job)],
+      ["Slabs by machine", ranOn],
+      ["Why there", (job) => job.reason],
+      ["Seconds", (job) => job.seconds?.toFixed(1), "number"],
+      ["Received", (job) => moment(job.received_at), "number optional"],
     ];
     refill(
       main,
       h("div", { class: "row spread" }, h("h1", {}, "Fleet")),
-      panel(`Gateway: ${fleet.gateway}`, h("p", { class: fleet.cloud_up === false && "alarm" }, cloud), h("p", { class: "quiet" }, `Model ${fleet.model.slice(0, 12)}${own}`)),
-      panel("Workers", fleet.workers.length ? table(workers, fleet.workers) : h("p", { class: "quiet" }, "None.")),
+      panel(
+        `Gateway: ${fleet.gateway}`,
+        h("p", { class: fleet.cloud_up === false && "alarm" }, cloud),
+        h("p", { class: "quiet" }, `Model ${fleet.model.slice(0, 12)}${own}`),
+      ),
+      panel(
+        "Workers",
+        fleet.workers.length ? table(workers, fleet.workers) : h("p", { class: "quiet" }, "None."),
+      ),
       panel("Latest scans", table(jobs, fleet.jobs)),
     );
   }

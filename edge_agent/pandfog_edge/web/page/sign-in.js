@@ -3,14 +3,20 @@ import { field, fill, form, h } from "./dom.js";
 
 function ask(main, path, done, heading, ...fields) {
   const problem = h("p", { class: "alarm", role: "alert" });
-  const submit = (values) => send("POST", path, Object.fromEntries(values)).then(done, (error) => fill(problem, error.message));
+  const submit = (values) =>
+    send("POST", path, Object.fromEntries(values)).then(done, (error) =>
+      fill(problem, error.message),
+    );
   fill(main, form({ class: "panel narrow" }, submit, h("h1", {}, heading), fields, problem));
   main.querySelector("input").focus();
 }
 
 export function showSignIn(main, { session, again }) {
   ask(
-    main, "/login", again, "Sign in",
+    main,
+    "/login",
+    again,
+    "Sign in",
     field("Name", { name: "name", autocomplete: "username", autocapitalize: "none" }),
     field("Password", { name: "password", type: "password", autocomplete: "current-password" }),
     h("button", { class: "primary" }, "Sign in"),
@@ -21,9 +27,21 @@ export function showSignIn(main, { session, again }) {
 export function showPassword(main, { session, again }) {
   const first = !session.scopes.length;
   ask(
-    main, "/password", () => (first ? again() : (location.hash = "#/")), "Choose a password",
-    field(first ? "One-time password" : "Present password", { name: "old", type: "password", autocomplete: "current-password" }),
-    field("New password, 12 characters or more", { name: "new", type: "password", minlength: 12, autocomplete: "new-password" }),
+    main,
+    "/password",
+    () => (first ? again() : location.assign("#/")),
+    "Choose a password",
+    field(first ? "One-time password" : "Present password", {
+      name: "old",
+      type: "password",
+      autocomplete: "current-password",
+    }),
+    field("New password, 12 characters or more", {
+      name: "new",
+      type: "password",
+      minlength: 12,
+      autocomplete: "new-password",
+    }),
     h("button", { class: "primary" }, "Save"),
   );
 }
