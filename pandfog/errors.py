@@ -1,4 +1,7 @@
-"""Everything that PANDFOG refuses, each with its cause and the fix."""
+"""Everything that PANDFOG refuses, each with its cause and the fix.
+
+The docstrings of the subclasses are shown to users in place of messages that could name a patient.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -10,7 +13,18 @@ MOST_PROBLEMS = 30
 
 
 class PandfogError(Exception):
-    """A refusal that the user can act on. It prints as one line: the cause, then the fix."""
+    """The base of every error that the user can act on.
+
+    It prints as one line: the cause, then the fix.
+
+    Args:
+        cause: what went wrong.
+        fix: what the user can do about it.
+
+    Attributes:
+        cause: the cause, on one line and without control codes.
+        fix: the fix, in the same form.
+    """
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause, fix)
@@ -46,7 +60,10 @@ class ScanTooLargeError(ScanError):
 
 
 class UnreadableError(PandfogError):
-    """The system kept a scan from being read: a permission, a full disk. The scan itself may be fine."""
+    __doc__ = (
+        "The system kept a scan from being read: a permission, a full disk. "
+        "The scan itself may be fine."
+    )
 
 
 class FogError(PandfogError):
@@ -97,7 +114,7 @@ class TrainingError(PandfogError):
 
 
 def explained(error: Exception) -> PandfogError:
-    """Any error as one with a cause and a fix."""
+    """Return a `PandfogError` as it is, and wrap any other error in an `InternalError`."""
     return error if isinstance(error, PandfogError) else InternalError(error)
 
 
@@ -107,15 +124,10 @@ def one_line(text: str) -> str:
 
 
 def list_problems(problems: Iterable[ErrorDetails]) -> str:
-    """Each key with its complaint, and without its value, which may be private."""
-    lines = [
-        ": ".join(
-            filter(
-                None,
-                (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")),
-            )
-        )
-        for problem in problems
-    ]
+    """List each key with its validation error, but without its value, which may be private."""
+    lines = []
+    for problem in problems:
+        key = ".".join(map(str, problem["loc"]))
+        lines.append(": ".join(filter(None, (key, problem["msg"].removeprefix("Value error, ")))))
     more = len(lines) - MOST_PROBLEMS
     return "; ".join(lines[:MOST_PROBLEMS]) + (f"; and {more} more" if more > 0 else "")

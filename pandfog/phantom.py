@@ -1,4 +1,4 @@
-"""A synthetic chest, for demonstrations, known answers and tests. It is nobody's scan."""
+"""A synthetic chest for demonstrations, known answers and tests. It holds no patient's data."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,10 @@ LENGTH_MM = 300.0
 def chest_phantom(
     seed: int = 0, *, slices: int = 96, side: int = 288
 ) -> tuple[Hounsfield, NDArray[np.float64]]:
-    """Voxels in HU, indexed as in nibabel, and their affine. The right lung is the larger and has the most opacity."""
+    """Return voxels in HU, indexed as in nibabel, and their affine.
+
+    The right lung is the larger and has the most opacity.
+    """
     rng = np.random.default_rng(seed)
     pixel_mm, step_mm = FIELD_MM / side, LENGTH_MM / slices
     line = (np.arange(side, dtype=np.float32) - (side - 1) / 2) * pixel_mm
@@ -35,6 +38,7 @@ def chest_phantom(
         return np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC))
 
     def swell(z: float, centre: float, reach: float) -> float:
+        """The relative width at height `z` of an ellipsoid with this centre and half-height."""
         return float(np.sqrt(max(0, 1 - ((z - centre) / reach) ** 2)))
 
     wall = (
@@ -51,18 +55,10 @@ def chest_phantom(
     for index in range(slices):
         z = (index + 0.5) * step_mm - LENGTH_MM / 2
         width, dome, heart = swell(z, -50, 180), swell(z, -150, 75), swell(z, -35, 70)
-        lung = (
-            np.maximum(
-                *(
-                    ellipse(side_x * (50 + 24 * width), 8, 62 * width, 96 * width)
-                    for side_x in (-1, 1)
-                )
-            )
-            * cage
-        )
-        lung *= (1 - ellipse(18, -32, 60 * heart, 52 * heart)) * (
-            1 - ellipse(0, -15, 190 * dome, 140 * dome)
-        )
+        right, left = (ellipse(s * (50 + 24 * width), 8, 62 * width, 96 * width) for s in (-1, 1))
+        outside_heart = 1 - ellipse(18, -32, 60 * heart, 52 * heart)
+        outside_dome = 1 - ellipse(0, -15, 190 * dome, 140 * dome)
+        lung = np.maximum(right, left) * cage * (outside_heart * outside_dome)
         density = 0.14 + 0.015 * texture(60) + np.clip(texture(110) - 1.7, 0, 0.7)  # with vessels
         for (cx, cy, cz), radius, share in opacities:
             if reach := radius * swell(z, cz, radius):

@@ -1,4 +1,7 @@
-"""The three steps of every route, `prepare`, `infer_slab` and `finish`, and `segment`, which streams through them."""
+"""The three steps that every scan goes through: `prepare`, `infer_slab` and `finish`.
+
+`segment` runs all three in one process.
+"""
 
 from collections.abc import Iterator
 from os import PathLike
@@ -34,11 +37,11 @@ class Prepared:
     ) -> None:
         self.volume, self.grid = volume, grid
         self.images = np.empty(grid.shape, np.uint8)
-        """The scan on the grid; whole once all slabs have been taken."""
+        """The scan on the grid. It is complete once all slabs have been taken."""
         self._settings, self._sample = settings, sample
 
     def slabs(self) -> Iterator[Slab]:
-        """Decoding runs ahead in other threads, while the caller works on a slab."""
+        """Yield the slabs in order, while other threads decode the slices of later ones."""
         with thread_pool() as pool:
             filled = [pool.submit(self._fill, index) for index in range(len(self.images))]
             for span in slab_ranges(len(self.images)):
@@ -48,7 +51,7 @@ class Prepared:
                 yield Slab(self.images[needed], self.grid.context)
 
     def _fill(self, index: int) -> None:
-        """Slices that the network won't see are decoded too, since a damaged scan must not pass for whole."""
+        """Make one grid slice. Slices that the network skips are decoded too, to find damage."""
         members = self.grid.members(index, self.volume.geometry)
         planes = {
             z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members
@@ -60,9 +63,20 @@ class Prepared:
 
 
 def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = False) -> Prepared:
-    """Read the fixed sample of slices, refuse what is not in Hounsfield units, and lay the grid on the body.
+    """Check a sample of a volume's slices, and lay the network's grid on the body.
 
-    With `every_slice`, the network sees all thin slices, not one in about 2.5 mm.
+    Args:
+        volume: the scan.
+        settings: the preprocessing that the network was trained with, from its bundle's manifest.
+        every_slice: turn slice subsampling off, so that the network sees all thin slices and not
+            one in about 2.5 mm.
+
+    Returns:
+        The volume with its grid, from which the slabs are taken.
+
+    Raises:
+        UnsuitableScanError: if the scan is not in Hounsfield units, or shows only air.
+        PandfogError: if a sampled slice is damaged or can't be read.
     """
     indices = sample_indices(volume.geometry)
     with thread_pool() as pool:
@@ -82,7 +96,24 @@ def finish(
     placement: Placement,
     timings: dict[str, float],
 ) -> Result:
-    """Clean the labels of all slabs up in 3D, in place, then measure and grade."""
+    """Clean up the labels of all slabs in 3D, then measure and grade the scan.
+
+    Args:
+        volume: the scan.
+        grid: the grid that `prepare` laid on it.
+        images: the scan on that grid.
+        labels: the labels of all slabs, in order. They are changed in place.
+        bundle: the model that gave the labels.
+        placement: how many slices were labelled at the edge and in the cloud.
+        timings: the seconds that each earlier step took, for the report.
+
+    Returns:
+        The masks and the report.
+
+    Raises:
+        DamagedScanError: if slices in the middle of the scan are blank.
+        UnsuitableScanError: if the scan does not show a chest.
+    """
     started = perf_counter()
     settings = bundle.manifest.preprocessing
     require_no_blanks(images)
@@ -116,11 +147,22 @@ def segment(
     series: str | int | None = None,
     every_slice: bool = False,
 ) -> Result:
-    """Outline and measure one scan in this process, on every core.
+    """Segment and measure one scan in this process, on every core.
 
-    `scan` is a DICOM folder, zip or file, a NIfTI file, or a `Volume`. `model` is a bundle; the shipped one by
-    default. `series` picks a DICOM series by its number or UID. `every_slice` outlines all thin slices, not one in
-    about 2.5 mm. Raises a `PandfogError` for what can't be measured.
+    Args:
+        scan: a DICOM folder, zip or file, a NIfTI file, or a `Volume`.
+        model: a bundle or its path. The default is the shipped model.
+        series: the number or UID of the DICOM series to use. The default is the best suited.
+        every_slice: turn slice subsampling off, so that the network sees all thin slices and not
+            one in about 2.5 mm.
+
+    Returns:
+        The masks and the report. Nothing is written until `Result.save` is called.
+
+    Raises:
+        ScanError: if the input is damaged, too large, or not a chest CT.
+        UnreadableError: if the system keeps the input from being read.
+        BundleError: if the model can't be loaded, or gets its known answer wrong.
     """
     started = perf_counter()
     bundle = model if isinstance(model, Bundle) else load_bundle(model)

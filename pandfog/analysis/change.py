@@ -8,15 +8,20 @@ from pydantic import BaseModel
 from pandfog.analysis.measurements import LungFigures
 
 FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
-"""The envelope of what `benchmarks/robustness.py` measures."""
+"""The upper bound of the variation that `benchmarks/robustness.py` measures."""
 
 
 def smallest_change_points(involved_percent: float) -> float:
-    """How far noise, kernel and slice thickness alone move the figure. Longer outlines move it further."""
+    """The change, in percentage points, that noise, kernel and slice thickness alone can cause.
+
+    It grows with the involvement, because a larger opacity has a longer outline.
+    """
     return round(FLOOR_POINTS + POINTS_PER_ROOT_PERCENT * sqrt(involved_percent), 1)
 
 
 class Change(BaseModel, frozen=True):
+    """One lung's figures in two scans, and what their difference means."""
+
     earlier: LungFigures
     later: LungFigures
     change_points: float | None
@@ -25,6 +30,7 @@ class Change(BaseModel, frozen=True):
 
 
 def judge_change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
+    """Compare one lung in two scans. There is a verdict only if both show `whole` lungs."""
     before, after = earlier.involved_percent, later.involved_percent
     if before is None or after is None:
         return Change(
@@ -35,13 +41,8 @@ def judge_change(earlier: LungFigures, later: LungFigures, whole: bool) -> Chang
             verdict="not comparable",
         )
     change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
-    verdict = (
-        "too small to mean anything"
-        if abs(change) <= smallest
-        else "more opacity"
-        if change > 0
-        else "less opacity"
-    )
+    direction = "more opacity" if change > 0 else "less opacity"
+    verdict = direction if abs(change) > smallest else "too small to mean anything"
     return Change(
         earlier=earlier,
         later=later,

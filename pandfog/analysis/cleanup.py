@@ -13,23 +13,29 @@ from pandfog.inference.channels import CLEAR_LUNG
 from pandfog.inference.preprocessing import Preprocessing
 
 LEFT_BIT = 128
-"""Is added to a network's label in the left lung."""
+"""This is added to a network's label in the left lung."""
 SMALLEST_SHARE = 0.03
 """A piece smaller than this share of the largest is bowel gas or an airway."""
 OUTSIDE_SHARE = 0.25
-"""A piece with more than this share of its outline in the open air is bedding or the table ..."""
+"""A piece with more than this share of its outline in the open air is bedding or the table."""
 CERTAIN_SHARE = 0.4
-"""... unless it has this share of the largest's size: then it is a lung, cut by the field of view."""
+"""A piece with this share of the largest's size is a lung, even if the field of view cuts it."""
 AIR_BELOW_HU, GAS_BELOW_HU = -600, -950
 GAS_SHARE = 0.7
-"""Lung holds vessels. An island of a slice that is this much pure gas is the stomach, an airway or a pneumothorax."""
+"""An island in a slice with this share of pure gas is the stomach, an airway or a pneumothorax.
+
+Lung has less, because it holds vessels.
+"""
 SOLID_ABOVE_HU, DIAPHRAGM_MM, SMALLEST_ORGAN_MM2 = -200, 7.0, 200
 LARGEST_ORGAN_SHARE = 0.1
-"""More than this may be a lobe with a gap in its outline. It stays, and the gap withholds the grade."""
+"""Organs are not removed if they exceed this share of the marked cells.
+
+So much may be a lobe with a gap in its outline. It stays, and the gap withholds the grade.
+"""
 SMALLEST_GAP_MM2 = 120
 """A smaller patch of air between two stretches of lung may be a bronchus."""
 PULL_TO_MIDLINE_PER_MM = 0.002
-"""What it costs the dividing line to stray from the body's centre, where crossing a cell of lung costs 1."""
+"""The dividing line's cost for straying from the body's centre. Crossing a lung cell costs 1."""
 STEP_CELLS = 2
 
 
@@ -61,9 +67,10 @@ def to_segmentation(
 
 
 def clean(labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing) -> float:
-    """Clean the labels of the lungs up in place, and add `LEFT_BIT` in the left one. The work is done on cells of 2 x 2 pixels.
+    """Clean up the labels of the lungs in place, and add `LEFT_BIT` in the left one.
 
-    Returns the share of the lungs' outline that has no chest wall round it.
+    The work is done on cells of 2 x 2 pixels. Returns the share of the lungs' outline that has no
+    chest wall round it.
     """
     marked = (
         labels[:, ::2, ::2] | labels[:, 1::2, ::2] | labels[:, ::2, 1::2] | labels[:, 1::2, 1::2]
@@ -88,30 +95,35 @@ def _full_size(cells: Mask) -> Mask:
 
 
 def _drop_gas(marked: Mask, gas: Mask) -> None:
-    """Here, slice by slice, because the stomach touches the lung in 3D across a thin diaphragm."""
+    """Unmark the islands of one slice that are mostly gas.
+
+    This is done slice by slice, because in 3D the stomach touches the lung across a thin diaphragm.
+    """
     islands = cc3d.connected_components(marked, connectivity=4)
     core = inner(marked)
     sizes = np.bincount(islands[core], minlength=islands.max() + 1)
-    marked &= (np.bincount(islands[core & gas], minlength=len(sizes)) <= GAS_SHARE * sizes).take(
-        islands
-    )
+    gas_sizes = np.bincount(islands[core & gas], minlength=len(sizes))
+    marked &= (gas_sizes <= GAS_SHARE * sizes).take(islands)
 
 
 def _without_organs(marked: Mask, solid: Mask, grid: Grid) -> Mask:
-    """In one slice, the liver can pass for an airless lobe. But a lobe has lung right above it, and the liver has its
-    own dome. So an airless island goes if most of it lies under lung, with a stretch of something else between."""
+    """Return the marked cells without abdominal organs that were taken for airless lung.
+
+    In one slice, the liver can look like an airless lobe. But a lobe has lung right above it, while
+    the liver has its own unmarked dome. So an airless island is removed if most of it lies under
+    lung, with a stretch of other tissue between.
+    """
     step_mm, row_mm, column_mm = grid.spacing_mm
     smallest = SMALLEST_ORGAN_MM2 / (4 * row_mm * column_mm)
     kept, since_lung_mm = marked.copy(), np.full(marked.shape[1:], -np.inf, np.float32)
     for plane, is_solid in zip(kept[::-1], solid[::-1], strict=True):
         airless = plane & is_solid
-        if np.count_nonzero(buried := airless & (since_lung_mm >= DIAPHRAGM_MM)) > smallest / 2:
+        buried = airless & (since_lung_mm >= DIAPHRAGM_MM)
+        if np.count_nonzero(buried) > smallest / 2:
             islands = cc3d.connected_components(airless, connectivity=4)
             sizes = np.bincount(islands[airless])
-            plane &= ~(
-                (sizes > smallest)
-                & (2 * np.bincount(islands[buried], minlength=len(sizes)) > sizes)
-            ).take(islands)
+            buried_sizes = np.bincount(islands[buried], minlength=len(sizes))
+            plane &= ~((sizes > smallest) & (2 * buried_sizes > sizes)).take(islands)
         since_lung_mm = np.where(plane, 0, since_lung_mm + step_mm)
     return (
         kept
@@ -123,12 +135,13 @@ def _without_organs(marked: Mask, solid: Mask, grid: Grid) -> Mask:
 def _fill_gaps(
     marked: Mask, labels: Bytes, images: Bytes, lung_grey: tuple[int, int], grid: Grid
 ) -> None:
-    """Lung with few vessels can pass for gut. What has lung's density, and lung both above and below it, is lung."""
+    """Mark, in place, patches that have the density of lung and lung both above and below them.
+
+    The network can mistake lung with few vessels for bowel.
+    """
     smallest = SMALLEST_GAP_MM2 / (4 * grid.spacing_mm[1] * grid.spacing_mm[2])
-    first, last = (
-        marked.argmax(axis=0),
-        (len(marked) - 1 - marked[::-1].argmax(axis=0)) * marked.any(axis=0),
-    )
+    first = marked.argmax(axis=0)
+    last = (len(marked) - 1 - marked[::-1].argmax(axis=0)) * marked.any(axis=0)
     for index, (plane, grey) in enumerate(zip(marked, images[:, ::2, ::2], strict=True)):
         gaps = (
             ~plane
@@ -137,11 +150,11 @@ def _fill_gaps(
             & (lung_grey[0] <= grey)
             & (grey < lung_grey[1])
         )
-        if np.count_nonzero(core := inner(gaps)) > smallest / 2:
+        core = inner(gaps)
+        if np.count_nonzero(core) > smallest / 2:
             islands = cc3d.connected_components(gaps, connectivity=4)
-            found = (np.bincount(islands[core], minlength=islands.max() + 1) > smallest / 2).take(
-                islands
-            )
+            sizes = np.bincount(islands[core], minlength=islands.max() + 1)
+            found = (sizes > smallest / 2).take(islands)
             # One cell more takes in the vessels and the half-marked cells, but not the chest wall.
             near = beside(rimmed(found))
             found |= near & (plane | inner(plane | near))
@@ -150,6 +163,7 @@ def _fill_gaps(
 
 
 def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:
+    """Return the connected pieces that are lung, and the share of their outline in the open air."""
     pieces, count = cc3d.connected_components(
         marked, connectivity=6, return_N=True, binary_image=True
     )
@@ -162,16 +176,15 @@ def _lung_pieces(marked: Mask, air: Mask) -> tuple[Mask, float]:
             total += np.bincount(pieces[index][marked[index] & part], minlength=count + 1)
     keep = (size > SMALLEST_SHARE * size.max()) & (exposed <= OUTSIDE_SHARE * outline)
     keep |= size > CERTAIN_SHARE * size.max()
-    return np.stack([keep.take(plane) for plane in pieces]), float(
-        exposed[keep].sum() / max(1, outline[keep].sum())
-    )
+    exposed_share = float(exposed[keep].sum() / max(1, outline[keep].sum()))
+    return np.stack([keep.take(plane) for plane in pieces]), exposed_share
 
 
 def _dividing_line(lung: Mask, grid: Grid) -> Indices:
     """For each slice and row, the column of the cheapest path from breastbone to spine.
 
-    The path goes round lung where it can, so it follows a shifted mediastinum, and cuts lungs that touch at their
-    narrowest.
+    The path goes round lung where it can, so it follows a shifted mediastinum, and cuts lungs that
+    touch at their narrowest.
     """
     slices, rows, columns = lung.shape
     off_centre_mm = abs(2 * np.arange(columns) + 1 - grid.midline) * grid.spacing_mm[2]
@@ -189,8 +202,7 @@ def _dividing_line(lung: Mask, grid: Grid) -> Indices:
             )
         column = total[-1].argmin(axis=1)
         for row in reversed(range(rows)):
-            column += moves[
-                np.take_along_axis(total[row], column[:, None] + moves, axis=1).argmin(axis=1)
-            ]
+            costs = np.take_along_axis(total[row], column[:, None] + moves, axis=1)
+            column += moves[costs.argmin(axis=1)]
             line[start : start + 256, row] = column - STEP_CELLS
     return line

@@ -12,7 +12,7 @@ from pandfog.image.segments import LESIONS, SIDES, Origin, Segment
 
 
 class LungFigures(BaseModel, frozen=True, extra="allow"):
-    """Of one lung, or both. Each further segment in the lungs adds its `KEY_ml`."""
+    """The figures of one lung or of both. Each further segment in the lungs adds its `KEY_ml`."""
 
     volume_ml: float
     ground_glass_ml: float
@@ -38,7 +38,7 @@ class Lungs(BaseModel, frozen=True):
 
 
 class MeasuredSegment(Segment, frozen=True):
-    """A row of the table of segments, with what one scan has of it."""
+    """A row of the table of segments, with its origin and its volume in one scan."""
 
     origin: Origin
     volume_ml: float

@@ -1,10 +1,12 @@
-"""The grade, and the reasons to give none.
+"""The CT grade, and the reasons to withhold it.
 
-A consolidated lobe that the lung mask misses drops out of both sides of the ratio, so the sickest lung could look
-the healthiest. Whatever hints that the masks are not two whole adult lungs therefore withholds the grade.
+A consolidated lobe that the lung mask misses drops out of both sides of the ratio, so the sickest
+lung could look the healthiest. The grade is therefore withheld on any sign that the masks are not
+two whole adult lungs.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -28,27 +30,37 @@ ADULT_YEARS = 18
 PLAUSIBLE_ML = (1200, 10_000)
 SMALLEST_RATIO = 0.5
 USUAL_LEFT_TO_RIGHT = (0.72, 1.05)
-"""Grade 0 is the costliest to get wrong, so it needs lungs whose sizes leave no room for a missed lobe."""
+"""Grade 0 needs a ratio of lung volumes in this range, which leaves no room for a missed lobe.
+
+It is the grade that does the most harm when it is wrong.
+"""
 CUT_END_SHARE = 0.25
 """A lung is cut off where an end slice holds this share of its widest cross-section."""
 CLIPPED_END_SHARE = 0.03
-"""Above this share and below that, a little is missing: the scan is graded, with a warning."""
+"""Between this share and `CUT_END_SHARE`, little is missing: the scan is graded with a warning."""
 EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
 GAP_SHARE = 0.3
-"""A lung has a gap where a slice holds under this share of what slices both above and below it hold."""
+"""A lung has a gap where a slice holds under this share of its area both above and below."""
 THICK_MM = 5.5
 SMALLEST_SECTION_CM2, AERATED_BELOW_HU = 25, -150
 BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
-"""A scan this long is an abdomen if its little lung is all at the top: on average, this share of the widest section."""
+"""The limits that identify a scan of the abdomen.
+
+Such a scan is at least this long and holds less than this much lung, all of it at the top: the mean
+cross-section of lung is under this share of the widest.
+"""
 
 
 class Severity(BaseModel, frozen=True):
+    """The CT grade, or the reason why it is withheld."""
+
     ct_grade: int | None = Field(ge=0, le=4)
     withheld: str | None
 
     @property
     def headline(self) -> str:
+        """The grade in words, as reports show it."""
         return (
             "No grade"
             if self.ct_grade is None
@@ -62,9 +74,13 @@ def grade_of(involved_percent: float) -> int:
 
 
 def require_no_blanks(images: Bytes) -> None:
-    """A slice of one value between others was never filled in, and would pass for a stretch without opacity."""
+    """Refuse a scan with blank slices in its middle, which would read as free of opacity.
+
+    A slice of one value between others was never filled in.
+    """
     varied = np.flatnonzero(np.ptp(images, axis=(1, 2)))
-    if len(varied) and (blank := varied[-1] - varied[0] + 1 - len(varied)):
+    blank = varied[-1] - varied[0] + 1 - len(varied) if len(varied) else 0
+    if blank:
         raise DamagedScanError(
             f"{blank} slices in the middle of the scan are blank", "Copy or export the scan again."
         )
@@ -73,11 +89,17 @@ def require_no_blanks(images: Bytes) -> None:
 def require_chest(
     segmentation: Segmentation, images: Bytes, settings: Preprocessing, choice: str
 ) -> None:
-    """Refuse a head, a limb, or an abdomen that shows only the lung bases. A brain can pass for an airless lung."""
+    """Refuse a head, a limb, or an abdomen that shows only the lung bases.
+
+    Only aerated lung counts as evidence of a chest, because a brain can look like an airless lung.
+    """
     labels, (step_mm, row_mm, column_mm) = segmentation.labels, segmentation.grid.spacing_mm
     section_cm2 = segmentation.lung_cells.sum(axis=0) * row_mm * column_mm / 100
     widest_cm2, volume_ml = section_cm2.max(), section_cm2.sum() * step_mm / 10
-    fix = f"{choice} Send a series of the whole chest. If this is one, its lungs may be airless: read the images."
+    fix = (
+        f"{choice} Send a series of the whole chest. "
+        "If this is one, its lungs may be airless: read the images."
+    )
     (aerated_grey,) = settings.to_grey(np.array([AERATED_BELOW_HU], np.int16))
     aerated = (
         np.count_nonzero(look_up(segmentation.values[LUNGS], plane)[grey < aerated_grey])
@@ -97,25 +119,28 @@ def require_chest(
 def assess(
     lungs: Lungs, segmentation: Segmentation, exposed_share: float, age_years: float | None
 ) -> tuple[Severity, list[str]]:
-    """The severity, and warnings."""
+    """Grade a scan or withhold its grade, and list the warnings for its report."""
     reasons = []
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
     areas, grid = segmentation.lung_cells, segmentation.grid
     if gaps := _gaps(areas):
         reasons.append(
-            f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, so part of it is missed."
+            f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, "
+            "so part of it is missed."
         )
     if cut := _cut_edges(areas, exposed_share):
         reasons.append(
-            f"The lungs are only partly in view: the scan cuts them off at the {' and the '.join(cut)}."
+            "The lungs are only partly in view: "
+            f"the scan cuts them off at the {' and the '.join(cut)}."
         )
     else:
         reasons += _implausible(lungs)
     warnings = []
     if not cut and (clipped := _ends_in_lung(areas, CLIPPED_END_SHARE)):
         warnings.append(
-            f"The scan ends before the lungs do at the {' and the '.join(clipped)}. What lies beyond is not measured."
+            f"The scan ends before the lungs do at the {' and the '.join(clipped)}. "
+            "What lies beyond is not measured."
         )
     if grid.spacing_mm[0] > THICK_MM:
         warnings.append(
@@ -124,34 +149,33 @@ def assess(
     if reasons:
         return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
     worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
-    grade, left_to_right = (
-        grade_of(worst_percent),
-        lungs.left.volume_ml / lungs.right.volume_ml,
-    )
+    grade = grade_of(worst_percent)
+    left_to_right = lungs.left.volume_ml / lungs.right.volume_ml
     if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:
-        reason = f"The left lung measures {left_to_right:.0%} of the right: an airless lobe may lie outside the outline."
+        reason = (
+            f"The left lung measures {left_to_right:.0%} of the right: "
+            "an airless lobe may lie outside the outline."
+        )
         return Severity(ct_grade=None, withheld=reason), warnings
     return Severity(ct_grade=grade, withheld=None), warnings
 
 
-def _implausible(lungs: Lungs) -> list[str]:
-    reasons = []
+def _implausible(lungs: Lungs) -> Iterator[str]:
+    """Yield each reason why these volumes are not those of two whole adult lungs."""
     if not PLAUSIBLE_ML[0] <= lungs.total.volume_ml <= PLAUSIBLE_ML[1]:
-        reasons.append(
-            f"A lung volume of {lungs.total.volume_ml:.0f} ml is implausible for an adult."
-        )
+        yield f"A lung volume of {lungs.total.volume_ml:.0f} ml is implausible for an adult."
     (small_ml, side), (large_ml, _) = sorted(
         [(lungs.right.volume_ml, "right"), (lungs.left.volume_ml, "left")]
     )
     if small_ml < SMALLEST_RATIO * large_ml:
-        reasons.append(
+        yield (
             f"The {side} lung measures only {small_ml / large_ml:.0%} of the other: "
             "part of it may be collapsed, consolidated or removed, and is not counted."
         )
-    return reasons
 
 
 def _gaps(areas: Indices) -> list[str]:
+    """The sides whose outline breaks off and resumes."""
     around = np.minimum(
         np.maximum.accumulate(areas, axis=1), np.maximum.accumulate(areas[:, ::-1], axis=1)[:, ::-1]
     )
@@ -160,6 +184,7 @@ def _gaps(areas: Indices) -> list[str]:
 
 
 def _cut_edges(areas: Indices, exposed_share: float) -> list[str]:
+    """The edges at which the scan cuts the lungs off."""
     cut = _ends_in_lung(areas, CUT_END_SHARE)
     return [*cut, "sides"] if exposed_share > EXPOSED_SHARE else cut
 

@@ -1,3 +1,6 @@
-"""What gateways, workers and the broker agree on: messages, resource names and settings. No imaging code."""
+"""The messages, resource names and settings that gateways, workers and the broker share.
+
+This package imports no imaging code.
+"""
 
 DEFAULT_FLEET = "pandfog"

@@ -11,10 +11,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Bucket:
+    """An S3 bucket whose objects are read and written as bytes."""
+
     client: S3Client
     name: str
 
     def get(self, key: str) -> bytes:
+        """Read an object. Raises `FileNotFoundError` if there is none."""
         try:
             return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
         except self.client.exceptions.NoSuchKey as error:
@@ -37,7 +40,11 @@ class Bucket:
             )
 
     def published_model(self) -> str | None:
-        """Its hash. Listed first, as S3 tells "absent" from "forbidden" only to those who may list the whole bucket."""
+        """The hash of the published model, or None if there is none.
+
+        The key is listed first, because S3 tells "absent" from "forbidden" only to those who may
+        list the whole bucket.
+        """
         return (
             self.get(CURRENT_MODEL_KEY).decode().strip() if self.keys(CURRENT_MODEL_KEY) else None
         )

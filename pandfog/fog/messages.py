@@ -1,7 +1,7 @@
-"""Everything that crosses SQS. Jobs are random ids here; no field can hold text from a scan.
+"""The messages that cross SQS. Jobs are random ids here, and no field can hold text from a scan.
 
-Agents tell the broker their whole state each time, so a lost or repeated message changes nothing for long.
-Work is counted in megapixels of the network's grid.
+Agents tell the broker their whole state each time, so a lost or repeated message changes nothing
+for long. Work is counted in megapixels of the network's grid.
 """
 
 from typing import Annotated, Literal
@@ -16,7 +16,7 @@ MAX_SLABS = 625
 STALE_AFTER_S = 60.0
 """A message that waited this long in its queue is dropped unread: a newer one has replaced it."""
 URGENT_HEAD_START_S = 600.0
-"""An urgent job ranks as if it came this much earlier. So it goes first, yet no job is passed over for longer."""
+"""An urgent job ranks as if it came this much earlier, so no other is passed over for longer."""
 
 Positive = Annotated[float, Field(ge=1e-6, le=1e12)]
 Slabs = Annotated[
@@ -26,6 +26,8 @@ Performer = Annotated[str, StringConstraints(pattern=r"^[a-z0-9()-]{1,24}$")]
 
 
 class Message(BaseModel, frozen=True):
+    """The base of every message, which carries the version of the protocol."""
+
     version: Literal[1] = 1
 
 
@@ -52,16 +54,18 @@ class Address(BaseModel, frozen=True):
 
 
 class OfferedJob(BaseModel, frozen=True):
+    """An unfinished job, as its gateway describes it to the broker."""
+
     job: RandomId
     token: RandomId
     model: Sha256
     urgent: bool = False
     waited_s: float = Field(default=0, ge=0, le=1e12)
-    """Since the scan was complete; it may have queued at the gateway before its first offer."""
+    """The time since the scan was complete, including any wait at the gateway before an offer."""
     slab_megapixels: Positive
     slab_bytes: Positive
     waiting: Slabs
-    """Those that have no verified result."""
+    """The slabs that have no verified result."""
     uploaded: Slabs = ()
     failed_on: tuple[Performer, ...] = Field(default=(), max_length=64)
 
@@ -79,13 +83,15 @@ class Offer(Message, frozen=True):
 
 
 class Assign(Message, frozen=True):
+    """Tells a worker which slabs of a job to label, and where to fetch them."""
+
     kind: Literal["assign"] = "assign"
     job: RandomId
     token: RandomId
     model: Sha256
     slabs: Slabs
     rank: float
-    """Lower goes first."""
+    """Assignments of lower rank go first."""
     gateway_boot: RandomId
     address: Address
 
@@ -101,19 +107,26 @@ class Plan(Message, frozen=True):
 
 
 class Member(BaseModel, frozen=True):
+    """A worker as the broker sees it."""
+
     agent: Name
     megapixels_per_s: float
     backlog_s: float
 
 
 class Fleet(Message, frozen=True):
+    """Tells a gateway about its site's workers and cloud policy."""
+
     kind: Literal["fleet"] = "fleet"
     workers: tuple[Member, ...]
     cloud: str
 
 
 class Invoke(Message, frozen=True):
-    """From the broker alone, so `site` is the queue that the offer came through."""
+    """Asks the inference function to label slabs.
+
+    Only the broker sends it, so `site` is that of the queue that the offer came through.
+    """
 
     kind: Literal["invoke"] = "invoke"
     site: Name
@@ -130,7 +143,7 @@ TO_FUNCTION = TypeAdapter(Invoke)
 
 
 def parse[M](expected: TypeAdapter[M], body: str, waited_s: float) -> M | str:
-    """The message, or in one word why it is dropped."""
+    """Return the parsed message, or one word that says why it is dropped."""
     if len(body) > MAX_MESSAGE_BYTES:
         return "oversized"
     if waited_s > STALE_AFTER_S:

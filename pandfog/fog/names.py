@@ -1,4 +1,7 @@
-"""The names of queues and objects. Site and agent names can't hold `_`, so no site's prefix matches another's."""
+"""The names of queues and objects.
+
+Site and agent names can't hold `_`, so no site's prefix matches another's.
+"""
 
 import re
 from typing import Annotated
@@ -17,6 +20,7 @@ def _checked(name: str) -> str:
 
 
 def require_name(name: str) -> None:
+    """Raise `SettingsError` unless this is a valid name for a fleet, site or agent."""
     try:
         _checked(name)
     except ValueError as error:
@@ -38,6 +42,7 @@ SLABS, LABELS = "slabs", "labels"
 
 
 def site_queue(fleet: str, site: str) -> str:
+    """The queue through which a site's agents reach the broker."""
     return f"{fleet}_{site}.fifo"
 
 
@@ -46,6 +51,7 @@ def site_of_queue(arn: str) -> str:
 
 
 def agent_queue(fleet: str, site: str, agent: str) -> str:
+    """The queue through which the broker reaches one agent."""
     return f"{fleet}_{site}_{agent}"
 
 
@@ -58,7 +64,7 @@ def inbox_queue(fleet: str) -> str:
 
 
 def site_identity(fleet: str, site: str) -> str:
-    """A site's role alias and its policy, in AWS IoT."""
+    """The name of a site's role alias and of its policy in AWS IoT."""
     return f"{fleet}_{site}"
 
 

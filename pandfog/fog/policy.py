@@ -10,9 +10,11 @@ INBOX_TRIES = 2
 
 
 class SitePolicy(BaseModel, frozen=True, extra="forbid"):
+    """When a site's slabs may be labelled in the cloud."""
+
     cloud: Literal["fallback", "never", "always"] = "fallback"
     target_s: float = Field(default=60.0, gt=0)
-    """Under `fallback`, the cloud is used only for slabs that the clinic's boxes would finish later than this."""
+    """Under `fallback`, the cloud gets only slabs that the site would finish later than this."""
 
 
 class CloudSpeed(BaseModel, frozen=True, extra="forbid"):
@@ -21,5 +23,5 @@ class CloudSpeed(BaseModel, frozen=True, extra="forbid"):
     megapixels_per_s: float = Field(default=3.0, gt=0)
     cold_start_s: float = Field(default=2.0, ge=0)
     overhead_s: float = Field(default=1.0, ge=0)
-    """Queues, S3 and the gateway's polling."""
+    """The time that queues, S3 and the gateway's polling add."""
     concurrency: int = Field(default=10, ge=2, le=1000)

@@ -58,12 +58,16 @@ class Section(BaseModel, frozen=True, extra="forbid", validate_default=True):
 
 
 class Sender(Section, frozen=True):
+    """A DICOM node that may send scans to the listener."""
+
     ae_title: AeTitle
     host: IPvAnyNetwork
     """An address, or a network such as 192.168.1.0/24."""
 
 
 class DicomNode(Section, frozen=True):
+    """The settings of the DICOM listener."""
+
     ae_title: AeTitle = "PANDFOG"
     listen: IPv4Address = IPv4Address("0.0.0.0")
     port: Port = 11112
@@ -71,6 +75,8 @@ class DicomNode(Section, frozen=True):
 
 
 class Pacs(Section, frozen=True):
+    """The PACS that results are sent to."""
+
     ae_title: AeTitle
     host: str
     port: Port = 104
@@ -79,12 +85,13 @@ class Pacs(Section, frozen=True):
 
 
 def _private(url: str) -> str:
+    """Refuse a URL whose traffic would cross a network unencrypted."""
     parts = urlsplit(url)
     if (
         not (parts.scheme == "https" and parts.hostname)
         and (parts.scheme, parts.hostname) not in PLAIN_HTTP
     ):
-        raise ValueError("the address must start with https://, unless it is on this box")
+        raise ValueError("the address must start with https://, unless it is on this machine")
     return url
 
 
@@ -94,6 +101,8 @@ Scope = Literal["read", "submit", "admin"]
 
 
 class OpenId(Section, frozen=True):
+    """The OpenID Connect provider that users sign in with."""
+
     issuer: Url
     client_id: str
     client_secret: SecretStr
@@ -103,6 +112,8 @@ class OpenId(Section, frozen=True):
 
 
 class Web(Section, frozen=True):
+    """The settings of the gateway's web page and HTTP API."""
+
     enabled: bool = True
     listen: IPv4Address = IPv4Address("127.0.0.1")
     port: Port = 8080
@@ -120,11 +131,15 @@ class Web(Section, frozen=True):
 
 
 class Webhook(Section, frozen=True):
+    """An address that the gateway notifies, and the secret that signs the notifications."""
+
     url: Url
     secret: Annotated[SecretStr, AfterValidator(_long_enough)]
 
 
 class GatewaySettings(Section, frozen=True):
+    """The settings of an agent that receives scans and delivers their results."""
+
     watch: Folder | None = None
     results: Folder | None = None
     quiet_s: Seconds = 30.0
@@ -142,11 +157,13 @@ class GatewaySettings(Section, frozen=True):
 
 
 class WorkerSettings(Section, frozen=True):
+    """The settings of an agent that labels slabs."""
+
     cores: int | None = Field(default=None, ge=1)
 
 
 class DeviceSettings(Section, frozen=True):
-    """From `pandfog enroll`. All but the endpoint is PEM."""
+    """A device's credentials from `pandfog enroll`. All but the endpoint are in PEM format."""
 
     endpoint: str = Field(pattern=r"^[A-Za-z0-9.-]+(:\d+)?$")
     certificate: str
@@ -155,6 +172,8 @@ class DeviceSettings(Section, frozen=True):
 
 
 class CloudSettings(Section, frozen=True):
+    """How an agent reaches its fleet in AWS."""
+
     site: Name
     region: str
     bucket: str
@@ -164,20 +183,19 @@ class CloudSettings(Section, frozen=True):
     device: DeviceSettings | None = None
 
     def thing(self, agent: str) -> str:
-        """The name of a box's own queue, and of the box in AWS IoT."""
+        """The name of an agent's thing in AWS IoT, which is also the name of its queue."""
         return agent_queue(self.fleet, self.site, agent)
 
 
 def _host_name() -> str:
-    return (
-        "-".join(re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower()))[
-            :24
-        ].strip("-")
-        or "box"
-    )
+    """This machine's host name, reduced to a valid agent name."""
+    words = re.findall("[a-z0-9]+", socket.gethostname().partition(".")[0].lower())
+    return "-".join(words)[:24].strip("-") or "box"
 
 
 class AgentSettings(Section, frozen=True):
+    """The whole settings file."""
+
     name: Name = Field(default_factory=_host_name)
     data: Folder = Path("pandfog-data")
     metrics_port: Port | None = None
@@ -204,9 +222,9 @@ class AgentSettings(Section, frozen=True):
             ports += [
                 getattr(self.gateway.dicom, "port", None),
                 self.gateway.lan_port if self.cloud else None,
+                self.gateway.web.port if self.gateway.web.enabled else None,
             ]
-            ports.append(self.gateway.web.port if self.gateway.web.enabled else None)
-        if len(used := list(filter(None, ports))) > len(set(used)):
+        if any(port and ports.count(port) > 1 for port in ports):
             yield "metrics_port and the gateway's lan_port, dicom.port and web.port must differ"
 
 
@@ -232,9 +250,10 @@ def load_settings(path: Path) -> AgentSettings:
     """
     values, problems = _read_toml(path), list[ErrorDetails]()
     if not ("gateway" in values or {"worker", "cloud"} <= set(values)):
-        role = "a box needs a [gateway] section, or else both [worker] and [cloud]"
+        role = "an agent needs a [gateway] section, or else both [worker] and [cloud]"
         problems.append(ErrorDetails(type="value_error", loc=(), msg=role, input=None))
-    # Pydantic checks keys against each other only once each is right. So wrong ones are left out, and it looks again.
+    # Pydantic checks keys against each other only once each is valid. To find those mistakes too,
+    # the invalid keys are left out and the rest is validated again.
     left_out: set[tuple[str, ...]] = set()
     while True:
         try:
@@ -256,7 +275,10 @@ def load_settings(path: Path) -> AgentSettings:
 
 
 def _follows_from_another(problem: ErrorDetails, left_out: set[tuple[str, ...]]) -> bool:
-    """A key that was left out is not missing, nor is a list empty whose items are wrong."""
+    """Whether a problem is only the result of another one, and so is not worth reporting.
+
+    A key that was left out is not really missing, and a list whose items are wrong is not empty.
+    """
     if problem["type"] == "missing":
         return problem["loc"] in left_out
     return (
@@ -267,18 +289,14 @@ def _follows_from_another(problem: ErrorDetails, left_out: set[tuple[str, ...]])
 
 
 def _keys_to(table: Any, location: tuple[int | str, ...]) -> tuple[str, ...]:
-    """The keys that lead as near to this location as the file does, without going into a list."""
-    if (
-        location
-        and isinstance(key := location[0], str)
-        and isinstance(table, dict)
-        and key in table
-    ):
-        return key, *_keys_to(table[key], location[1:])
+    """The keys that lead as near to this location as the file does, without entering a list."""
+    if location and isinstance(table, dict) and location[0] in table:
+        return str(location[0]), *_keys_to(table[location[0]], location[1:])
     return ()
 
 
 def _with_advice(problem: ErrorDetails) -> ErrorDetails:
+    """For an unknown key, say where it belongs or which key may have been meant."""
     if problem["type"] != "extra_forbidden":
         return problem
     *table, key = problem["loc"]
@@ -299,12 +317,13 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        where = "Name it with --settings, or make one with `pandfog agent --example`."
         raise SettingsError(
-            f"The settings file {path} can't be read ({error.strerror})", where
+            f"The settings file {path} can't be read ({error.strerror})",
+            "Name it with --settings, or make one with `pandfog agent --example`.",
         ) from error
     except ValueError as error:
         raise SettingsError(
             f"{path} is not TOML in UTF-8 ({error})",
-            "Text needs quotes, single ones round a Windows path; a key may stand once in its section.",
+            "Put text in quotes (single ones for a Windows path), and give each key only once "
+            "in its section.",
         ) from error

@@ -11,17 +11,17 @@ Indices = NDArray[np.intp]
 
 
 def beside(padded: Mask) -> Mask:
-    """Of a plane with a rim of one pixel, the pixels inside it that have a marked neighbour."""
+    """Mark the pixels that have a marked neighbour, in a plane that `rimmed` has padded."""
     return padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
 
 
 def inner(region: Mask) -> Mask:
-    """A region less its outline."""
+    """Return a region without its outline."""
     return region & ~beside(~rimmed(region))
 
 
 def rimmed(plane: Mask, value: bool = False) -> Mask:
-    """As `np.pad` by one, which takes five times as long on so small an array."""
+    """Pad a plane by one pixel. `np.pad` takes five times as long on so small an array."""
     padded = np.full((plane.shape[0] + 2, plane.shape[1] + 2), value)
     padded[1:-1, 1:-1] = plane
     return padded

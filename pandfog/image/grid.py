@@ -39,7 +39,7 @@ class Grid(BaseModel, frozen=True):
         )
 
     def resample(self, planes: Sequence[Bytes]) -> Bytes:
-        """One grid slice from the axial slices that are averaged."""
+        """Resize axial slices to the grid, and average them into one grid slice."""
         size = self.shape[2], self.shape[1]
         resized = [
             np.asarray(Image.fromarray(p).resize(size, Image.Resampling.BILINEAR, self.box))
@@ -69,5 +69,5 @@ class Grid(BaseModel, frozen=True):
         return tuple(cells)
 
     def with_context(self, start: int, stop: int) -> Indices:
-        """The grid slices that the network needs to label `start:stop`. Past the ends, the last slice repeats."""
+        """The grid slices needed to label `start:stop`. Past either end, the end slice repeats."""
         return np.clip(np.arange(start - self.context, stop + self.context), 0, self.shape[0] - 1)

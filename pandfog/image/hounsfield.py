@@ -1,4 +1,4 @@
-"""Whether values are Hounsfield units, judged by the pixels: tags and storage types often mislead."""
+"""Whether values are Hounsfield units, judged by the pixels: tags and storage types can mislead."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ FIX = "Export the original CT images, with their rescale slope and intercept and
 
 
 def require_hounsfield(sample: Sequence[Hounsfield]) -> None:
-    """Any CT of a body holds air or lung, far below zero, and soft tissue, near zero."""
+    """Refuse a scan whose sampled slices are not in Hounsfield units.
+
+    Any CT of a body holds air or lung, far below zero, and soft tissue, near zero.
+    """
     values = np.concatenate([plane[::2, ::2].ravel() for plane in sample])
     low, high = int(values.min()), int(values.max())
     solid = values[values > -400]

@@ -38,7 +38,7 @@ class Patient(BaseModel, frozen=True):
 
 
 def count_patients(patients: Iterable[Patient]) -> int:
-    """How many people these must be at the least. It is 1 only if no two of them conflict."""
+    """The least number of people that these can be. It is 1 only if no two of them conflict."""
     distinct = list(dict.fromkeys(patients))
     if len(distinct) > MOST_SPELLINGS:
         return len(distinct)
@@ -60,12 +60,12 @@ def _digits(date: str) -> str:
 
 
 def _sex(code: str) -> str:
-    """`U`, for unknown, is HL7's and not DICOM's, but it reaches headers from worklists."""
+    """Normalise a sex code. `U` (unknown) is HL7's, but it reaches DICOM headers from worklists."""
     return code[:1].upper().replace("U", "")
 
 
 def _names_differ(first: str, second: str) -> bool:
-    """Compares each script that both names are written in. A middle name may be left out."""
+    """Compare each script that both names are written in. A middle name may be left out."""
     for ours, theirs in zip(first.split("="), second.split("="), strict=False):
         if _letters(ours) == _letters(theirs):
             continue
@@ -75,11 +75,11 @@ def _names_differ(first: str, second: str) -> bool:
 
 
 def _name_parts(name: str) -> tuple[str, str, str]:
-    """Family and given name together, the middle name, and the suffix. A title says nothing."""
+    """The family and given name together, the middle name, and the suffix. A title is ignored."""
     family, given, middle, _, suffix, *_ = (*map(_letters, name.split("^")), "", "", "", "")
     return family + given, middle, suffix
 
 
 def _letters(text: str) -> str:
-    """Without case, accents, spaces and punctuation."""
+    """Return the text without case, accents, spaces and punctuation."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))

@@ -24,18 +24,22 @@ class Segmentation:
 
     A label stands for one value in every mask, such as "left lung and ground glass". Masks on the
     source's voxels are made from the labels a plane at a time, so that none need be held whole.
+
+    Attributes:
+        labels: the label of each cell, in axial order. 0 is outside every segment.
+        values: for each mask, its value for each of the 256 labels.
+        grid: how the cells lie on the scan.
+        geometry: the geometry of that scan.
+        segments: what the values of the masks mean.
+        origins: where each mask came from.
     """
 
     labels: Bytes
-    """In axial order. 0 is outside every segment."""
     values: Mapping[str, Bytes]
-    """For each mask, its value for each of the 256 labels."""
     grid: Grid
     geometry: Geometry
-    """Of the scan that the grid lies on."""
     segments: Sequence[Segment]
     origins: Mapping[str, Origin]
-    """By mask."""
 
     @classmethod
     def from_masks(
@@ -49,9 +53,12 @@ class Segmentation:
 
         Args:
             masks: every mask that `segments` names, indexed as nibabel indexes the scan.
-            geometry: the scan's.
+            geometry: the scan's geometry.
             origin: where the masks came from.
             segments: what their values mean.
+
+        Returns:
+            A segmentation whose cells are the scan's voxels.
 
         Raises:
             UnsuitableScanError: if a mask has another shape, or a value that is no segment's.
@@ -82,12 +89,30 @@ class Segmentation:
         return np.asarray(self.values[segment.mask] == segment.value)
 
     def mask(self, name: str) -> Bytes:
-        """One whole mask, indexed as nibabel indexes the scan."""
+        """Build one whole mask on the scan's own voxels.
+
+        Args:
+            name: the mask's name, such as "lungs" or "lesions".
+
+        Returns:
+            The mask, indexed as nibabel indexes the scan.
+
+        Raises:
+            KeyError: if there is no mask of that name.
+        """
         planes, *plane_shape = self.geometry.shape
         return np.fromiter(self.planes(self.values[name]), (np.uint8, plane_shape), planes).T
 
     def planes(self, table: ArrayLike, indices: Indices | slice = slice(None)) -> Iterator[Bytes]:
-        """The source's planes, with `table[label]` at each voxel. Equal planes are one array."""
+        """Map the labels onto the source's voxels, one plane at a time.
+
+        Args:
+            table: the value to give each of the 256 labels.
+            indices: which of the source's planes to make; all by default.
+
+        Yields:
+            Each plane, with `table[label]` at each voxel. Equal planes may be the same array.
+        """
         cells, rows, columns = self._stored_cells
         empty = np.zeros((len(rows), len(columns)), np.uint8)
         # A voxel outside the grid has the cell -1, which finds this array's empty edge.

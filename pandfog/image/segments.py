@@ -36,7 +36,7 @@ class Segment(BaseModel, frozen=True):
     """One structure that is outlined and measured."""
 
     key: Key
-    """Names its figures in `report.json`."""
+    """The name of its figures in `report.json`."""
     name: Words
     mask: Key
     value: int = Field(ge=1, le=255)
@@ -99,6 +99,7 @@ def mask_names(segments: Iterable[Segment]) -> list[str]:
 
 
 def _checked(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    """Refuse a table that lacks the standard segments, repeats one, or misplaces a new one."""
     if segments[: len(STANDARD_SEGMENTS)] != STANDARD_SEGMENTS:
         raise ValueError("the table must begin with the two lungs, ground glass and consolidation")
     keys = {segment.key for segment in segments} - {"volume"}  # that is a lung's own figure

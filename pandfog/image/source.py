@@ -1,4 +1,7 @@
-"""What is known of a scan besides its voxels. It reaches the result folder, and never a zarr store, message or log."""
+"""What is known of a scan besides its voxels.
+
+It is written to the result folder, and never to a zarr store, a message or a log.
+"""
 
 from typing import Literal, Self
 from uuid import uuid4
@@ -34,7 +37,7 @@ class Identity(Patient, frozen=True):
     """Whose scan this is. Dates are DICOM's, YYYYMMDD."""
 
     name: str = ""
-    """Of the file or folder."""
+    """The name of the file or folder."""
     study_date: str = ""
     study_time: str = ""
     study_id: str = ""
@@ -60,13 +63,15 @@ class PlaneReference(BaseModel, frozen=True):
 
 
 class LossyCompression(BaseModel, frozen=True):
-    """What the source says of the compression with loss that its pixels have been through."""
+    """What the source says about the lossy compression of its pixels."""
 
     ratios: tuple[float, ...] = ()
     methods: tuple[str, ...] = ()
 
 
 class Source(BaseModel, frozen=True):
+    """Where a volume came from, whose it is, and how it was acquired."""
+
     format: Literal["dicom", "nifti", "array"] = "array"
     identity: Identity = Identity()
     age_years: float | None = None
@@ -77,18 +82,18 @@ class Source(BaseModel, frozen=True):
     """None where the scan does not say."""
     lossy: LossyCompression | None = None
     series_uids: tuple[str, ...] = ()
-    """Of every CT series that came with it, chosen or not."""
+    """The UID of every CT series that came with it, chosen or not."""
     choice: str = ""
-    """Why this series, where there were several."""
+    """Why this series was chosen, where there were several."""
     fingerprint: str = ""
-    """Tells this copy of the scan from any other."""
+    """A hash that tells this copy of the scan from any other."""
     warnings: tuple[str, ...] = ()
     references: tuple[PlaneReference, ...] = ()
     nifti_header: str = ""
-    """Hex of a header with the input's own shape, units, qform and sform, and none of its text."""
+    """A header in hex, with the input's own shape, units, qform and sform, but none of its text."""
 
     def deidentified(self) -> Self:
-        """With no name, id or date, and with UIDs that lead nowhere."""
+        """Return a copy with no name, id or date, and with random UIDs for the source images."""
         uids = {reference.sop_instance_uid: f"2.25.{uuid4().int}" for reference in self.references}
         references = tuple(
             r.model_copy(update={"sop_instance_uid": uids[r.sop_instance_uid], "series_uid": ""})

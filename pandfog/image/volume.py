@@ -44,7 +44,8 @@ class Geometry(BaseModel, frozen=True):
             or planes * rows * columns > MAX_VOXELS
         ):
             raise ScanTooLargeError(
-                f"The scan has {planes} slices of {rows} x {columns}, past the limit of {MAX_SIDE:,} a side, "
+                f"The scan has {planes} slices of {rows} x {columns}, "
+                f"past the limit of {MAX_SIDE:,} a side, "
                 f"{MAX_PLANE_PIXELS:,} pixels a slice or {MAX_VOXELS:,} voxels",
                 "Export the chest alone.",
             )
@@ -60,7 +61,8 @@ class Geometry(BaseModel, frozen=True):
             and ((low <= spacing_mm) & (spacing_mm <= high)).all()
         ):
             raise UnsuitableScanError(
-                f"Voxels of {' x '.join(f'{s:.3g}' for s in spacing_mm)} mm are not those of a chest CT",
+                f"Voxels of {' x '.join(f'{s:.3g}' for s in spacing_mm)} mm are not those of a "
+                "chest CT",
                 "Export the scan again with its true spacing and orientation.",
             )
         thickness = np.full(planes, step_mm) if thickness_mm is None else np.asarray(thickness_mm)
@@ -79,7 +81,7 @@ class Geometry(BaseModel, frozen=True):
 
     @cached_property
     def axial_axes(self) -> tuple[tuple[int, bool], ...]:
-        """For the axes towards head, back and left: which stored axis that is, and whether it runs backwards."""
+        """For the axes towards head, back and left: the stored axis, and whether it is reversed."""
         stored = {
             int(ras): (2 - i, sign)
             for i, (ras, sign) in enumerate(io_orientation(np.array(self.affine)))
@@ -104,6 +106,7 @@ class Geometry(BaseModel, frozen=True):
         )
 
     def _corners(self) -> NDArray[np.float64]:
+        """The RAS positions of the eight corner voxels, in axial order."""
         ends = np.stack(np.meshgrid(*[(0, size - 1) for size in self.shape], indexing="ij"))
         planes, rows, columns = map(self.to_axial, ends)
         return np.asarray(
@@ -112,7 +115,7 @@ class Geometry(BaseModel, frozen=True):
         )
 
     def to_axial(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """View a stored-order block as radiologists do: feet to head, front to back, right to left."""
+        """View a stored-order block axially: feet to head, front to back, right to left."""
         turned = stored.transpose([axis for axis, _ in self.axial_axes])
         return np.flip(
             turned, tuple(i for i, (_, backwards) in enumerate(self.axial_axes) if backwards)
@@ -127,6 +130,16 @@ class Planes(Protocol):
 
 @dataclass
 class Volume:
+    """A scan in Hounsfield units, whose planes are read when they are needed.
+
+    Get one from `read_scan` or from `Volume.from_array`.
+
+    Attributes:
+        planes: the planes, in the order in which the source stores them.
+        geometry: where the voxels lie in the patient.
+        source: what else is known of the scan.
+    """
+
     planes: Planes
     geometry: Geometry
     source: Source = field(default_factory=Source)
@@ -137,7 +150,19 @@ class Volume:
 
     @classmethod
     def from_array(cls, voxels_hu: NDArray[np.generic], affine: ArrayLike) -> Self:
-        """Wrap an array indexed as nibabel's are, with the affine that takes its indices to RAS millimetres."""
+        """Wrap an array as a volume, without copying it.
+
+        Args:
+            voxels_hu: a 3D array in Hounsfield units, indexed as nibabel's arrays are.
+            affine: the 4 x 4 matrix that takes its indices to RAS millimetres.
+
+        Returns:
+            A volume that names no patient.
+
+        Raises:
+            UnsuitableScanError: if either has the wrong shape, or the spacing is not a CT's.
+            ScanTooLargeError: if the array is past the limits on size.
+        """
         if voxels_hu.ndim != 3 or np.shape(affine) != (4, 4):
             raise UnsuitableScanError(
                 "A volume needs a 3D array and a 4 x 4 affine", "Give a single slice a third axis."
@@ -146,7 +171,17 @@ class Volume:
         return cls(voxels_hu.T, Geometry.checked((planes, rows, columns), affine))
 
     def plane(self, index: int) -> Hounsfield:
-        """One stored-order plane. Padding, whether NaN or a value far below air, reads as air."""
+        """Read one plane as the source stores it.
+
+        Args:
+            index: the plane's position in the stored order.
+
+        Returns:
+            The plane in Hounsfield units. Padding, whether NaN or far below air, reads as air.
+
+        Raises:
+            PandfogError: if the plane's file is damaged or can't be read.
+        """
         values = np.asarray(self.planes[index])
         if np.can_cast(values.dtype, np.int16):
             values = values.astype(np.int16, copy=False)
@@ -156,13 +191,21 @@ class Volume:
         return np.asarray(values.clip(AIR_HU, MAX_HU), np.int16)
 
     def axial(self, index: int) -> Hounsfield:
-        """One axial slice, counted from the feet. A coronal or sagittal stack is read whole on the first call."""
+        """Read one axial slice. A coronal or sagittal stack is read whole on the first call.
+
+        Args:
+            index: the slice's position, counted from the feet.
+
+        Returns:
+            The slice in Hounsfield units, from front to back and from right to left.
+
+        Raises:
+            PandfogError: if a file that it needs is damaged or can't be read.
+        """
         axis, backwards = self.geometry.axial_axes[0]
         if axis == 0:
-            block, index = (
-                self.plane(self.geometry.shape[0] - 1 - index if backwards else index)[None],
-                0,
-            )
+            stored = self.geometry.shape[0] - 1 - index if backwards else index
+            block, index = self.plane(stored)[None], 0
         else:
             block = self._read_whole()
         return np.ascontiguousarray(self.geometry.to_axial(block)[index], dtype=np.int16)

@@ -1,4 +1,4 @@
-"""A model bundle: one zip that holds a network and all that is needed to serve it, check it and train it further."""
+"""Model bundles: a zip with a network and all that is needed to serve, check and retrain it."""
 
 import hashlib
 import io
@@ -22,14 +22,11 @@ from pandfog.inference.channels import STANDARD_CHANNELS, Channel
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import Slab
 
-MANIFEST, GRAPH, KNOWN_ANSWER, WEIGHTS = (
-    "bundle.json",
-    "model.onnx",
-    "known_answer.npz",
-    "weights.npz",
-)
+MANIFEST, GRAPH = "bundle.json", "model.onnx"
+KNOWN_ANSWER, WEIGHTS = "known_answer.npz", "weights.npz"
 INPUT, OUTPUT = "images", "logits"
 SEGMENTER, CLASSIFIER, SHIPPED = "ct-segmentation", "xray-classification", "shipped"
+SHIPPED_FILE = files("pandfog") / "assets" / "compact.zip"
 KINDS = {
     SEGMENTER: ("outlines CT", "pandfog segment"),
     CLASSIFIER: ("classifies X-rays", "pandfog classify"),
@@ -76,11 +73,14 @@ class Archive[M: BaseModel]:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
+        """Read a bundle from a file, or the shipped one for the word "shipped"."""
         return cls.from_bytes(read_bundle(path))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        if (kind := kind_of(content)) != cls.kind and kind in KINDS:
+        """Open a bundle. Raises `BundleError` if it is damaged or of the other kind."""
+        kind = kind_of(content)
+        if kind != cls.kind and kind in KINDS:
             (theirs, command), (ours, _) = KINDS[kind], KINDS[cls.kind]
             raise BundleError(
                 f"This model {theirs}, and one that {ours} is needed", f"It is for `{command}`."
@@ -96,21 +96,26 @@ class Archive[M: BaseModel]:
 
     @classmethod
     def pack(cls, manifest: M, members: dict[str, bytes]) -> Self:
-        """Unstamped and uncompressed: equal parts give an equal hash, and loading inflates nothing."""
+        """Make a bundle from its manifest and its other files.
+
+        The zip has no time stamps, so equal parts give an equal hash. It is not compressed, so
+        loading it inflates nothing.
+        """
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
-            for name, content in {
-                MANIFEST: manifest.model_dump_json(indent=2).encode(),
-                **members,
-            }.items():
+            archive.writestr(zipfile.ZipInfo(MANIFEST), manifest.model_dump_json(indent=2))
+            for name, content in members.items():
                 archive.writestr(zipfile.ZipInfo(name), content)
         return cls.from_bytes(buffer.getvalue())
 
     def member(self, name: str) -> bytes:
+        """Read one file of the bundle."""
         return _member(self.content, name)
 
 
 class Bundle(Archive[Manifest]):
+    """A bundle whose network segments CT."""
+
     kind, manifest_type = SEGMENTER, Manifest
 
     def known_answer(self) -> tuple[Slab, Bytes]:
@@ -119,16 +124,20 @@ class Bundle(Archive[Manifest]):
             return Slab(arrays["slices"], int(arrays["context"])), arrays["labels"]
 
 
+def is_shipped(path: str | PathLike[str]) -> bool:
+    """Whether this is the word that stands for the bundle shipped with PANDFOG."""
+    return str(path) == SHIPPED
+
+
 def load_bundle(path: str | PathLike[str] | None = None) -> Bundle:
-    """The bundle at `path`; the shipped one for None, or for the word "shipped"."""
-    return _shipped() if path is None or str(path) == SHIPPED else Bundle.load(path)
+    """Load the bundle at `path`, or the shipped one for None or the word "shipped"."""
+    return _shipped() if path is None or is_shipped(path) else Bundle.load(path)
 
 
 def read_bundle(path: str | PathLike[str]) -> bytes:
+    """Read a bundle's file without opening it as a zip."""
     try:
-        return (
-            files("pandfog") / "assets" / "compact.zip" if str(path) == SHIPPED else Path(path)
-        ).read_bytes()
+        return (SHIPPED_FILE if is_shipped(path) else Path(path)).read_bytes()
     except OSError as error:
         raise BundleError(
             f"The model bundle {path} can't be read ({error.strerror})", FIX
@@ -136,7 +145,7 @@ def read_bundle(path: str | PathLike[str]) -> bytes:
 
 
 def kind_of(content: bytes) -> str:
-    """Empty where the manifest does not say."""
+    """The kind that a bundle's manifest states, or an empty string if it states none."""
     with suppress(ValueError, TypeError, KeyError):
         return str(json.loads(_member(content, MANIFEST))["kind"])
     return ""

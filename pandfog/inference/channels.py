@@ -43,9 +43,13 @@ def decide(logits: Floats, channels: Sequence[Channel]) -> Bytes:
 
 
 def blend_neighbours(logits: Sequence[Floats], channels: Sequence[Channel]) -> None:
-    """Add a share of each slice's neighbours to it, in place. A sure slice still prevails alone."""
-    for index in (index for index, channel in enumerate(channels) if channel.blended):
-        own = [plane[index].clip(-SURE_LOGIT, SURE_LOGIT) for plane in logits]
-        below, above = [own[0], *own[:-1]], [*own[1:], own[-1]]
-        for plane, lower, middle, upper in zip(logits, below, own, above, strict=True):
-            plane[index] = middle + NEIGHBOUR_WEIGHT * (lower + upper)
+    """Add a share of each slice's neighbours to its logits, in place.
+
+    The logits are clipped first, so a slice on which the network is sure outweighs its neighbours.
+    """
+    for index, channel in enumerate(channels):
+        if channel.blended:
+            own = [plane[index].clip(-SURE_LOGIT, SURE_LOGIT) for plane in logits]
+            below, above = [own[0], *own[:-1]], [*own[1:], own[-1]]
+            for plane, lower, middle, upper in zip(logits, below, own, above, strict=True):
+                plane[index] = middle + NEIGHBOUR_WEIGHT * (lower + upper)

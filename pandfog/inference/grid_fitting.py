@@ -19,7 +19,10 @@ SMALLEST_CHEST_MM = 150
 SOLID_SHARE, WALL_SHARE = 0.78, 0.4
 MAX_GRID_SIDE = 1024
 THICKEST_GROUP_MM = 2.6
-"""Of thin slices the network sees one in this distance, so at least two cut an opacity of 6 mm, wherever it lies."""
+"""Slice subsampling gives the network one thin slice in this distance.
+
+At least two of those slices then cut an opacity of 6 mm, wherever it lies.
+"""
 
 
 def fit_grid(
@@ -64,7 +67,7 @@ def sample_indices(geometry: Geometry) -> list[int]:
 
 
 def _averaged_slices(geometry: Geometry, settings: Preprocessing) -> int:
-    """Slices thinner than the network's pixels are averaged, this many to one."""
+    """How many slices are averaged into one, where they are thinner than the network's pixels."""
     return max(1, round(settings.pixel_mm / geometry.axial_spacing_mm[0]))
 
 
@@ -96,14 +99,14 @@ def _could_hold_lungs(blocks: Mask) -> bool:
 
 
 def _extent(occupied: Mask | np.bool_, pixels: int, pixel_mm: float) -> tuple[int, int]:
+    """The range of pixels that covers the occupied blocks along one axis, with a margin."""
     found, margin = np.flatnonzero(occupied), BODY_MARGIN_MM / pixel_mm
     scale = pixels / occupied.size
-    return max(0, round(found[0] * scale - margin)), min(
-        pixels, round((found[-1] + 1) * scale + margin)
-    )
+    start, stop = found[0] * scale - margin, (found[-1] + 1) * scale + margin
+    return max(0, round(start)), min(pixels, round(stop))
 
 
 def _side(length_mm: float, settings: Preprocessing) -> int:
-    """The nearest size that the network takes. Pixels stretch a little to fit, so none is spent on padding."""
+    """The nearest size that the network takes. Pixels stretch a little to avoid padding."""
     multiples = round(min(length_mm / settings.pixel_mm, MAX_GRID_SIDE) / settings.side_multiple)
     return max(1, multiples) * settings.side_multiple

@@ -1,4 +1,4 @@
-"""From Hounsfield units to what the network is given. Training and serving both come through here."""
+"""From Hounsfield units to a network's input, in the same way for training and for serving."""
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -17,9 +17,10 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     """The network's coarsest stride."""
 
     side: int | None = Field(None, gt=0)
-    """If given, the whole slice is resized to a square of this many pixels, as the papers do, whatever its size."""
+    """If given, every whole slice is resized to a square of this many pixels, as the papers do."""
 
     def to_grey(self, hu: Hounsfield) -> Bytes:
+        """Map the window of Hounsfield units onto grey values from 0 to 255."""
         low, high = self.window_hu
         grey = np.clip(hu, low, high).astype(np.float32)
         grey -= low
@@ -29,7 +30,10 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
 
 
 def network_input(slices: Bytes, index: int, context: int) -> Floats:
-    """Below, the slice and above, as channels first in 0..1. `slices` starts `context` slices early."""
+    """Stack the slice below, the slice itself and the one above, as channels first in 0..1.
+
+    `slices` starts `context` slices before the one with index 0.
+    """
     return np.multiply(
         slices[[index, index + context, index + 2 * context]], 1 / 255, dtype=np.float32
     )

@@ -24,11 +24,21 @@ KNOWN_ANSWER_TOLERANCE = 0.001
 
 
 def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
-    """The label of each pixel of a slab, less its context. The bundle's channels define the labels.
+    """Label each pixel of a slab.
 
     Each slice runs alone on one thread, so the answer is the same with any number of cores. Where
     slices lie close, every second one is mirrored and neighbours are blended, which works like
     test-time augmentation at no cost.
+
+    Args:
+        slab: slices on the network's grid, from `Prepared.slabs`.
+        bundle: the model to run.
+
+    Returns:
+        The labels of the slab's slices, without its context. The bundle's channels define them.
+
+    Raises:
+        BundleError: if the network can't be loaded, or does not match the bundle's channels.
     """
     manifest = bundle.manifest
     _session(bundle)  # made once, before the threads ask for it
@@ -53,23 +63,27 @@ def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
 
 def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
     """Logits for one image. A CT model takes and gives channels first."""
-    logits: Floats = _session(bundle).run(None, {INPUT: image[None]})[0][0]
-    return logits
+    return np.asarray(_session(bundle).run(None, {INPUT: image[None]})[0][0])
 
 
 @lru_cache(maxsize=2)
 def check_known_answer(bundle: Bundle) -> None:
     """Refuse a bundle that this machine runs wrongly."""
     slab, expected = bundle.known_answer()
-    if (wrong := np.mean(infer_slab(slab, bundle) != expected)) > KNOWN_ANSWER_TOLERANCE:
+    wrong = np.mean(infer_slab(slab, bundle) != expected)
+    if wrong > KNOWN_ANSWER_TOLERANCE:
         raise BundleError(
-            f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this machine",
+            f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this "
+            "machine",
             "Install onnxruntime again, or export the bundle again.",
         )
 
 
 def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
-    """The bundle of this hash, fetched unless it is the shipped one, once it has given its known answer here."""
+    """Return the bundle with this hash, after checking its known answer on this machine.
+
+    `fetch` is called unless it is the shipped bundle.
+    """
     bundle = load_bundle()
     if bundle.sha256 != sha256:
         try:
@@ -85,7 +99,7 @@ def proven_bundle(sha256: str, fetch: Callable[[], bytes]) -> Bundle:
 
 
 def release_networks() -> None:
-    """Give the runtime's memory back. The next slab loads its network again, in a twentieth of a second."""
+    """Free the runtime's memory. The next slab loads its network again, in about 50 ms."""
     _session.cache_clear()
     give_memory_back()
 

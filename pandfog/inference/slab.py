@@ -1,4 +1,4 @@
-"""The unit of work."""
+"""Slabs: the runs of slices that are the unit of work for inference."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,10 @@ SLAB_SLICES = 16
 
 @dataclass(frozen=True)
 class Slab:
-    """Windowed slices on the network's grid, with `context` more at each end. Nothing else is needed to label them."""
+    """Windowed slices on the network's grid, with `context` more at each end.
+
+    A slab holds all that is needed to label it.
+    """
 
     slices: Bytes
     context: int
@@ -19,6 +22,7 @@ class Slab:
 
 
 def slab_ranges(slices: int) -> list[range]:
+    """The grid slices that each slab of a scan labels."""
     return [
         range(start, min(start + SLAB_SLICES, slices)) for start in range(0, slices, SLAB_SLICES)
     ]

@@ -10,11 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 
 def self_signed(common_name: str, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
-    """A certificate and its key, as PEM. It is valid from yesterday, since clocks differ."""
-    key, name = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string(f"CN={common_name}"),
-    )
+    """Make a certificate and its key, as PEM. It is valid from yesterday, since clocks differ."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string(f"CN={common_name}")
     start = datetime.now(UTC) - timedelta(days=1)
     builder = x509.CertificateBuilder(
         name,

@@ -1,4 +1,4 @@
-"""Child processes that run `module:function ARGUMENT...`, log to a file, and end when their parent does."""
+"""Child processes that run `module:function ARGUMENT...`, log to a file and end with the parent."""
 
 import os
 import signal
@@ -19,24 +19,18 @@ LOOPBACK = "127.0.0.1"
 
 
 class Child:
+    """A child process, started at once, whose output goes to `NAME.log` in a folder."""
+
     def __init__(
         self, folder: Path, name: str, environment: Mapping[str, str], target: str, *arguments: str
     ) -> None:
         self.name, self.log = name, folder / f"{name}.log"
-        self._command = [
-            sys.executable,
-            "-P",
-            "-u",
-            "-m",
-            "pandfog.process.children",
-            target,
-            *arguments,
-        ]
+        self._command = [sys.executable, "-P", "-u", "-m", __name__, target, *arguments]
         self.environment = dict(environment)
         self.start()
 
     def start(self) -> None:
-        """In a session of its own, so that Ctrl-C reaches only the parent, which then ends its children."""
+        """Start the process in a session of its own, so that Ctrl-C reaches only the parent."""
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 self._command,
@@ -51,31 +45,33 @@ class Child:
         self.process.kill()
         self.process.communicate()
 
-    def stop(self, grace_s: float = 5) -> None:
+    def stop(self) -> None:
+        """Ask the process to end, and kill it if it has not after five seconds."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(grace_s)
+            self.process.wait(timeout=5)
         self.kill()
 
     def require_alive(self) -> None:
+        """Raise `FogError`, with the last line of the log, if the process has ended."""
         if self.process.poll() is not None:
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise FogError(
                 f"The process {self.name} stopped ({last or self.process.returncode})",
-                "Mend that, and run again.",
+                "Fix that, and run again.",
             )
 
 
 def free_port() -> int:
+    """Find a loopback port that is not in use at this moment."""
     with socket.create_server((LOOPBACK, 0)) as probe:
-        port: int = probe.getsockname()[1]
-    return port
+        return int(probe.getsockname()[1])
 
 
 def _end_with_parent() -> None:
     while os.read(0, 1):  # the parent holds the other end of this pipe, and never writes
         pass
-    os.kill(os.getpid(), signal.SIGTERM)  # so that it can say goodbye to its peers
+    os.kill(os.getpid(), signal.SIGTERM)  # so that it can tell its peers that it is leaving
     sleep(2)
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""When glibc's allocator returns memory to the system."""
+"""Control over when glibc's allocator returns memory to the system."""
 
 import ctypes
 import platform
@@ -7,12 +7,17 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> None:
-    """glibc unmaps each large array that is freed, and faults the next one in: a sixth of a training step's time."""
+    """Make glibc keep freed memory for reuse.
+
+    Otherwise it unmaps each large array that is freed and faults the next one in, which takes a
+    sixth of a training step's time.
+    """
     if platform.libc_ver()[0] == "glibc":
         for option in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(*option)
 
 
 def give_memory_back() -> None:
-    if platform.libc_ver()[0] == "glibc":  # which keeps what small arrays had until asked
+    """Return freed memory to the system. glibc keeps that of small arrays until it is asked."""
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

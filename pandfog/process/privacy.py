@@ -1,10 +1,16 @@
-"""Settings of a whole process that keep identity out of its logs. The library itself never applies them."""
+"""Process-wide settings that keep patients' identity out of the logs.
+
+Only programs apply them; the library itself never does.
+"""
 
 import logging
 import warnings
 
 
 def silence_pydicom() -> None:
-    """Its complaints quote tag values, which may name the patient. Those that matter become our own errors."""
+    """Suppress pydicom's warnings and logs, which quote tag values that may name the patient.
+
+    The problems that matter are raised as our own errors.
+    """
     warnings.filterwarnings("ignore", module=r"pydicom\.")
     logging.getLogger("pydicom").propagate = False

@@ -45,7 +45,7 @@ class Outcome:
 
 
 def claim_folders(out: Path, scans: Iterable[tuple[str, str]]) -> list[Path]:
-    """A subfolder for each (name, fingerprint). One with another scan's result is passed over."""
+    """Choose a subfolder for each (name, fingerprint), skipping any with another scan's result."""
     taken: set[str] = set()
     folders = []
     for name, fingerprint in scans:
@@ -59,7 +59,7 @@ def claim_folders(out: Path, scans: Iterable[tuple[str, str]]) -> list[Path]:
 
 
 def earlier_report(folder: Path) -> Report | None:
-    """That of a result which is still whole."""
+    """The report of the result in this folder, or None if there is no complete result."""
     with suppress(PandfogError):
         report = read_report(folder / files.REPORT)
         expected = (
@@ -73,7 +73,7 @@ def earlier_report(folder: Path) -> Report | None:
 
 
 def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Those that earlier batches left in `out`."""
+    """The results that earlier batches left in `out`."""
     ours = {outcome.folder for outcome in outcomes}
     found = (
         (folder, earlier_report(folder)) for folder in sorted(out.glob("*/")) if folder not in ours
@@ -84,12 +84,13 @@ def other_results(out: Path, outcomes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def claim_summary(out: Path) -> None:
-    """Raises `OccupiedError` unless the summary may be replaced.
+    """Raise `OccupiedError` unless the summary may be replaced.
 
     One that is known only by its content is put on record now, while it still agrees with the
     results that the batch may make again.
     """
-    require_replaceable([path := out / SUMMARY], is_summary)
+    path = out / SUMMARY
+    require_replaceable([path], is_summary)
     if path.exists() and not is_ours(path):
         write_output(path, path.read_bytes())
 
@@ -107,16 +108,16 @@ def _table(rows: Iterable[Mapping[str, str]]) -> bytes:
 
 
 def _cells(outcome: Outcome) -> dict[str, str]:
-    row = {
-        key: value for key, value in _row(outcome).items() if value is not None and key in COLUMNS
-    }
+    """The cells of a scan's row, as text that is safe in a spreadsheet."""
     return {
-        key: _as_text(value) if isinstance(value, str) else str(value) for key, value in row.items()
+        key: _as_text(value) if isinstance(value, str) else str(value)
+        for key, value in _row(outcome).items()
+        if value is not None and key in COLUMNS
     }
 
 
 def is_summary(path: Path) -> bool:
-    """Whether it is laid out exactly as we write it, and each row still says what its result says."""
+    """Whether a file is laid out exactly as our summary, and each row agrees with its result."""
     with suppress(ValueError, csv.Error):
         content = path.read_bytes()
         rows = list(csv.DictReader(io.StringIO(content.decode(), newline="")))
@@ -127,6 +128,7 @@ def is_summary(path: Path) -> bool:
 
 
 def _agrees(row: dict[str, str], folder: Path) -> bool:
+    """Whether a row is what we would write for the result in this folder."""
     report = earlier_report(folder) if row["folder"] and row["status"] == "measured" else None
     if not report or report.model.sha256 != row["model"]:  # its result was removed, or made again
         return row["status"] in ("measured", "refused")
@@ -135,6 +137,7 @@ def _agrees(row: dict[str, str], folder: Path) -> bool:
 
 
 def _is_free_for(folder: Path, fingerprint: str) -> bool:
+    """Whether a folder holds this scan's result, or else no result and none of a user's files."""
     with suppress(PandfogError):
         return read_report(folder / files.REPORT).source.fingerprint == fingerprint
     return not folder.exists() or (
@@ -153,15 +156,11 @@ def _row(outcome: Outcome) -> dict[str, object]:
         "error": outcome.error,
     }
     if report := outcome.report:
+        row |= {key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS}
+        for lung, figures in report.lungs.model_dump().items():
+            row |= {f"{lung}_{key}": value for key, value in figures.items()}
         row |= {
-            key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS
-        } | report.severity.model_dump()
-        row |= {
-            f"{lung}_{key}": v
-            for lung, figures in report.lungs.model_dump().items()
-            for key, v in figures.items()
-        }
-        row |= {
+            **report.severity.model_dump(),
             "status": "measured",
             "warnings": " ".join(report.warnings),
             "model": report.model.sha256,
@@ -170,7 +169,10 @@ def _row(outcome: Outcome) -> dict[str, object]:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run what starts like a formula, even after a semicolon that it takes for a separator."""
+    """Escape a cell so that a spreadsheet does not run it as a formula.
+
+    A formula may also start after a semicolon, which some spreadsheets take for a separator.
+    """
     cell = one_line(cell)
     for start in FORMULA_STARTS:
         cell = cell.replace(f";{start}", f";'{start}")

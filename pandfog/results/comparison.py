@@ -17,6 +17,8 @@ BREATH_SHARE = 0.15
 
 
 class Comparison(BaseModel, frozen=True):
+    """The change in each lung between two scans, with the warnings that qualify it."""
+
     schema_version: Literal[1] = 1
     notice: str = NOTICE
     lungs: dict[str, Change]
@@ -27,11 +29,14 @@ class Comparison(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Pair:
+    """Two results and their comparison."""
+
     folders: tuple[Path, Path]
     reports: tuple[Report, Report]
     comparison: Comparison
 
     def page(self) -> str:
+        """Render the comparison as a self-contained HTML page."""
         pictures = list(map(read_key_slices, self.folders))
         return render(
             "comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures
@@ -39,6 +44,7 @@ class Pair:
 
 
 def compare(earlier_folder: Path, later_folder: Path) -> Pair:
+    """Compare two results. Raises `ComparisonError` unless they are of one patient, in order."""
     earlier, later = reports = read_report(earlier_folder), read_report(later_folder)
     warnings = [
         *_same_patient(earlier.source.identity, later.source.identity),
@@ -61,6 +67,7 @@ def compare(earlier_folder: Path, later_folder: Path) -> Pair:
 
 
 def _same_patient(earlier: Identity, later: Identity) -> list[str]:
+    """Refuse two patients or the wrong order, and return a warning if the match is uncertain."""
     if conflicts := earlier.conflicts_with(later):
         raise ComparisonError(
             f"These are two patients: the {' and the '.join(conflicts)} differ",
@@ -81,23 +88,18 @@ def _same_patient(earlier: Identity, later: Identity) -> list[str]:
 
 
 def _differences(earlier: Report, later: Report) -> list[str]:
+    """Warnings about all that could change the figures without any change in the disease."""
     found = [
         f"The {when} scan has no grade, so no change can be judged. {report.severity.withheld}"
         for when, report in (("earlier", earlier), ("later", later))
         if report.severity.withheld
     ]
+    sources = earlier.source, later.source
     protocols = {
-        "kernels": [report.source.kernel or "unknown" for report in (earlier, later)],
-        "slice thicknesses": [
-            f"{r.source.slice_thickness_mm or r.source.spacing_mm[2]:.2g} mm"
-            for r in (earlier, later)
-        ],
-        "tube voltages": [
-            f"{r.source.tube_kv:g} kV" if r.source.tube_kv else "unknown" for r in (earlier, later)
-        ],
-        "uses of contrast": [
-            "given" if r.source.contrast else "none recorded" for r in (earlier, later)
-        ],
+        "kernels": [s.kernel or "unknown" for s in sources],
+        "slice thicknesses": [f"{s.slice_thickness_mm or s.spacing_mm[2]:.2g} mm" for s in sources],
+        "tube voltages": [f"{s.tube_kv:g} kV" if s.tube_kv else "unknown" for s in sources],
+        "uses of contrast": ["given" if s.contrast else "none recorded" for s in sources],
     }
     found += [
         f"The protocols differ in their {what}: {a}, then {b}."
@@ -110,6 +112,7 @@ def _differences(earlier: Report, later: Report) -> list[str]:
     if abs(after_ml - before_ml) > BREATH_SHARE * max(before_ml, after_ml):
         found.append(
             f"Lung volume went from {before_ml:.0f} to {after_ml:.0f} ml. "
-            "Another depth of breath, or lung too dense to be outlined, moves the percentages by itself."
+            "Another depth of breath, or lung too dense to be outlined, "
+            "moves the percentages by itself."
         )
     return found

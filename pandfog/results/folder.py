@@ -1,4 +1,4 @@
-"""A result folder is written whole or not at all."""
+"""The files of a result folder, which is written whole or not at all."""
 
 import json
 import re
@@ -16,7 +16,7 @@ SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm",
 DICOM_FILES = (SEGMENTATION, MEASUREMENTS, SUMMARY)
 KEY_SLICES = "key_slices.zip"
 FILES = (LUNGS, LESIONS, PAGE, KEY_SLICES, *DICOM_FILES, ERROR, REPORT)
-"""Those that any result may have. Its bundle may add masks."""
+"""The files that any result may have. Its bundle may add masks."""
 REFUSAL_FILES = (SUMMARY, ERROR)
 NAME_LENGTH = 60
 WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)", re.IGNORECASE)
@@ -24,10 +24,11 @@ WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)", re.IGNORECASE)
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A place to write a result or a refusal, whose files move into `folder` together if the block ends well.
+    """Yield a scratch folder whose files move into `folder` together if the block succeeds.
 
-    A result replaces an earlier one, and raises `OccupiedError` if a user's file is in the way. `report.json` goes
-    first and comes last, so a folder that has it is whole. A refusal leaves a result and a user's files as they are.
+    A result replaces an earlier one, and raises `OccupiedError` if a user's file is in the way.
+    `report.json` is removed first and moved in last, so a folder that has it is complete. A refusal
+    leaves a result and a user's files as they are.
     """
     with scratch_in(folder) as stage:
         yield stage
@@ -58,7 +59,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def holds_result(folder: Path) -> bool:
-    """Whether it has a report of ours, edited or not."""
+    """Whether a folder has a report of ours, edited or not."""
     with suppress(OSError, ValueError, TypeError):
         return {"schema_version", "lungs", "severity"} <= set(
             json.loads((folder / REPORT).read_bytes())
@@ -67,6 +68,7 @@ def holds_result(folder: Path) -> bool:
 
 
 def copy_result(source: Path, folder: Path) -> None:
+    """Copy a result or a refusal into another folder, whole or not at all."""
     with staging(folder) as stage:
         for name in file_names(source):
             if (source / name).exists():
@@ -91,7 +93,10 @@ def folder_name(scan_name: str) -> str:
 
 
 def is_result_file(path: Path) -> bool:
-    """By its content. The code for that is loaded only when a file is met that no record lists."""
+    """Whether a file's content shows it to be an unchanged part of a result.
+
+    The code for that is imported only when a file is met that no record lists.
+    """
     from pandfog.results import recognition
 
     return recognition.is_result_file(path)

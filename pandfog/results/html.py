@@ -9,10 +9,12 @@ from pandfog.results.wording import iso_date, millilitres, percent, person
 
 
 def render(name: str, package: str = __package__, **values: object) -> str:
+    """Fill in one of a package's templates."""
     return template(name, package).render(**values)
 
 
 def template(name: str, package: str = __package__) -> jinja2.Template:
+    """Load and compile one of a package's templates."""
     return _environment(package).get_template(name)
 
 

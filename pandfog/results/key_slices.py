@@ -22,6 +22,7 @@ def write_key_slices(path: Path, jpegs: Sequence[bytes]) -> None:
 
 
 def is_key_slices(path: Path) -> bool:
+    """Whether this is an undamaged zip in the format that `write_key_slices` writes."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return archive.comment == FORMAT and archive.testzip() is None
     return False

@@ -1,4 +1,4 @@
-"""Masks out, as NIfTI."""
+"""Writing masks as NIfTI."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from pandfog.image.volume import Volume
 
 
 def write_mask(path: Path, segmentation: Segmentation, name: str, volume: Volume) -> None:
-    """One mask, with exactly the scan's shape and affine."""
+    """Write one mask, with exactly the scan's shape and affine."""
     header, values = _placed_header(volume), segmentation.values[name]
     header.set_data_dtype(np.uint8)
     header.set_slope_inter(1, 0)
@@ -27,6 +27,7 @@ def write_mask(path: Path, segmentation: Segmentation, name: str, volume: Volume
 
 
 def _placed_header(volume: Volume) -> nib.Nifti1Header:
+    """A header with the scan's geometry, copied from the input's own if that was NIfTI."""
     if block := bytes.fromhex(volume.source.nifti_header):
         return (
             nib.Nifti2Header(block)

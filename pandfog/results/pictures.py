@@ -23,6 +23,8 @@ CORONAL_CAPTION = "Coronal view"
 
 @dataclass(frozen=True)
 class Picture:
+    """A slice with its overlays and its caption."""
+
     image: Image.Image
     caption: str
 
@@ -73,6 +75,7 @@ def paint(picture: Bytes, region: Mask, colour: tuple[int, int, int], tint: floa
 
 
 def outline(region: Mask) -> Mask:
+    """The pixels of a region that lie on its edge."""
     return region & ~inner(region)
 
 
@@ -89,6 +92,7 @@ def _cells_of(mask: str, segmentation: Segmentation, labels: Bytes) -> int:
 def _axial(
     volume: Volume, segmentation: Segmentation, settings: Preprocessing, index: int
 ) -> Picture:
+    """Draw one axial slice of the source, cropped to the grid's box, with its overlays."""
     grid, slices = segmentation.grid, volume.geometry.axial_shape[0]
     left, top, right, bottom = grid.box
     _, row_mm, column_mm = volume.geometry.axial_spacing_mm
@@ -99,7 +103,7 @@ def _axial(
 
 
 def _overlay(grey: Bytes, segmentation: Segmentation, labels: Bytes, aspect: float) -> Image.Image:
-    """The lungs are only outlined. Every other segment is tinted too."""
+    """Draw the segments on a grey image. The lungs are outlined, and the others also tinted."""
     size = round(WIDTH / max(1, aspect / 2)), max(1, round(WIDTH * min(aspect, 2)))
     picture = np.array(Image.fromarray(grey).resize(size, Image.Resampling.BICUBIC).convert("RGB"))
     for segment in segmentation.segments:

@@ -1,6 +1,7 @@
 """Whether a file is an unchanged part of a result, judged by its content.
 
-This is for results with no record of hashes: those of release 0.1.0, and those copied without their hidden files.
+This is for results with no record of hashes: those of release 0.1.0, and those copied without their
+hidden files.
 """
 
 import base64
@@ -49,7 +50,10 @@ def is_result_file(path: Path) -> bool:
 
 
 def _is_our_object(path: Path) -> bool:
-    """Most programs that save a DICOM object put their own UID in its file meta information."""
+    """Whether we wrote this DICOM object, and no other program has saved it since.
+
+    Most programs that save an object put their own UID in its file meta information.
+    """
     header = pydicom.dcmread(path, stop_before_pixels=True)
     saved_by_us = header.file_meta.ImplementationClassUID == IMPLEMENTATION_UID
     return saved_by_us and is_our_own(header) and header.get("VerificationFlag") != "VERIFIED"
@@ -70,7 +74,10 @@ def _is_page_of(report: Report, path: Path) -> bool:
 
 
 def _is_mask_of(report: Report, path: Path) -> bool:
-    """An edit changes how many voxels have each value, and the rest of the result says how many had."""
+    """Whether a mask has as many voxels of each value as the rest of the result says.
+
+    An edit changes those counts.
+    """
     image = nib.load(path)
     assert isinstance(image, nib.Nifti1Image)
     if image.header.get_intent()[0] != "label":
@@ -80,9 +87,8 @@ def _is_mask_of(report: Report, path: Path) -> bool:
     if counts.sum() != np.count_nonzero(mask):
         return False
     is_lungs = path.name == files.LUNGS
-    if (
-        report.source.format == "dicom"
-    ):  # whose slices may lie unevenly, so that millilitres would not tell
+    if report.source.format == "dicom":
+        # DICOM slices may lie unevenly, so the counts can't be derived from millilitres.
         expected = _voxels_by_segment(path.with_name(files.SEGMENTATION))
         return np.array_equal(counts, expected[:2] if is_lungs else expected[2:])
     right, left, total = report.lungs.right, report.lungs.left, report.lungs.total
@@ -96,13 +102,13 @@ def _is_mask_of(report: Report, path: Path) -> bool:
 
 
 def _voxels_by_segment(path: Path) -> NDArray[np.float64]:
+    """Count the voxels of each of the four standard segments in a DICOM segmentation."""
     segmentation = pydicom.dcmread(path)
     size, counts = segmentation.Rows * segmentation.Columns, np.zeros(4)
     packed = np.frombuffer(segmentation.PixelData, np.uint8)
     for frame, group in enumerate(segmentation.PerFrameFunctionalGroupsSequence):
         start, skipped = divmod(frame * size, 8)
         bits = np.unpackbits(packed[start:], count=skipped + size, bitorder="little")[skipped:]
-        counts[group.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1] += (
-            np.count_nonzero(bits)
-        )
+        segment = group.SegmentIdentificationSequence[0].ReferencedSegmentNumber
+        counts[segment - 1] += np.count_nonzero(bits)
     return counts

@@ -1,4 +1,4 @@
-"""What a refused scan leaves in place of a result, so that silence is never read as "nothing found"."""
+"""What a refused scan leaves in place of a result, so that no one assumes it was normal."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,12 @@ from pandfog.results import folder as files
 
 
 def error_json(reason: str) -> bytes:
+    """The content of `error.json`."""
     return (json.dumps({"schema_version": 1, "error": reason}, indent=2) + "\n").encode()
 
 
 def save_refusal(folder: Path, reason: str, study: Identity | None) -> None:
-    """`error.json`, and for a scan of a known DICOM study a picture that says "Not analysed"."""
+    """Write `error.json` and, if the DICOM study is known, a picture that says "Not analysed"."""
     with files.staging(folder) as stage:
         (stage / files.ERROR).write_bytes(error_json(reason))
         if study:

@@ -19,6 +19,8 @@ NOT_ASSESSED = ("effusion", "pneumothorax", "nodules", "embolism")
 
 
 class SourceSummary(BaseModel, frozen=True):
+    """What a report says about the scan that was measured."""
+
     format: str
     identity: Identity
     shape: tuple[int, ...]
@@ -50,6 +52,8 @@ class SourceSummary(BaseModel, frozen=True):
 
 
 class Model(BaseModel, frozen=True):
+    """The model that a report's masks came from."""
+
     name: str
     sha256: str
     licence: str
@@ -63,18 +67,34 @@ class Placement(BaseModel, frozen=True):
 
 
 class Report(BaseModel, frozen=True):
+    """The figures, the grade and the warnings for one scan: `report.json` as an object.
+
+    Attributes:
+        schema_version: the version of this format.
+        notice: the statement that this is research software.
+        not_assessed: findings that PANDFOG does not look for.
+        lungs: the figures of each lung, and of both together.
+        segments: the table of segments, with their volumes. It is empty in a report of release
+            0.1.0, for which `table` gives that release's segments.
+        severity: the grade, or the reason why it is withheld.
+        source: the scan that was measured.
+        warnings: what a reader should know before relying on the figures.
+        model: the model that gave the masks.
+        slices_per_outline: how many thin slices share one outline.
+        placement: how many slices were labelled at the edge and in the cloud.
+        timings: the seconds that each step took.
+    """
+
     schema_version: Literal[1] = 1
     notice: str = NOTICE
     not_assessed: tuple[str, ...] = NOT_ASSESSED
     lungs: Lungs
     segments: tuple[MeasuredSegment, ...] = ()
-    """Empty in a report of release 0.1.0. `table` gives that release's segments for it."""
     severity: Severity
     source: SourceSummary
     warnings: list[str]
     model: Model
     slices_per_outline: int = 1
-    """Thin slices share an outline, this many to one."""
     placement: Placement
     timings: dict[str, float]
 
@@ -87,7 +107,7 @@ class Report(BaseModel, frozen=True):
         return [s for s in self.segments if not s.parent and s.mask != LUNGS]
 
     def cautions(self) -> list[str]:
-        """What must stand beside the figures wherever they are shown."""
+        """The sentences that must appear beside the figures wherever they are shown."""
         withheld = [self.severity.withheld] if self.severity.withheld else []
         return [
             *withheld,
@@ -97,13 +117,14 @@ class Report(BaseModel, frozen=True):
         ]
 
     def deidentified(self) -> Self:
+        """Return a copy without the identity of the patient and the study."""
         return self.model_copy(
             update={"source": self.source.model_copy(update={"identity": Identity()})}
         )
 
 
 def read_report(path: Path) -> Report:
-    """From a result folder, or from its `report.json`."""
+    """Read the report of a result, given its folder or its `report.json`."""
     fix = "Give a folder that `pandfog segment` wrote."
     try:
         return Report.model_validate_json(

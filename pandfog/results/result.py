@@ -39,12 +39,15 @@ class Result:
 
     @cached_property
     def lungs(self) -> Bytes:
-        """1 right lung, 2 left lung, lesions included. Indexed as nibabel indexes the saved mask."""
+        """The lung mask, lesions included: 1 is the right lung and 2 the left.
+
+        It is indexed as nibabel indexes the saved mask.
+        """
         return self.segmentation.mask(LUNGS)
 
     @cached_property
     def lesions(self) -> Bytes:
-        """1 ground glass, 2 consolidation. Indexed as `lungs` is."""
+        """The lesion mask: 1 is ground glass and 2 consolidation. It is indexed as `lungs` is."""
         return self.segmentation.mask(LESIONS)
 
     @property
@@ -91,6 +94,7 @@ class Result:
             drawn.result()
 
     def _write_page(self, stage: Path, report: Report) -> list[pictures.Picture]:
+        """Write the HTML report and its pictures, and return the key slices."""
         from pandfog.results.html import render
 
         key_slices = pictures.key_slices(self._volume, self.segmentation, self._settings)
@@ -103,7 +107,7 @@ class Result:
 
 
 def load_writers() -> None:
-    """Load what saving will need. Done while the network runs, it leaves no core idle."""
+    """Import what saving will need. Doing this while the network runs keeps every core busy."""
     from pandfog.results import html
     from pandfog.results.dicom import objects, study  # noqa: F401
 

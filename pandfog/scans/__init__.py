@@ -1,4 +1,4 @@
-"""Files in: a DICOM export or a NIfTI file becomes a `Volume`."""
+"""Reading scans: a DICOM export or a NIfTI file becomes a `Volume`."""
 
 import os
 from os import PathLike
@@ -11,15 +11,33 @@ from pandfog.scans.nifti import is_nifti, read_nifti
 
 
 def require_exists(path: str | PathLike[str]) -> Path:
-    if not os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111 - pathlib reads "" as "."
+    """Expand `~` in a path, and raise `NotAScanError` if nothing is there."""
+    expanded = os.path.expanduser(path)  # noqa: PTH111 - pathlib reads "" as "."
+    if not os.path.exists(expanded):  # noqa: PTH110
         raise NotAScanError(f"'{path}' does not exist", "Check the path.")
     return Path(expanded)
 
 
 def read_scan(path: str | PathLike[str], *, series: str | int | None = None) -> Volume:
-    """Open a NIfTI file, or the best CT series in a DICOM folder, zip, DICOMDIR or file.
+    """Open a NIfTI file, or the best CT series of a DICOM export.
 
-    Headers are read now, and pixels when they are needed. `series` picks a series by its number or UID.
+    Headers are read now and pixels when they are needed, so the files must stay in place.
+
+    Args:
+        path: a NIfTI file, or a DICOM folder, zip, DICOMDIR or file.
+        series: the number or UID of the DICOM series to use. The default is the one that covers
+            the most lung.
+
+    Returns:
+        The scan, with its geometry and what its headers say about it.
+
+    Raises:
+        NotAScanError: if the path is missing, or holds no DICOM or NIfTI.
+        DamagedScanError: if a file is cut short or corrupt, or slices are missing.
+        UnsuitableScanError: if the images are not one study's CT with known geometry.
+        NoSuchSeriesError: if `series` is not in the export.
+        ScanTooLargeError: if the input is past a limit on its size.
+        UnreadableError: if the system keeps a file from being read.
     """
     path = require_exists(path)
     try:

@@ -1,4 +1,4 @@
-"""A study gives one result: which stack it comes from, and why."""
+"""Choosing the one stack of a study that is measured, and saying why."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from pandfog.errors import NoSuchSeriesError, ScanTooLargeError, UnsuitableScanError
 from pandfog.image.patient import count_patients
 from pandfog.scans.coverage import best_covering
-from pandfog.scans.stacks import Stack
+from pandfog.scans.stacks import Stack, group_by
 
 MAX_STACKS = 200
 BEST_STEP_MM = (0.9, 3.1)
@@ -19,7 +19,10 @@ SHARP_KERNEL = re.compile(
 
 
 def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
-    """The stack that covers the most lung, then the best suited, with the reason where there was a choice."""
+    """Choose the stack that covers the most lung and, among equals, the best suited.
+
+    Also returns the reason, which is empty where there was no choice.
+    """
     named = _names(stacks)
     if series is not None:
         wanted = series.strip()
@@ -37,7 +40,8 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
         raise ScanTooLargeError(
             f"The study has more than {MAX_STACKS} series", "Pick one with --series."
         )
-    # Of stacks that tie, the first by name wins, so that a series which arrives later does not displace its equal.
+    # Of stacks that tie, the first by name wins, so that a series which arrives later does not
+    # displace its equal.
     covering = set(map(id, best_covering(longest)))
     equals = [stack for stack in named.values() if id(stack) in covering]
     best, *rivals = sorted(equals, key=lambda stack: list(_merits(stack).values()), reverse=True)
@@ -49,16 +53,12 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
         )
     name = next(name for name, stack in named.items() if stack is best)
     among = [name for name, stack in named.items() if any(stack is s for s in stacks)]
-    return (
-        best,
-        f"Of series {', '.join(among[:12])}, series {name} {reason}."
-        if series is None
-        else asked_for(series),
-    )
+    explanation = f"Of series {', '.join(among[:12])}, series {name} {reason}."
+    return best, explanation if series is None else asked_for(series)
 
 
 def asked_for(series: str) -> str:
-    """A UID is not repeated, since a report may have to name no one."""
+    """Say which series the user asked for. A UID is hashed, since it could identify a patient."""
     shown = (
         series.strip()
         if len(series) < 12
@@ -72,12 +72,11 @@ def _number(stack: Stack) -> str:
 
 
 def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
-    """A series' number, followed by /1, /2 and so on where several stacks share it.
+    """Name each stack by its series' number, with /1, /2 and so on where several share it.
 
-    Overlapping acquisitions that were joined are named 2/joined.
+    Overlapping acquisitions that were joined are named like 2/joined.
     """
-    by_number: dict[str, list[Stack]] = {}
-    for stack in sorted(
+    in_order = sorted(
         stacks,
         key=lambda s: (
             _number(s).zfill(12),
@@ -85,9 +84,8 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
             s.frames[0].instance.series_uid,
             s.frames[0].order,
         ),
-    ):
-        name = _number(stack) + ("/joined" if stack.acquisitions > 1 else "")
-        by_number.setdefault(name, []).append(stack)
+    )
+    by_number = group_by(in_order, lambda s: _number(s) + ("/joined" if s.acquisitions > 1 else ""))
     return {
         f"{number}/{index}" if len(group) > 1 else number: stack
         for number, group in by_number.items()
@@ -96,13 +94,16 @@ def _names(stacks: Sequence[Stack]) -> dict[str, Stack]:
 
 
 def _require_one_study(stacks: Sequence[Stack]) -> None:
+    """Refuse stacks that come from more than one patient or study."""
     instances = [stack.frames[0].instance for stack in stacks]
-    if (patients := count_patients(instance.patient for instance in instances)) > 1:
+    patients = count_patients(instance.patient for instance in instances)
+    if patients > 1:
         raise UnsuitableScanError(
             f"The export holds scans of {patients} patients",
             "Give each study as its own scan, as in FOLDER/*.",
         )
-    if (studies := len({instance.study_uid for instance in instances})) > 1:
+    studies = len({instance.study_uid for instance in instances})
+    if studies > 1:
         raise UnsuitableScanError(
             f"The export holds {studies} studies",
             "Give each study as its own scan, or pick a series' UID with --series.",
@@ -110,7 +111,7 @@ def _require_one_study(stacks: Sequence[Stack]) -> None:
 
 
 def _merits(stack: Stack) -> dict[str, float]:
-    """What makes one stack better than another, the weightiest first."""
+    """Score a stack on each criterion, the most important first. Higher is better."""
     frame, (low, high) = stack.frames[0], BEST_STEP_MM
     image_type, kernel = frame.kind
     step_mm = max(stack.usual_step_mm, frame.thickness_mm or 0, 0.01)

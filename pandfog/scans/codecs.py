@@ -1,4 +1,4 @@
-"""A pydicom decoder plugin on imagecodecs, which is several times faster than those that pydicom knows."""
+"""A pydicom decoder plugin on imagecodecs, several times faster than pydicom's own plugins."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,10 +24,12 @@ DECODER_DEPENDENCIES: dict[str, tuple[str, ...]] = {}
 
 
 def is_available(syntax: str) -> bool:
+    """Tell pydicom whether this plugin decodes a transfer syntax."""
     return syntax in SYNTAXES
 
 
 def decode_frame(encoded: bytes, runner: DecodeRunner) -> memoryview:
+    """Decode one compressed frame for pydicom."""
     # libjpeg fills in whatever is missing from a stream, and says nothing.
     if END_OF_IMAGE not in encoded.rstrip(b"\0")[-16:]:
         raise ValueError("the compressed image has no end")
@@ -38,7 +40,8 @@ def decode_frame(encoded: bytes, runner: DecodeRunner) -> memoryview:
         decode = imagecodecs.jpegls_decode
     else:
         decode = partial(imagecodecs.jpeg2k_decode, numthreads=1)
-    # A stream may claim any size; with a buffer to fill, one larger than its header says is an error.
+    # A stream may claim any size. Given a buffer to fill, the decoder refuses a stream that is
+    # larger than the DICOM header says.
     room: Any = bytearray(runner.rows * runner.columns * max(2, runner.bits_allocated // 8))
     pixels = np.asarray(decode(encoded, out=room))
     runner.set_option("bits_allocated", 8 * pixels.itemsize)

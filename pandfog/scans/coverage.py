@@ -1,4 +1,4 @@
-"""How much of the lungs each stack of a study shows, judged from the air in a few of its slices."""
+"""How much of the lungs each stack of a study shows, judged from the air in a few slices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from pandfog.scans.stacks import Stack
 
 SAMPLES = 16
 SAME_COVERAGE = 0.85
-"""Sixteen samples measure lung only roughly; within this share of the most, stacks count as equal."""
+"""Stacks with this share of the most lung count as equal, since the samples are only rough."""
 GAS_BELOW_HU, LUNG_BELOW_HU = -950, -300
 SMALLEST_LUNG_MM2 = 100
 FURTHER_MM = 3.0
@@ -26,6 +26,8 @@ FURTHER_MM = 3.0
 
 @dataclass(frozen=True)
 class _Coverage:
+    """How much lung a stack shows, and where it stops short."""
+
     lung_ml: float = 0.0
     geometry: Geometry | None = None
     missed: list[NDArray[np.float64]] = field(default_factory=list)
@@ -39,13 +41,13 @@ class _Coverage:
 
 
 def best_covering(stacks: Sequence[Stack]) -> list[Stack]:
-    """Those that show about the most lung, less any that ends in the lungs where another goes on."""
+    """The stacks that show about the most lung, except any that ends where another shows more."""
     coverages = [_coverage(stack) for stack in stacks]
     most_ml = max(coverage.lung_ml for coverage in coverages)
     equals = [
-        pair
-        for pair in zip(stacks, coverages, strict=True)
-        if pair[1].lung_ml >= SAME_COVERAGE * most_ml
+        (stack, coverage)
+        for stack, coverage in zip(stacks, coverages, strict=True)
+        if coverage.lung_ml >= SAME_COVERAGE * most_ml
     ]
 
     def short_ends(coverage: _Coverage) -> int:
@@ -56,7 +58,10 @@ def best_covering(stacks: Sequence[Stack]) -> list[Stack]:
 
 
 def _coverage(stack: Stack) -> _Coverage:
-    """A stack with some damaged slices still competes, so that its fault is told, not hidden."""
+    """Estimate a stack's coverage from a sample of its slices.
+
+    A stack with some damaged slices still competes, so that its fault is reported and not hidden.
+    """
     count = len(stack.frames)
     sampled = {int((k + 0.5) * count / SAMPLES) for k in range(SAMPLES)}
     try:
@@ -64,9 +69,9 @@ def _coverage(stack: Stack) -> _Coverage:
         with thread_pool() as pool:
             reads = {index: pool.submit(volume.plane, index) for index in {*sampled, 0, count - 1}}
             planes = {index: read.result() for index, read in reads.items() if not read.exception()}
-        sample = [planes[index] for index in sampled if index in planes] or [
-            reads[min(sampled)].result()
-        ]
+        sample = [planes[index] for index in sampled if index in planes]
+        if not sample:
+            reads[min(sampled)].result()  # raises the error that kept it from being read
         require_hounsfield(sample)
     except ScanError:
         return _Coverage()
@@ -84,7 +89,7 @@ def _coverage(stack: Stack) -> _Coverage:
 
 
 def _lung_share(plane: Hounsfield) -> float:
-    """The trachea and the stomach do not count: inside their rims they are pure gas."""
+    """The share of a plane that is lung. The trachea and stomach are pure gas, and don't count."""
     hu = _shrunk(plane, 128)
     return float(np.mean(inner(_enclosed_air(hu)) & (hu > GAS_BELOW_HU)))
 
@@ -96,6 +101,7 @@ def _shrunk(plane: Hounsfield, side: int) -> Floats:
 
 
 def _enclosed_air(hu: Floats) -> Mask:
+    """The pixels of air or lung that are not connected to the air outside the body."""
     pieces = cc3d.connected_components(
         np.pad(hu < LUNG_BELOW_HU, 1, constant_values=True), connectivity=8
     )

@@ -1,4 +1,4 @@
-"""A DICOM export in."""
+"""Reading a DICOM export."""
 
 import re
 from collections import Counter
@@ -48,11 +48,13 @@ YEARS_PER_UNIT = {"D": 1 / 365, "W": 1 / 52, "M": 1 / 12, "Y": 1, "": 1}
 
 
 def read_dicom(path: Path, series: str | None) -> Volume:
+    """Open the series that is asked for, or else the best one, of a DICOM export."""
     members = list_members(path)
     frames: list[Frame] = []
     unusable: list[Unusable] = []
     for member in members:
-        if isinstance(found := read_frames(member), Unusable):
+        found = read_frames(member)
+        if isinstance(found, Unusable):
             unusable.append(found)
         elif found:
             frames += found
@@ -61,14 +63,14 @@ def read_dicom(path: Path, series: str | None) -> Volume:
                 f"{path} holds more than {MAX_FILES:,} CT images", "Export only the chest study."
             )
     if not frames:
-        raise next((u.error for u in unusable if u.error), None) or _nothing_to_read(
-            path, members, unusable
-        )
+        first_fault = next((u.error for u in unusable if u.error), None)
+        raise first_fault or _nothing_to_read(path, members, unusable)
     stack, choice = choose(sort_into_stacks(frames), series)
     series_uids = {frame.instance.series_uid for frame in frames}
     faults = [u for u in unusable if u.error]
     for fault in faults:
-        # Where each file has its own series UID, a damaged one's can't say that it belongs elsewhere.
+        # Where each file has its own series UID, a new UID does not show that a damaged file
+        # belongs to another series.
         may_belong = len(stack.series_uids) > 1 and fault.series_uid not in series_uids
         if fault.error and (may_belong or fault.series_uid in {"", *stack.series_uids}):
             raise fault.error
@@ -76,16 +78,19 @@ def read_dicom(path: Path, series: str | None) -> Volume:
     notes = stack.warnings()
     if faults:
         notes.append(
-            f"{len(faults)} images of other series are damaged or lack their geometry, and were not considered."
+            f"{len(faults)} images of other series are damaged or lack their geometry, "
+            "and were not considered."
         )
     return Volume(stack.planes, stack.geometry, _source(path, stack, choice, notes, series_uids))
 
 
 def study_of(path: Path, error: Exception | None = None) -> Identity | None:
-    """Whose study a refused export is, so that the refusal can be filed in it; None unless its files agree."""
-    if isinstance(
-        error, NoSuchSeriesError | ScanTooLargeError
-    ):  # no verdict on the study; no time to look
+    """The study that a refused export belongs to, so that the refusal can be filed in it.
+
+    Returns None unless a sample of the export's files agree on the study and the patient.
+    """
+    # A wrong series number says nothing about the study, and a huge export takes too long to read.
+    if isinstance(error, NoSuchSeriesError | ScanTooLargeError):
         return None
     found = []
     with suppress(PandfogError, OSError):
@@ -109,6 +114,7 @@ def is_our_own(header: Dataset) -> bool:
 
 
 def identity_of(header: Dataset, path: Path) -> Identity:
+    """The patient, study and series of a header, with the name of the export."""
     return Identity(
         name=one_line(path.resolve().name),
         **{field: text(header, key) for field, key in IDENTITY_KEYWORDS.items()},
@@ -118,9 +124,11 @@ def identity_of(header: Dataset, path: Path) -> Identity:
 def _source(
     path: Path, stack: Stack, choice: str, notes: list[str], series_uids: set[str]
 ) -> Source:
+    """Describe the chosen stack. A warning about lossy compression is added to `notes`."""
     first = stack.frames[0]
     lossy = next((frame.instance for frame in stack.frames if frame.instance.lossy), None)
-    with damage_named(member := first.instance.member), member.open() as file:
+    member = first.instance.member
+    with damage_named(member), member.open() as file:
         header = read_dataset(file, member, pixels=False)
         identity, age_years = identity_of(header, path), _age_years(header)
         contrast = _contrast(header)
@@ -153,7 +161,10 @@ def _source(
 
 
 def _contrast(header: Dataset) -> bool | None:
-    """None where the header says neither: scanners and anonymisers leave these tags out either way."""
+    """Whether contrast was given, or None if the header does not say.
+
+    Scanners and anonymisers leave these tags out in both cases.
+    """
     agent = text(header, "ContrastBolusAgent").upper()
     if NO_CONTRAST.fullmatch(agent):
         return False
@@ -175,10 +186,12 @@ def _lossy_compression(member: Member) -> LossyCompression:
 
 
 def _age_years(header: Dataset) -> float | None:
-    """None where unknown. Anonymisers write an age of zero years, or the study's date as the day of birth."""
-    if (stated := re.fullmatch(r"(\d+) ?([DWMY]?)", text(header, "PatientAge").upper())) and (
-        int(stated[1]) or stated[2] in ("D", "W", "M")
-    ):
+    """The patient's age at the scan, or None if it is unknown.
+
+    Anonymisers write an age of zero years, or the study's date as the day of birth.
+    """
+    stated = re.fullmatch(r"(\d+) ?([DWMY]?)", text(header, "PatientAge").upper())
+    if stated and (int(stated[1]) or stated[2] in ("D", "W", "M")):
         return int(stated[1]) * YEARS_PER_UNIT[stated[2]]
     with suppress(ValueError):
         born, scanned = (
@@ -191,6 +204,7 @@ def _age_years(header: Dataset) -> float | None:
 def _nothing_to_read(
     path: Path, members: list[Member], unusable: list[Unusable]
 ) -> NotAScanError | UnsuitableScanError:
+    """The error for an export without CT slices, which says what it holds instead."""
     fix = "Give a folder or zip of DICOM CT slices, or a NIfTI file."
     names = [member.name for member in members]
     if unusable:

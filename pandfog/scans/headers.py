@@ -1,4 +1,4 @@
-"""What each DICOM file holds, from its header: CT frames with their places, or a reason to pass it over."""
+"""What each DICOM file holds, judged by its header: CT frames, or a reason to skip it."""
 
 import errno
 import io
@@ -68,7 +68,7 @@ class Coding:
 
     syntax: uid.UID
     options: tuple[tuple[str, Any], ...]
-    """For pydicom's decoders."""
+    """The options that pydicom's decoders need."""
     padding: tuple[int, ...]
     """The ends of the range of stored values that mean "no image here"."""
 
@@ -77,13 +77,12 @@ class Coding:
         options = tuple((name, single(header, keyword)) for name, keyword in PIXEL_OPTIONS.items())
         padding: tuple[int, ...] = ()
         match values(header, "PixelPaddingValue"), values(header, "PixelPaddingRangeLimit"):
-            case (int(value),), (int(limit),) if (
-                limit
-            ):  # a limit of 0 is one left unfilled, and would span the lungs
+            # A limit of 0 was left unfilled, and the range up to it would span the lungs.
+            case (int(value),), (int(limit),) if limit:
                 padding = value, limit
             case (int(value),), _:
                 padding = (value,)
-        return cls(_uid(text(header.file_meta, "TransferSyntaxUID")), options, padding)
+        return cls(_uid(_syntax(header)), options, padding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +97,7 @@ class Instance:
     series_uid: str
     series_number: str
     series_details: tuple[str, str]
-    """Its description and its time."""
+    """The series' description and time."""
     frames: int
     size: tuple[int, int]
     coding: Coding
@@ -110,6 +109,8 @@ class Instance:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
+    """One CT image of a file, with its position and how it was reconstructed."""
+
     instance: Instance
     index: int
     position_mm: tuple[float, ...]
@@ -126,7 +127,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Unusable:
-    """A DICOM file that gives no slice. With an `error`, it should have given one to its series."""
+    """A DICOM file that gives no slice. It has an `error` if it should have given one."""
 
     what: str
     series_uid: str = ""
@@ -134,19 +135,21 @@ class Unusable:
 
 
 def read_frames(member: Member) -> list[Frame] | Unusable | None:
-    """None for a file that is not DICOM."""
+    """Read a file's CT frames from its header, or why it has none. None means it is not DICOM."""
     series_uid = ""
     try:
         with damage_named(member), member.open() as file:
             if not looks_like_dicom(file, member):
                 return None
             header = read_dataset(file, member, pixels=False)
-            # The last value of a file that is cut short may be only a beginning, and is not to be believed.
-            deflated = _is_deflated(header)
-            if (no_pixels := not deflated and not file.read(1)) and len(header):
+            deflated = _syntax(header) == uid.DeflatedExplicitVRLittleEndian
+            no_pixels = not deflated and not file.read(1)
+            # The last value of a file that is cut short may be incomplete, so it is dropped.
+            if no_pixels and len(header):
                 del header[max(header.keys())]
             series_uid = text(header, "SeriesInstanceUID")
-            if len(header) and (what := not_a_ct_slice(header)):
+            what = not_a_ct_slice(header) if len(header) else ""
+            if what:
                 return Unusable(what)
             if no_pixels or single(header, "Rows") is None:
                 raise EOFError("it ends before its pixels")
@@ -157,7 +160,11 @@ def read_frames(member: Member) -> list[Frame] | Unusable | None:
 
 @contextmanager
 def damage_named(member: Member) -> Iterator[None]:
-    """pydicom and the codecs raise many kinds of error on bad bytes; all mean the same to the user."""
+    """Turn any error from reading a file into a `PandfogError` that names the file.
+
+    pydicom and the codecs raise many kinds of error on bad bytes, and all mean the same to the
+    user.
+    """
     try:
         yield
     except PandfogError, MemoryError:
@@ -180,6 +187,7 @@ def damage_named(member: Member) -> Iterator[None]:
 
 
 def read_dataset(file: IO[bytes], member: Member, *, pixels: bool) -> Dataset:
+    """Parse a DICOM file, even one without a preamble or a stated transfer syntax."""
     start = file.read(1024)
     file.seek(0)
     if uid.DeflatedExplicitVRLittleEndian.encode() in start:
@@ -193,17 +201,18 @@ def read_dataset(file: IO[bytes], member: Member, *, pixels: bool) -> Dataset:
     return dataset
 
 
-def _is_deflated(header: Dataset) -> bool:
-    return text(header.file_meta, "TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
+def _syntax(header: Dataset) -> str:
+    return text(header.file_meta, "TransferSyntaxUID")
 
 
 def _limit_inflation(file: IO[bytes], member: Member) -> None:
-    """pydicom inflates a deflated file whole, however large it turns out."""
+    """Refuse a deflated file that would be too large, since pydicom inflates it whole."""
     meta_bytes = int.from_bytes(file.read(144)[140:], "little")
     file.seek(meta_bytes, io.SEEK_CUR)
     inflater, total = zlib.decompressobj(-zlib.MAX_WBITS), 0
     while chunk := file.read(2**14):
-        if (total := total + len(inflater.decompress(chunk))) > MAX_INFLATED_BYTES:
+        total += len(inflater.decompress(chunk))
+        if total > MAX_INFLATED_BYTES:
             raise ScanTooLargeError(
                 f"{member.name} inflates to over {MAX_INFLATED_BYTES >> 20} MiB",
                 "Export it in another transfer syntax.",
@@ -212,6 +221,7 @@ def _limit_inflation(file: IO[bytes], member: Member) -> None:
 
 
 def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
+    """Whether a file starts as DICOM does. Raises `EOFError` for an empty one with a DICOM name."""
     start = file.read(132)
     file.seek(0)
     if start[128:] == b"DICM" or start[:4] in (
@@ -229,14 +239,15 @@ def looks_like_dicom(file: IO[bytes], member: Member) -> bool:
 
 
 def not_a_ct_slice(header: Dataset) -> str:
-    """What it is instead; empty for a slice."""
+    """Say what a DICOM object is if it is not a CT slice. For a slice, return an empty string."""
     sop_class = _uid(
         text(header, "SOPClassUID") or text(header.file_meta, "MediaStorageSOPClassUID")
     )
     modality = text(header, "Modality").upper()
     if modality not in ("CT", ""):
         return f"modality {modality}"
-    # Converters label CT slices as secondary captures; dose screens and the like have no place in the patient.
+    # Converters label CT slices as secondary captures. Dose screens and the like differ from
+    # those in having no position in the patient.
     if (
         sop_class
         and sop_class not in CT_CLASSES
@@ -255,16 +266,18 @@ def patient_of(header: Dataset) -> Patient:
 
 
 def _is_lossy(header: Dataset) -> bool:
-    """Converters often leave the flag out, and then the transfer syntax decides."""
-    flag, syntax = (
-        text(header, "LossyImageCompression"),
-        text(header.file_meta, "TransferSyntaxUID"),
-    )
-    return flag == "01" or syntax in (ALWAYS_LOSSY if flag else LOSSY_SYNTAXES)
+    """Whether the pixels were compressed with loss.
+
+    Converters often leave the flag out, and then the transfer syntax decides.
+    """
+    flag = text(header, "LossyImageCompression")
+    return flag == "01" or _syntax(header) in (ALWAYS_LOSSY if flag else LOSSY_SYNTAXES)
 
 
 def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Frame]:
-    if (count := int(single(header, "NumberOfFrames") or 1)) > MAX_SIDE:
+    """Describe each frame of a CT file."""
+    count = int(single(header, "NumberOfFrames") or 1)
+    if count > MAX_SIDE:
         raise ScanTooLargeError(
             f"{member.name} has more than {MAX_SIDE:,} frames", "Export only the chest."
         )
@@ -284,10 +297,8 @@ def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Fram
         tube_kv=number(header, "KVP"),
         pixels_at=pixels_at,
     )
-    shared, own = (
-        values(header, "SharedFunctionalGroupsSequence"),
-        values(header, "PerFrameFunctionalGroupsSequence"),
-    )
+    shared = values(header, "SharedFunctionalGroupsSequence")
+    own = values(header, "PerFrameFunctionalGroupsSequence")
     if count > 1 and len(own) != count:
         raise UnsuitableScanError(
             f"{member.name} does not say where each of its frames lies",
@@ -301,7 +312,7 @@ def _frames(header: Dataset, member: Member, pixels_at: int | None) -> list[Fram
 
 def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset]) -> Frame:
     def holder(macro: str) -> Dataset:
-        """Enhanced CT keeps per frame, or shared, what classic CT keeps at the top."""
+        """The data set with a macro's tags: a functional group, or in classic CT the header."""
         return next((group[macro][0] for group in groups if group.get(macro)), header)
 
     def numbers(macro: str, keyword: str, count: int, meaning: str) -> tuple[float, ...]:
@@ -315,6 +326,8 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
 
     rescale, content = holder("PixelValueTransformationSequence"), holder("FrameContentSequence")
     measures = holder("PixelMeasuresSequence")
+    thickness_mm = number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")
+    intercept = single(rescale, "RescaleIntercept")
     return Frame(
         instance=instance,
         index=index,
@@ -325,14 +338,9 @@ def _frame(instance: Instance, index: int, header: Dataset, groups: list[Dataset
             "PlanePositionSequence", "ImagePositionPatient", 3, "the order and spacing of slices"
         ),
         pixel_mm=numbers("PixelMeasuresSequence", "PixelSpacing", 2, "millilitres"),
-        thickness_mm=abs(
-            number(measures, "SliceThickness") or number(measures, "SpacingBetweenSlices")
-        )
-        or None,
+        thickness_mm=abs(thickness_mm) or None,
         slope=float(single(rescale, "RescaleSlope") or 1),
-        intercept=None
-        if (intercept := single(rescale, "RescaleIntercept")) is None
-        else float(intercept),
+        intercept=None if intercept is None else float(intercept),
         acquisition=text(content, "AcquisitionNumber")
         or text(content, "StackID") + text(content, "TemporalPositionIndex"),
         order=int(number(header, "InstanceNumber")) * MAX_SIDE + index,

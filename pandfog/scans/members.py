@@ -1,4 +1,7 @@
-"""The files of an export, be it a folder, a zip, a DICOMDIR's file set or one file. Nothing is unpacked to disk."""
+"""The files of an export: a folder, a zip, a DICOMDIR's file set or a single file.
+
+Nothing is unpacked to disk.
+"""
 
 import hashlib
 import io
@@ -19,25 +22,29 @@ MAX_ZIP_RATIO = 200
 INDEX_BYTES_PER_FILE = 400
 MAX_DEPTH = 32
 SPOOL_BYTES = 128 * 2**20
-"""What unpacks to more than this goes to a nameless temporary file."""
+"""Data that unpacks to more than this goes to an unnamed temporary file."""
 SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 FIX = "Export only the chest study."
 
 
 @dataclass(frozen=True)
 class Member:
+    """One file of an export, whether on disk or in a zip."""
+
     name: str
     size: int
     open: Callable[[], IO[bytes]]
 
 
 def export_root(path: Path) -> Path:
-    """A DICOMDIR stands for the folder that it lies in: its own index is often stale."""
+    """Return the folder of a DICOMDIR, whose own index is often stale, and any other path as is."""
     return path.parent if path.name.upper() == "DICOMDIR" and path.is_file() else path
 
 
 def list_members(path: Path) -> list[Member]:
-    if (path := export_root(path)).is_dir():
+    """List an export's files in order, and refuse an export that is past the limits."""
+    path = export_root(path)
+    if path.is_dir():
         return _folder_members(path)
     if not path.is_file():
         raise NotAScanError(
@@ -50,11 +57,15 @@ def list_members(path: Path) -> list[Member]:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Regular files, through links, each folder once. Hidden ones are the system's litter, or still being copied."""
+    """Yield the regular files under a folder, following links and visiting each folder once.
+
+    Hidden files are skipped: they belong to the system, or are still being copied.
+    """
     seen, pending = set(), [(folder, 0)]
     while pending:
         current, depth = pending.pop()
-        if (real := current.resolve()) in seen:
+        real = current.resolve()
+        if real in seen:
             continue
         seen.add(real)
         if depth > MAX_DEPTH or len(seen) > MAX_FILES:
@@ -72,15 +83,14 @@ def walk(folder: Path) -> Iterator[Path]:
 
 
 def fingerprint(path: Path, ignored: Callable[[Path], bool] = lambda file: False) -> str:
-    """Changes when a file of the scan does, and reveals nothing: a hash of sizes, times and one file's first bytes."""
+    """Hash a scan's file sizes, times and one file's first bytes.
+
+    The hash changes when a file of the scan does, and reveals nothing about it.
+    """
     root = export_root(path)
-    files = (
-        sorted(islice(filterfalse(ignored, walk(root)), MAX_FILES))
-        if root.is_dir()
-        else [root]
-        if root.is_file()
-        else []
-    )
+    files = [root] if root.is_file() else []
+    if root.is_dir():
+        files = sorted(islice(filterfalse(ignored, walk(root)), MAX_FILES))
     digest = hashlib.sha256(
         repr([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]).encode()
     )
@@ -91,6 +101,7 @@ def fingerprint(path: Path, ignored: Callable[[Path], bool] = lambda file: False
 
 
 def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden or belongs to the operating system."""
     return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
@@ -128,14 +139,15 @@ def _too_many_files(path: Path) -> ScanTooLargeError:
 
 def _open_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
     member: Any = archive.open(info)
-    return io.BufferedReader(
-        member
-    )  # headers are read a few bytes at a time, which is slow in a zip
+    # Headers are read a few bytes at a time, which is slow in a zip without a buffer.
+    return io.BufferedReader(member)
 
 
 def _zip_members(path: Path) -> list[Member]:
+    """List a zip's files, and refuse a zip that is damaged, encrypted or too large."""
     try:
-        archive = zipfile.ZipFile(file := _ZipReader(path))
+        file = _ZipReader(path)
+        archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise DamagedScanError(
             f"{path} is a zip that is cut short or damaged", "Copy or export it again."
@@ -144,11 +156,11 @@ def _zip_members(path: Path) -> list[Member]:
     if len(archive.infolist()) > MAX_FILES:
         raise _too_many_files(path)
     infos = sorted(archive.infolist(), key=lambda info: info.filename)
-    if sum(info.file_size for info in infos) > min(
-        MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size
-    ):
+    limit_bytes = min(MAX_UNZIPPED_BYTES, 2**26 + MAX_ZIP_RATIO * path.stat().st_size)
+    if sum(info.file_size for info in infos) > limit_bytes:
         raise ScanTooLargeError(
-            f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, or over {MAX_ZIP_RATIO} times its size",
+            f"{path} unzips to over {MAX_UNZIPPED_BYTES >> 30} GiB, "
+            f"or over {MAX_ZIP_RATIO} times its size",
             FIX,
         )
     if any(info.flag_bits & 1 for info in infos):

@@ -1,4 +1,4 @@
-"""NIfTI files in."""
+"""Reading NIfTI files."""
 
 import zlib
 from pathlib import Path
@@ -66,6 +66,7 @@ def read_nifti(path: Path) -> Volume:
 
 
 def _geometry(image: nib.Nifti1Image, path: Path) -> Geometry:
+    """The image's geometry. Refuses an image that is not one volume with a known orientation."""
     header = image.header
     columns, rows, planes, *others = (*image.shape, 1, 1)
     if np.prod(others) != 1 or header.get_data_dtype().kind not in "iuf":
@@ -75,19 +76,23 @@ def _geometry(image: nib.Nifti1Image, path: Path) -> Geometry:
         )
     if not (header["sform_code"] or header["qform_code"]):
         raise UnsuitableScanError(
-            f"{path} does not say how the patient lies (no sform or qform), so left and right are unknown",
+            f"{path} does not say how the patient lies (no sform or qform), "
+            "so left and right are unknown",
             "Convert the DICOM series again, with dcm2niix for example, or give the series itself.",
         )
     return Geometry.checked((planes, rows, columns), affine_mm(image))
 
 
 def affine_mm(image: nib.Nifti1Image) -> NDArray[np.float64]:
+    """The image's affine in millimetres, whichever unit its header states."""
     affine = np.array(image.affine, np.float64)
     affine[:3] *= MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
     return affine
 
 
 class _Planes:
+    """The planes of a NIfTI file, read and scaled when they are asked for."""
+
     def __init__(self, image: nib.Nifti1Image, geometry: Geometry, path: Path) -> None:
         stored = image.dataobj
         assert isinstance(stored, ArrayProxy)
@@ -104,7 +109,10 @@ class _Planes:
 
 
 def _inflate(path: Path, size: int) -> IO[bytes]:
-    """Unzip once, for random access; a large scan spills to a nameless file. Reading to the end checks the CRC."""
+    """Decompress a file once, for random access. A large one spills to an unnamed temporary file.
+
+    Reading to the end checks the CRC.
+    """
     spool = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - lives as long as the planes
     try:
         with igzip.open(path) as zipped:

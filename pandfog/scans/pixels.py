@@ -29,6 +29,8 @@ PIXEL_DATA = 0x7FE00010
 
 
 class DicomPlanes:
+    """The planes of a stack, decoded when they are asked for."""
+
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._frames = frames
         self._unpacked: dict[Instance, _Unpacked] = {}
@@ -49,18 +51,20 @@ class DicomPlanes:
 
 
 def _decode_slice(instance: Instance) -> NDArray[Any]:
-    """From the pixels' element alone: to parse the header again would add half to the time."""
+    """Decode a single-frame file from its pixel data element alone.
+
+    Parsing the header again would add half to the time.
+    """
     member, coding = instance.member, instance.coding
     plugin = _plugin(coding.syntax, member)
     if instance.pixels_at is None or member.size > MAX_SLICE_FILE_BYTES:
         return decode_file(member)[1]
     with member.open() as file:
-        (rest := io.BytesIO(content := file.read())).seek(at := instance.pixels_at)
-    implicit_vr = content[at + 4 : at + 6] not in (
-        b"OB",
-        b"OW",
-        b"UN",
-    )  # whatever the file's syntax claims
+        content = file.read()
+    rest = io.BytesIO(content)
+    at = rest.seek(instance.pixels_at)
+    # The element itself shows how it is encoded, whatever the file's transfer syntax claims.
+    implicit_vr = content[at + 4 : at + 6] not in (b"OB", b"OW", b"UN")
     pixels = next(data_element_generator(rest, implicit_vr, coding.syntax.is_little_endian), None)
     if pixels is None or pixels.tag != PIXEL_DATA or not pixels.value:
         raise EOFError("its pixels are missing")
@@ -75,6 +79,7 @@ def _decode_slice(instance: Instance) -> NDArray[Any]:
 
 
 def decode_file(member: Member) -> tuple[Dataset, NDArray[Any]]:
+    """Parse a whole single-frame file, and return its data set and its stored pixels."""
     if member.size > MAX_SLICE_FILE_BYTES:
         raise ScanTooLargeError(
             f"{member.name} is one slice of over {MAX_SLICE_FILE_BYTES >> 20} MiB",
@@ -84,16 +89,19 @@ def decode_file(member: Member) -> tuple[Dataset, NDArray[Any]]:
         dataset = read_dataset(io.BytesIO(file.read()), member, pixels=True)
     if "PixelData" not in dataset:
         raise EOFError("its pixels are missing")
-    return dataset, pixel_array(
-        dataset, decoding_plugin=_plugin(dataset.file_meta.TransferSyntaxUID, member)
-    )
+    plugin = _plugin(dataset.file_meta.TransferSyntaxUID, member)
+    return dataset, pixel_array(dataset, decoding_plugin=plugin)
 
 
 class _Unpacked:
-    """All frames of a multi-frame file, decoded in one pass: finding a compressed frame means reading up to it."""
+    """All frames of a multi-frame file.
+
+    They are decoded in one pass, because finding a compressed frame means reading up to it.
+    """
 
     def __init__(self, instance: Instance) -> None:
-        self._spool = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115 - lives as long as this object
+        # The file lives as long as this object.
+        self._spool = SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
         finalize(self, self._spool.close)
         with instance.member.open() as file:
             deflated = instance.pixels_at is None
@@ -112,6 +120,7 @@ class _Unpacked:
 
 
 def _plugin(syntax: UID, member: Member) -> str:
+    """The decoder plugin for a transfer syntax. Refuses a syntax that can't be decoded."""
     if syntax not in READABLE_SYNTAXES:
         raise UnsuitableScanError(
             f"{member.name} is in a retired or unsupported transfer syntax, {syntax.name}",
@@ -121,6 +130,7 @@ def _plugin(syntax: UID, member: Member) -> str:
 
 
 def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
+    """Convert stored values to Hounsfield units, with padding as air."""
     intercept, coding = frame.intercept or 0, frame.instance.coding
     exact = (
         frame.slope == 1
@@ -138,10 +148,10 @@ def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
         hu = stored.astype(np.float32) * np.float32(frame.slope) + np.float32(intercept)
     if coding.padding:
         low, high = np.sort(np.array(coding.padding).astype(stored.dtype))[[0, -1]]
-        if (
-            not AIR_HU <= float(low) * frame.slope + intercept <= 1000
-        ):  # else it is air already, or was not meant
-            # Lossy coding moves padding by a few counts, and from the lowest value round to the highest.
+        # Padding in this range is air already, or was not meant as padding.
+        if not AIR_HU <= float(low) * frame.slope + intercept <= 1000:
+            # Lossy coding moves padding by a few counts, and can wrap it round from the lowest
+            # value to the highest.
             offset = (stored - low + LOSSY_COUNTS).view(f"u{stored.itemsize}")
             np.putmask(hu, offset <= int(high) - int(low) + 2 * LOSSY_COUNTS, AIR_HU)
     if coding.syntax.is_compressed:
@@ -150,7 +160,10 @@ def _rescale(stored: NDArray[Any], frame: Frame) -> NDArray[Any]:
 
 
 def _require_whole(hu: NDArray[Any]) -> None:
-    """Compressed pixels have no checksum. Damage garbles what follows it, but not the first pixel, often padding."""
+    """Raise `ValueError` if decoded pixels look damaged, since compressed ones have no checksum.
+
+    Damage garbles what follows it but not the first pixel, which is often padding.
+    """
     sparse, corner = hu[::4, ::4].astype(np.float32), hu[0, 0]
     impossible = ((sparse < POSSIBLE_HU[0]) | (sparse > POSSIBLE_HU[1])) & (
         abs(sparse - corner) > 8 * LOSSY_COUNTS

@@ -1,7 +1,7 @@
 """Sorting frames into stacks: parallel slices of one reconstruction, in order of position."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
@@ -26,16 +26,18 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 @dataclass(frozen=True)
 class Stack:
+    """Parallel frames that form one volume, in order of position."""
+
     frames: Sequence[Frame]
     duplicates: int = 0
     acquisitions: int = 1
     """How many overlapping acquisitions it was joined from."""
     has_repeats: bool = False
-    """Other images lie at some of its places, and only their order told them apart."""
+    """Whether other images lie at some of its positions, and only their order told them apart."""
 
     @cached_property
     def series_uids(self) -> set[str]:
-        """Several only where each file was given its own."""
+        """The stack's series UIDs. There are several only where each file was given its own."""
         return {frame.instance.series_uid for frame in self.frames}
 
     @cached_property
@@ -48,14 +50,17 @@ class Stack:
 
     @cached_property
     def usual_step_mm(self) -> float:
-        """The lower median, so that of two steps a hole is never the usual one."""
+        """The lower median of the steps, so that of two steps a hole is never the usual one."""
         if len(self.frames) == 1:
             return self.frames[0].thickness_mm or 0.0
         return float(np.quantile(self.steps_mm, 0.5, method="lower"))
 
     @cached_property
     def geometry(self) -> Geometry:
-        """One plane per slice. A tilted gantry shears the affine; uneven steps show only in the thicknesses."""
+        """The stack's geometry, with one plane per slice.
+
+        A tilted gantry shears the affine. Uneven steps show only in the thicknesses.
+        """
         first, count = self.frames[0], len(self.frames)
         if not self.usual_step_mm:
             raise UnsuitableScanError(
@@ -76,6 +81,7 @@ class Stack:
         return Geometry.checked((count, *first.instance.size), LPS_TO_RAS @ affine, thickness_mm)
 
     def require_sound(self) -> None:
+        """Refuse a stack that mixes patients or series, has a hole, or does not form a volume."""
         if count_patients(frame.instance.patient for frame in self.frames) > 1:
             raise UnsuitableScanError(
                 "One series holds images of two patients", "Export each patient's scan again."
@@ -89,10 +95,11 @@ class Stack:
             raise DamagedScanError(
                 "Some slices of the series lack RescaleIntercept", "Export the whole series again."
             )
-        if len(self.frames) > 1 and (widest := self.steps_mm.max()) > self.usual_step_mm + HOLE_MM:
+        if len(self.frames) > 1 and self.steps_mm.max() > self.usual_step_mm + HOLE_MM:
             after = self.frames[int(self.steps_mm.argmax())].instance.member.name
             raise DamagedScanError(
-                f"Slices are missing: there is a hole of {widest:.0f} mm next to {after}, "
+                f"Slices are missing: there is a hole of {self.steps_mm.max():.0f} mm "
+                f"next to {after}, "
                 f"where the usual step is {self.usual_step_mm:.3g} mm",
                 "Copy or export the whole series again.",
             )
@@ -101,40 +108,50 @@ class Stack:
         )
         if len(offsets) > 2:
             heights = _heights(self.frames) - _heights(self.frames[:1])
-            if (
-                np.linalg.norm(offsets - np.outer(heights / heights[-1], offsets[-1]), axis=1).max()
-                > OFF_LINE_MM
-            ):
+            on_line = np.outer(heights / heights[-1], offsets[-1])
+            if np.linalg.norm(offsets - on_line, axis=1).max() > OFF_LINE_MM:
                 raise UnsuitableScanError(
                     "The slices are shifted against each other, so they form no volume",
                     "Export one plain reconstruction.",
                 )
 
     def warnings(self) -> list[str]:
+        """What a report should say about how this stack was put together."""
         warnings = []
         if len(self.frames) > 2 and np.ptp(self.steps_mm) > max(
             UNEVEN_SHARE * self.usual_step_mm, 0.11
         ):
             warnings.append(
-                f"Slices lie unevenly, {self.steps_mm.min():.3g} to {self.steps_mm.max():.3g} mm apart; some may be "
+                "Slices lie unevenly, "
+                f"{self.steps_mm.min():.3g} to {self.steps_mm.max():.3g} mm apart; some may be "
                 "missing. The figures use the true positions, and the NIfTI masks the mean step."
             )
         if self.acquisitions > 1:
             warnings.append(
-                f"{self.acquisitions} overlapping acquisitions were joined. If the patient breathed between them, "
+                f"{self.acquisitions} overlapping acquisitions were joined. "
+                "If the patient breathed between them, "
                 "some lung is counted twice or not at all."
             )
         if len(self.series_uids) > 1:
             warnings.append(
-                "Each file has its own series UID. They agree in all else, and were read as one series."
+                "Each file has its own series UID. They agree in all else, "
+                "and were read as one series."
             )
         if self.duplicates:
             warnings.append(f"Repeated images that were left out: {self.duplicates}.")
         return warnings
 
 
+def group_by[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Collect the items that share a key, keeping their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def sort_into_stacks(frames: Sequence[Frame]) -> list[Stack]:
-    """Every stack that could be measured. Acquisitions that overlap count both alone and joined."""
+    """Find every stack that could be measured. Overlapping acquisitions count alone and joined."""
     series_of = _series_key(frames)
     by_layout: dict[Hashable, list[list[Frame]]] = defaultdict(list)
     for frame in frames:
@@ -157,10 +174,10 @@ def sort_into_stacks(frames: Sequence[Frame]) -> list[Stack]:
 
 
 def _series_key(frames: Sequence[Frame]) -> Callable[[Frame], Hashable]:
-    """What the frames of one series share.
+    """Return a function that gives the same key for all frames of one series.
 
-    Some anonymisers give each file its own series UID, and some its own series number too. Such files are one series
-    if they agree in patient and in acquisition settings.
+    Some anonymisers give each file its own series UID, and some its own series number too. Such
+    files are one series if they agree in patient and in acquisition settings.
     """
     images = {(f.instance.series_uid, f.instance.series_number, f.position_mm) for f in frames}
     per_uid = Counter(series_uid for series_uid, _, _ in images)
@@ -178,22 +195,22 @@ def _series_key(frames: Sequence[Frame]) -> Callable[[Frame], Hashable]:
 
 
 def _joined(frames: list[Frame]) -> list[Stack]:
-    """For each reconstruction whose acquisitions each cover only a part, one stack of all the ground they cover."""
-    acquisitions = defaultdict(list)
+    """For each reconstruction whose acquisitions each cover a part, join them into one stack."""
+    acquisitions = group_by(frames, lambda f: (f.kind, f.thickness_mm, f.acquisition))
     reconstructions: dict[Hashable, list[Stack]] = defaultdict(list)
-    for frame in frames:
-        acquisitions[frame.kind, frame.thickness_mm, frame.acquisition].append(frame)
     for ((_, kernel), thickness_mm, _), acquired in acquisitions.items():
         reconstructions[kernel, thickness_mm] += [
             part for part in _by_repeat(acquired) if len(part.frames) > 1
         ]
-    return [
-        stack for parts in reconstructions.values() if len(parts) > 1 and (stack := _join(parts))
-    ]
+    joined = (_join(parts) for parts in reconstructions.values() if len(parts) > 1)
+    return [stack for stack in joined if stack]
 
 
 def _join(parts: list[Stack]) -> Stack | None:
-    """From the lowest part up, each time with the part that reaches furthest. None if they form no longer volume."""
+    """Join parts from the lowest up, each time with the part that reaches furthest.
+
+    Returns None if they do not form a longer volume.
+    """
     like, step_mm = parts[0].frames[0], parts[0].usual_step_mm
     nearest_mm, furthest_mm = (steps * step_mm for steps in SEAM_STEPS)
     spans = sorted(((_heights(p.frames, like), p) for p in parts), key=lambda span: -span[0][0])
@@ -216,6 +233,7 @@ def _join(parts: list[Stack]) -> Stack | None:
 
 
 def _parallel(a: Frame, b: Frame) -> bool:
+    """Whether two frames have the same orientation and pixel spacing."""
     return all(
         abs(p - q) < 0.005
         for p, q in zip(a.orientation + a.pixel_mm, b.orientation + b.pixel_mm, strict=True)
@@ -223,7 +241,7 @@ def _parallel(a: Frame, b: Frame) -> bool:
 
 
 def _separate(frames: list[Frame]) -> list[Stack]:
-    """Pull apart the passes that cover the same ground. Passes that follow one another are one stack."""
+    """Separate the passes that cover the same range. Passes that follow one another are joined."""
     unique = {
         (f.instance.sop_instance_uid or id(f), f.index, f.position_mm, f.acquisition, f.kind): f
         for f in frames
@@ -243,11 +261,8 @@ def _separate(frames: list[Frame]) -> list[Stack]:
 
 def _chains(frames: list[Frame], key: Callable[[Frame], Hashable]) -> list[list[Frame]]:
     """Group by `key`, then join groups end to end wherever they don't overlap."""
-    groups = defaultdict(list)
-    for frame in frames:
-        groups[key(frame)].append(frame)
     spans = sorted(
-        ((_heights(group, frames[0]), group) for group in groups.values()),
+        ((_heights(group, frames[0]), group) for group in group_by(frames, key).values()),
         key=lambda span: span[0].min(),
     )
     chains: list[list[Frame]] = []
@@ -274,7 +289,10 @@ def _continues(heights: NDArray[np.float64], top: float, highest_top: float) -> 
 
 
 def _by_repeat(frames: list[Frame]) -> list[Stack]:
-    """Where no tag tells passes apart, the first image at each place is one pass, the second the next, and so on."""
+    """Separate passes that no tag tells apart.
+
+    The first image at each position belongs to the first pass, the second to the next, and so on.
+    """
     frames = sorted(frames, key=lambda frame: frame.order)
     heights = _heights(frames)
     by_height = np.argsort(heights, kind="stable")

@@ -1,4 +1,7 @@
-"""The values of DICOM tags. A series repeats nearly all of them in every file, so each is converted once."""
+"""The values of DICOM tags.
+
+A series repeats nearly all of them in every file, so each is converted only once.
+"""
 
 import math
 from functools import cache, lru_cache
@@ -16,14 +19,15 @@ PLAIN_VRS = {"CS", "DA", "DS", "IS", "LO", "PN", "SH", "UI", "US"}
 
 
 def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
-    """Empty where the tag is absent or empty."""
+    """All values of a tag, or none where it is absent or empty."""
     tag, usual_vr = _entry(keyword)
     # The element as it was read. `get_item` would give it too, but takes longer than all the rest.
     raw = cast(Any, dataset.items()).mapping.get(tag)
     if raw is None:
         return ()
     if usual_vr == "DS" and isinstance(raw, RawDataElement) and raw.value and b"," in raw.value:
-        # Software in many locales writes a decimal comma. Values are separated by backslashes, so it is nothing else.
+        # Software in many locales writes a decimal comma. A comma can mean nothing else here,
+        # since values are separated by backslashes.
         return _converted(tag, usual_vr, raw.value.replace(b",", b"."), raw.is_little_endian)
     if isinstance(raw, RawDataElement) and raw.VR in (usual_vr, None) and usual_vr in PLAIN_VRS:
         short = raw.value if raw.value and len(raw.value) <= LONGEST_KEPT_BYTES else None
@@ -33,11 +37,12 @@ def values(dataset: Dataset, keyword: str) -> tuple[Any, ...]:
 
 
 def text(dataset: Dataset, keyword: str) -> str:
+    """A tag's values as one string, separated by backslashes."""
     return "\\".join(map(str, values(dataset, keyword))).strip()
 
 
 def number(dataset: Dataset, keyword: str) -> float:
-    """Of a tag that only helps: 0 where it is absent or garbled."""
+    """The number in an optional tag, or 0 where it is absent or garbled."""
     try:
         (value,) = map(float, values(dataset, keyword))
     except ValueError, TypeError:
@@ -46,7 +51,7 @@ def number(dataset: Dataset, keyword: str) -> float:
 
 
 def single(dataset: Dataset, keyword: str) -> Any:
-    """None where the tag is absent or empty. Raises `ValueError` if it has several values."""
+    """A tag's one value, or None if it has none. Raises `ValueError` if it has several."""
     (value,) = values(dataset, keyword) or (None,)
     return value
 
@@ -58,7 +63,7 @@ def _entry(keyword: str) -> tuple[BaseTag, str]:
 
 @lru_cache(maxsize=256)
 def _converted(tag: BaseTag, vr: str, value: bytes, little_endian: bool) -> tuple[Any, ...]:
-    """Empty for text whose meaning depends on the file's character set."""
+    """Convert a raw value. The result is empty for text that depends on the character set."""
     if vr != "US" and (not value.isascii() or b"\x1b" in value):
         return ()
     return _many(
@@ -67,10 +72,6 @@ def _converted(tag: BaseTag, vr: str, value: bytes, little_endian: bool) -> tupl
 
 
 def _many(value: Any) -> tuple[Any, ...]:
-    return (
-        tuple(value)
-        if isinstance(value, ConstrainedList | list)
-        else ()
-        if value is None or value == ""
-        else (value,)
-    )
+    if isinstance(value, ConstrainedList | list):
+        return tuple(value)
+    return () if value is None or value == "" else (value,)

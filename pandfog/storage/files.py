@@ -9,17 +9,20 @@ from uuid import uuid4
 
 
 def write_whole(path: Path, content: bytes | mmap) -> None:
+    """Write a file atomically and durably."""
     with _replacing(path) as partial:
         partial.write_bytes(content)
 
 
 def copy_whole(source: Path, path: Path) -> None:
+    """Copy a file atomically and durably."""
     with _replacing(path) as partial:
         source.copy(partial)
 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.{uuid4().hex}")
     try:
         yield partial
@@ -31,7 +34,10 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk. Windows does the latter unasked."""
+    """Wait until a file, or a folder's list of files, is on the disk.
+
+    Windows does the latter by itself.
+    """
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

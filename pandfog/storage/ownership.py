@@ -1,6 +1,7 @@
-"""Writing among a user's files. A file is replaced only if PANDFOG wrote it and it has not changed since.
+"""Writing among a user's files without destroying any.
 
-Each folder that we write to holds a hidden record of the hashes of what we wrote there.
+A file is replaced only if PANDFOG wrote it and it has not changed since. Each folder that we write
+to holds a hidden record of the hashes of what we wrote there.
 """
 
 import hashlib
@@ -20,33 +21,36 @@ from pandfog.storage.files import flush, write_whole
 RECORD = ".pandfog-files.json"
 
 type Recogniser = Callable[[Path], bool]
-"""Tells from its content whether a file that no record lists is ours. Release 0.1.0 kept no records."""
+"""Tells from its content whether an unrecorded file is ours. Release 0.1.0 kept no records."""
 
 
 class _Record(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     sha256: dict[str, list[str]] = {}
-    """By file name. While a file is being replaced, both its old and its new hash are listed."""
+    """The hashes by file name. While a file is being replaced, both its hashes are listed."""
 
 
 def is_ours(path: Path, recognise: Recogniser | None = None) -> bool:
     """Whether we wrote this file, and it is still as we wrote it."""
     if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
         return False
-    if (hashes := _read_record(path.parent).get(path.name)) is None:
+    hashes = _read_record(path.parent).get(path.name)
+    if hashes is None:
         return bool(recognise and recognise(path))
     return _sha256(path) in hashes
 
 
 def may_replace(path: Path, recognise: Recogniser | None = None) -> bool:
+    """Whether this path is free, or holds an unchanged file of ours."""
     return not os.path.lexists(path) or is_ours(path, recognise)
 
 
 def require_replaceable(paths: Sequence[Path], recognise: Recogniser | None = None) -> None:
-    """Raises `OccupiedError`, naming each of these that holds a user's own or edited file."""
+    """Raise `OccupiedError`, naming each of these paths that holds a user's own or edited file."""
     if foreign := [str(path) for path in paths if not may_replace(path, recognise)]:
         raise OccupiedError(
-            f"That would overwrite {', '.join(foreign)}, which PANDFOG did not write or which changed since",
+            f"That would overwrite {', '.join(foreign)}, "
+            "which PANDFOG did not write or which changed since",
             "Write somewhere else, or move it away.",
         )
 
@@ -65,7 +69,7 @@ def move_in(
     outdated: Sequence[str] = (),
     recognise: Recogniser | None = None,
 ) -> None:
-    """Remove the `outdated` files from `folder`, then move the `staged` ones into it, each in the order given.
+    """Remove the `outdated` files from `folder`, then move the `staged` ones in, each in order.
 
     Raises `OccupiedError`, with nothing changed, if either would destroy a file that is not ours.
     """
@@ -80,9 +84,8 @@ def move_in(
     for file in staged:
         flush(file)
     # With both hashes on record, whatever a power cut leaves is known to be ours.
-    _write_record(
-        folder, others | {name: [h[name] for h in (old, new) if name in h] for name in old | new}
-    )
+    both = {name: [hashes[name] for hashes in (old, new) if name in hashes] for name in old | new}
+    _write_record(folder, others | both)
     for name in outdated:
         (folder / name).unlink(missing_ok=True)
     for file in staged:
@@ -104,14 +107,14 @@ def remove_ours(folder: Path, names: Iterable[str], recognise: Recogniser | None
 
 
 def require_writable(folder: Path) -> None:
-    """Find out before the work, not after."""
+    """Raise `OutputError` if a folder can't be written to, so that no work is done in vain."""
     with scratch_in(folder) as stage:
         (stage / "probe").write_bytes(b"probe")
 
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`. Folders made for it are removed again if they stay empty."""
+    """Yield a hidden folder inside `folder`. Folders made for it are removed if they stay empty."""
     made: list[Path] = []
     try:
         made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -126,7 +129,8 @@ def scratch_in(folder: Path) -> Iterator[Path]:
         )
         raise OutputError(
             f"Can't write to {folder} ({cause})",
-            "Choose a folder that you may write to, on a disk with room, and close any of its files that is open.",
+            "Choose a folder that you may write to, on a disk with room, "
+            "and close any of its files that is open.",
         ) from error
     finally:
         with suppress(OSError):
@@ -141,7 +145,7 @@ def _read_record(folder: Path) -> dict[str, list[str]]:
 
 
 def _write_record(folder: Path, hashes: dict[str, list[str]]) -> None:
-    """By `json`, which can write a file name that is not valid Unicode."""
+    """Write the record with `json`, which can encode a file name that is not valid Unicode."""
     write_whole(folder / RECORD, json.dumps(_Record(sha256=hashes).model_dump(), indent=2).encode())
 
 

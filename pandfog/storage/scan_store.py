@@ -1,4 +1,7 @@
-"""A scan as chunked zarr: the whole volume in Hounsfield units, and its slabs. Nothing in it names a patient."""
+"""A scan as chunked zarr: the whole volume in Hounsfield units, and its slabs.
+
+Nothing in the store names a patient.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
@@ -42,13 +45,18 @@ class Contents(BaseModel, frozen=True):
 
 
 class ScanStore:
+    """The folder in which one scan is stored."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @classmethod
     def write(cls, folder: Path, volume: Volume, settings: Preprocessing) -> Self:
-        """Store a volume and its slabs, decoding each plane once. Nothing is flushed: what a power cut ruins is found
-        out when read, and the gateway keeps the scan as it came."""
+        """Store a volume and its slabs, decoding each plane once.
+
+        Nothing is flushed. Damage from a power cut is detected on reading, and the gateway keeps
+        the scan as it arrived.
+        """
         store = cls(folder)
         prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), settings)
         slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
@@ -65,6 +73,7 @@ class ScanStore:
 
     @cached_property
     def contents(self) -> Contents:
+        """What the store holds. Raises `StoreError` if it is missing or incomplete."""
         try:
             return Contents.model_validate(
                 dict(zarr.open_group(self.folder, mode="r", zarr_format=3).attrs)
@@ -75,10 +84,11 @@ class ScanStore:
             ) from error
 
     def volume(self, source: Source | None = None) -> Volume:
+        """Open the stored volume. The store has no identity, so the caller gives the `source`."""
         return Volume(_StoredPlanes(self._read), self.contents.geometry, source or Source())
 
     def slab_files(self, index: int) -> tuple[bytes, bytes]:
-        """The array's metadata and one slab's chunk, checked against the hash taken when they were written."""
+        """Read the array's metadata and one slab's chunk, and check them against their hash."""
         metadata, chunk = self._read(METADATA_KEY), self._read(chunk_key(index))
         if input_hash(metadata, chunk) != self.contents.slab_sha256[index]:
             raise StoreError(f"Slab {index} of the stored scan is damaged", FIX)
@@ -114,7 +124,8 @@ class _Recorder:
         with self._lock:
             held = self._held.setdefault(start, {})
             held[index] = plane
-            if complete := len(held) == len(span):
+            complete = len(held) == len(span)
+            if complete:
                 del self._held[start]
         if complete:
             self._array[span.start : span.stop] = np.stack([held[i] for i in span])
@@ -122,6 +133,8 @@ class _Recorder:
 
 
 class _StoredPlanes:
+    """The planes of a stored volume, of which the last few chunks are kept decoded."""
+
     def __init__(self, read: Callable[[str], bytes]) -> None:
         @lru_cache(maxsize=4)
         def chunk(number: int) -> Hounsfield:
@@ -132,5 +145,4 @@ class _StoredPlanes:
         self._chunk = chunk
 
     def __getitem__(self, index: int) -> Hounsfield:
-        plane: Hounsfield = self._chunk(index // CHUNK_PLANES)[index % CHUNK_PLANES]
-        return plane
+        return np.asarray(self._chunk(index // CHUNK_PLANES)[index % CHUNK_PLANES])

@@ -1,4 +1,4 @@
-"""Slabs as a zarr array, one to a chunk, and how one is labelled from wherever that array lies."""
+"""Slabs as a zarr array with one slab per chunk, and the results of labelling them."""
 
 import hashlib
 import zlib
@@ -28,10 +28,12 @@ FIX = "Send the scan again."
 
 
 def chunk_key(index: int) -> str:
+    """Where a slab's chunk lies within a job, on the gateway as in S3."""
     return f"{SLABS}/c.{index}.0.0.0"
 
 
 def result_key(index: int) -> str:
+    """Where a slab's result lies within a job, on the gateway as in S3."""
     return f"{LABELS}/{index}"
 
 
@@ -43,7 +45,10 @@ def create_array(
     codec: BloscCodec,
     **attributes: Any,
 ) -> zarr.Array[Any]:
-    """Every chunk is written and checksummed, so that one missing or damaged can't pass for zeros."""
+    """Create an array whose chunks are all written and checksummed.
+
+    A missing or damaged chunk can then never be mistaken for zeros.
+    """
     return zarr.create_array(
         path,
         shape=shape,
@@ -65,12 +70,10 @@ def decode_chunk(metadata: bytes, chunk: bytes, number: int) -> tuple[NDArray[An
     try:
         held: dict[str, Buffer] = {"zarr.json": cpu.Buffer.from_bytes(metadata)}
         array = zarr.open_array(MemoryStore(held), mode="r", zarr_format=3)
-        held[array.metadata.encode_chunk_key((number, *[0] * (array.ndim - 1)))] = (
-            cpu.Buffer.from_bytes(chunk)
-        )
-        return np.asarray(array[number * array.chunks[0] : (number + 1) * array.chunks[0]]), dict(
-            array.attrs
-        )
+        key = array.metadata.encode_chunk_key((number, *[0] * (array.ndim - 1)))
+        held[key] = cpu.Buffer.from_bytes(chunk)
+        start = number * array.chunks[0]
+        return np.asarray(array[start : start + array.chunks[0]]), dict(array.attrs)
     except (ValueError, KeyError, TypeError, RuntimeError, IndexError) as error:
         raise StoreError(f"A stored chunk is damaged ({type(error).__name__})", FIX) from error
 
@@ -78,6 +81,7 @@ def decode_chunk(metadata: bytes, chunk: bytes, number: int) -> tuple[NDArray[An
 def write_slabs(
     folder: Path, slabs: Iterable[Slab], shape: tuple[int, int, int], context: int
 ) -> None:
+    """Write a scan's slabs, padding the last one to the size of a chunk."""
     chunk = (SLAB_SLICES + 2 * context, *shape[1:])
     codec = BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle")
     count = len(slab_ranges(shape[0]))
@@ -96,23 +100,28 @@ def write_slabs(
 
 
 def read_slab(metadata: bytes, chunk: bytes, index: int) -> Slab:
+    """Decode one slab from the array's metadata and the slab's chunk."""
     (slices,), attributes = decode_chunk(metadata, chunk, index)
     if attributes.get("format_version") != 1:
         raise StoreError(
-            "The slab is in a format that this release does not know", "Upgrade this box."
+            "The slab is in a format that this release does not know", "Upgrade this machine."
         )
     context = attributes["context"]
     return Slab(slices[: len(slab_ranges(attributes["slices"])[index]) + 2 * context], context)
 
 
 def input_hash(metadata: bytes, chunk: bytes) -> str:
+    """The hash that ties a slab's result to the bytes that it was made from."""
     digest = hashlib.sha256(metadata)
     digest.update(chunk)
     return digest.hexdigest()
 
 
 class SlabResult(BaseModel, frozen=True):
-    """A slab's labels, or the kind of error that kept them from being made. Stored as a line of JSON, then zlib."""
+    """A slab's labels, or the kind of error that kept them from being made.
+
+    It is stored as a line of JSON, followed by the labels compressed with zlib.
+    """
 
     format_version: Literal[1] = 1
     job: RandomId
@@ -135,7 +144,7 @@ class SlabResult(BaseModel, frozen=True):
             raise StoreError("A slab's result is damaged", FIX) from error
 
     def labels(self, shape: tuple[int, ...], channels: int) -> Bytes:
-        """Raises `StoreError` unless they have this shape, and so many channels could give them."""
+        """Decompress the labels. Raises `StoreError` unless they fit this shape and `channels`."""
         inflater = zlib.decompressobj()
         try:
             labels = np.frombuffer(
@@ -151,7 +160,7 @@ class SlabResult(BaseModel, frozen=True):
 def label_slab(
     metadata: bytes, chunk: bytes, job: str, index: int, bundle: Bundle, *, by: str
 ) -> tuple[SlabResult, float]:
-    """What a worker and the cloud function both do. Also gives the megapixels done."""
+    """Label a stored slab, for a worker or the cloud function. Also returns its megapixels."""
     labels = infer_slab(read_slab(metadata, chunk, index), bundle)
     zipped = zlib.compress(labels.tobytes(), 1)
     result = SlabResult(

@@ -13,9 +13,9 @@ from pandfog.image.arrays import Bytes, Floats
 from pandfog.inference.bundle import (
     CLASSIFIER,
     KNOWN_ANSWER,
-    SHIPPED,
     Archive,
     Bundle,
+    is_shipped,
     kind_of,
     load_bundle,
     read_bundle,
@@ -30,6 +30,8 @@ NOTICE = "Research software, not a medical device. These are a model's scores, a
 
 
 class ClassifierManifest(BaseModel, frozen=True):
+    """`bundle.json` of an X-ray classifier."""
+
     format_version: Literal[1] = 1
     kind: Literal["xray-classification"] = "xray-classification"
     name: str
@@ -40,15 +42,20 @@ class ClassifierManifest(BaseModel, frozen=True):
 
 
 class Classifier(Archive[ClassifierManifest]):
+    """A bundle whose network classifies chest X-rays."""
+
     kind, manifest_type = CLASSIFIER, ClassifierManifest
 
     def probabilities(self, grey: Bytes) -> Floats:
+        """The probability of each of the manifest's labels, for one prepared radiograph."""
         logits = run_network(network_image(grey), self)
         odds = np.exp(logits - logits.max())
         return np.asarray(odds / odds.sum(), np.float32)
 
 
 class Classification(BaseModel, frozen=True):
+    """The probability of each class, with any warnings and the hash of the model."""
+
     probabilities: dict[str, float]
     warnings: tuple[str, ...]
     model: str
@@ -56,18 +63,32 @@ class Classification(BaseModel, frozen=True):
 
 
 def load_either(path: str | PathLike[str] | None) -> Bundle | Classifier:
-    """As `load_bundle`, for commands that take both kinds."""
-    return load_bundle() if path is None or str(path) == SHIPPED else either(read_bundle(path))
+    """Load a bundle of either kind, or the shipped one for None or the word "shipped"."""
+    return load_bundle() if path is None or is_shipped(path) else either(read_bundle(path))
 
 
 def either(content: bytes) -> Bundle | Classifier:
+    """Open a bundle as the kind that its manifest states."""
     return (Classifier if kind_of(content) == CLASSIFIER else Bundle).from_bytes(content)
 
 
 def classify(
     radiograph: str | PathLike[str], *, model: str | PathLike[str] | Classifier
 ) -> Classification:
-    """Score one DICOM, PNG or JPEG file. Raises a `PandfogError` for a CT, or for a bundle of the other kind."""
+    """Score one chest X-ray.
+
+    Args:
+        radiograph: a DICOM, PNG or JPEG file.
+        model: a classifier's bundle or its path. PANDFOG ships no classifier.
+
+    Returns:
+        The probability of each class, and warnings about the image.
+
+    Raises:
+        ScanError: if the file is missing, damaged, too large or not a radiograph.
+        UnreadableError: if the system keeps the file from being read.
+        BundleError: if the model can't be loaded, is for CT, or gets its known answer wrong.
+    """
     classifier = model if isinstance(model, Classifier) else Classifier.load(model)
     check_known_answer(classifier)
     image = read_radiograph(require_exists(radiograph), classifier.manifest.side)

@@ -1,4 +1,4 @@
-"""A chest X-ray in, from DICOM, PNG or JPEG. Training and `classify` both come through here."""
+"""Reading a chest X-ray from DICOM, PNG or JPEG, in the same way for training and `classify`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,17 +23,21 @@ FIX = "Give one chest X-ray, as a DICOM, PNG or JPEG file. `pandfog segment` mea
 
 @dataclass(frozen=True)
 class Radiograph:
+    """A chest X-ray as a classifier takes it, with warnings from its header."""
+
     grey: Bytes
-    """Square, with bone bright, and stretched to the whole range, so that no format or bit depth shows."""
+    """A square image with bone bright, stretched to 0..255 to hide its format and bit depth."""
     warnings: tuple[str, ...]
 
 
 def read_radiograph(path: Path, side: int) -> Radiograph:
+    """Read a radiograph, and resize it to a square of `side` pixels."""
     if not path.is_file() or is_nifti(path):
         raise NotAScanError(
             f"{path} is {'a folder' if path.is_dir() else 'a volume'}, not a radiograph", FIX
         )
-    with damage_named(member := file_member(path, str(path))):
+    member = file_member(path, str(path))
+    with damage_named(member):
         with member.open() as file:
             is_dicom = looks_like_dicom(file, member)
         values, warnings = _from_dicom(member) if is_dicom else (_from_picture(member), ())
@@ -45,11 +49,12 @@ def read_radiograph(path: Path, side: int) -> Radiograph:
 
 
 def network_image(grey: Bytes | Floats) -> Floats:
-    """In -1..1, with one channel, last."""
+    """Scale grey values to -1..1, and add a last axis of one channel."""
     return np.asarray(grey[..., None] / 127.5 - 1, np.float32)
 
 
 def _from_dicom(member: Member) -> tuple[Floats, tuple[str, ...]]:
+    """Return the pixels as a viewer would show them, and warnings about the body part and view."""
     with member.open() as file:
         header = read_dataset(file, member, pixels=False)
     modality = (
@@ -71,7 +76,8 @@ def _from_dicom(member: Member) -> tuple[Floats, tuple[str, ...]]:
     doubts = []
     if part and not any(word in part for word in ("CHEST", "THORA", "LUNG")):
         doubts.append(
-            f"Its header says that it shows {part}. For anything but a chest, these figures mean nothing."
+            f"Its header says that it shows {part}. For anything but a chest, "
+            "these figures mean nothing."
         )
     if view in ("LL", "RL", "LAT", "LATERAL"):
         doubts.append("Its header says that it is a lateral view.")

@@ -1,7 +1,8 @@
 """The items of DICOM sequences, as bytes in Explicit VR Little Endian.
 
-A segmentation has thousands of small nested items, most of them repeats. Built and written as pydicom data sets, they
-take longer than all the rest of a result. So pydicom encodes each distinct value once, and the items are joined here.
+A segmentation has thousands of small nested items, most of them repeats. Built and written as
+pydicom data sets, they take longer than all the rest of a result. So pydicom encodes each distinct
+value once, and the items are joined here.
 """
 
 import struct
@@ -25,6 +26,7 @@ Value = list[bytes] | Hashable
 
 
 def item(**values: Value) -> bytes:
+    """Encode one item of a sequence from DICOM keywords and their values."""
     present = sorted(
         (keyword_dict[keyword], value) for keyword, value in values.items() if value is not None
     )
@@ -35,16 +37,18 @@ def item(**values: Value) -> bytes:
 
 
 def code(value: str, scheme: str, meaning: str) -> list[bytes]:
+    """Encode a code sequence that holds one coded concept."""
     keyword = "CodeValue" if len(value) <= 16 else "LongCodeValue"
     return [item(**{keyword: value}, CodingSchemeDesignator=scheme, CodeMeaning=meaning)]
 
 
 def decimals(*values: float) -> tuple[str, ...]:
+    """Format numbers as DICOM decimal strings."""
     return tuple(format_number_as_ds(round(float(value), 8)) for value in values)
 
 
 def element(keyword: str, value: Value) -> DataElement | RawDataElement:
-    """For the top level of a data set."""
+    """Make an element for the top level of a data set."""
     if isinstance(value, list):
         joined = _joined(value)
         return RawDataElement(Tag(keyword), "SQ", len(joined), joined, 0, False, True)
@@ -52,7 +56,7 @@ def element(keyword: str, value: Value) -> DataElement | RawDataElement:
 
 
 def _unchecked(tag: int, value: object) -> DataElement:
-    """A value may come from the source, which may bend the standard."""
+    """Make an element without validation, since a value from the source may bend the standard."""
     many = list(value) if isinstance(value, tuple) else value
     return DataElement(tag, dictionary_VR(tag), many, validation_mode=config.IGNORE)
 

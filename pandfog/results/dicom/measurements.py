@@ -33,6 +33,7 @@ VALUE_KEYWORDS = {
 def write_measurements(
     path: Path, report: Report, segmentation: Dataset, study: Study, replaces: Sequence[Path]
 ) -> None:
+    """Write the structured report, which cites the segmentation and the reports it replaces."""
     groups = [*_segment_groups(report, segmentation, study), _both_lungs(report)]
     language = code("en-US", "RFC5646", "English (United States)")
     content = [
@@ -74,7 +75,10 @@ def write_measurements(
 
 
 def _segment_groups(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:
-    """A group for each lung, which has the figures of what lies in it, and for each segment outside."""
+    """Yield a measurement group for each lung and for each segment outside the lungs.
+
+    A lung's group also has the figures of the segments that lie in it.
+    """
     lungs = {RIGHT_LUNG.key: report.lungs.right, LEFT_LUNG.key: report.lungs.left}
     series = _dcm("121232", "Source Series for Segmentation")
     for number, segment in enumerate(report.segments, 1):
@@ -90,6 +94,7 @@ def _segment_groups(report: Report, segmentation: Dataset, study: Study) -> Iter
 
 
 def _both_lungs(report: Report) -> bytes:
+    """The measurement group of both lungs together, with the grade and the cautions."""
     severity = report.severity
     grade = code(
         "WITHHELD" if severity.ct_grade is None else f"GRADE-{severity.ct_grade}",
@@ -109,6 +114,7 @@ def _both_lungs(report: Report) -> bytes:
 
 
 def _figures(report: Report, lung: LungFigures | None, volume_ml: float) -> Iterator[bytes]:
+    """Yield a volume and, for a lung, the volumes of its segments and its involvement."""
     yield _number(VOLUME, volume_ml, MILLILITRE)
     if not lung:
         return
@@ -143,6 +149,7 @@ def _group(template: str, name: str, finding: list[bytes], more: list[bytes]) ->
 
 
 def container(name: list[bytes], template: str | None, content: list[bytes]) -> dict[str, Any]:
+    """The attributes of a CONTAINER content item."""
     return {
         "ValueType": "CONTAINER",
         "ConceptNameCodeSequence": name,
@@ -154,6 +161,7 @@ def container(name: list[bytes], template: str | None, content: list[bytes]) -> 
 
 
 def _entry(kind: str, name: list[bytes], value: Value, relationship: str = CONTAINS) -> bytes:
+    """Encode a content item that has a name and one value."""
     return item(
         RelationshipType=relationship,
         ValueType=kind,
@@ -178,6 +186,7 @@ def citing(objects: Iterable[Dataset]) -> list[bytes]:
 
 
 def reference(other: Dataset) -> dict[str, str]:
+    """The attributes that refer to another DICOM object."""
     return {
         "ReferencedSOPClassUID": other.SOPClassUID,
         "ReferencedSOPInstanceUID": other.SOPInstanceUID,

@@ -22,7 +22,10 @@ def write_objects(
     key_slices: Callable[[], Sequence[Picture]],
     replaces: Sequence[Path],
 ) -> None:
-    """`key_slices` is called last, so that another thread can draw them meanwhile."""
+    """Write the segmentation, the structured report and the summary picture.
+
+    `key_slices` is called last, so that another thread can draw them meanwhile.
+    """
     study = Study(source.identity)
     written = write_segmentation(folder / files.SEGMENTATION, segmentation, source, report, study)
     write_measurements(folder / files.MEASUREMENTS, report, written, study, replaces)

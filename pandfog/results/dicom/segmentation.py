@@ -45,7 +45,10 @@ WHITE_XYZ = np.array([0.95047, 1, 1.08883])
 def write_segmentation(
     path: Path, segmentation: Segmentation, source: Source, report: Report, study: Study
 ) -> Dataset:
-    """Only frames that hold something are written, and they are never all in memory."""
+    """Write the segmentation object, and return its data set.
+
+    Only frames that hold something are written, and they are never all in memory.
+    """
     covers = list(map(segmentation.covers, segmentation.segments))
     planes = [np.flatnonzero(segmentation.voxels_per_label @ labels) for labels in covers]
     geometry, organisation = segmentation.geometry, new_uid()
@@ -110,6 +113,7 @@ def write_segmentation(
 
 
 def _descriptions(report: Report) -> Iterator[bytes]:
+    """Yield the item of the Segment Sequence for each segment."""
     algorithm = item(
         AlgorithmFamilyCodeSequence=code("123110", "DCM", "Artificial Intelligence"),
         AlgorithmName=SOFTWARE,
@@ -140,11 +144,11 @@ def cielab(colour: tuple[int, int, int]) -> tuple[int, ...]:
 
 
 def _shared_group(geometry: Geometry) -> bytes:
+    """The functional groups that all frames share: their orientation and spacing."""
     step_mm, row_mm, column_mm = geometry.spacing_mm
     across, down, _ = np.array(geometry.affine)[:3, :3].T * RAS_TO_LPS
-    step = decimals(
-        step_mm
-    )  # readers rebuild the stack from it, so it is not the source's slice thickness
+    # Readers rebuild the stack from this value, so it is not the source's slice thickness.
+    step = decimals(step_mm)
     measures = item(
         PixelSpacing=decimals(row_mm, column_mm), SliceThickness=step, SpacingBetweenSlices=step
     )
@@ -155,7 +159,7 @@ def _shared_group(geometry: Geometry) -> bytes:
 def _frame_groups(
     planes: Sequence[Indices], references: Sequence[PlaneReference]
 ) -> Iterator[bytes]:
-    """`planes` are those of each segment."""
+    """Yield the functional groups of each frame. `planes` lists the planes of each segment."""
     order = {plane: number for number, plane in enumerate(sorted(set().union(*planes)), 1)}
 
     @cache
@@ -185,7 +189,11 @@ def _frame_groups(
 
 
 def _pack_bits(frames: Iterator[Bytes], file: IO[bytes]) -> None:
-    """Frames follow one another bit by bit, so those that do not end on a byte go eight at a time."""
+    """Write the frames with one bit per pixel, and rewind the file.
+
+    There is no padding between frames, so those that do not end on a byte are packed eight at a
+    time.
+    """
     for frame in frames:
         whole = np.stack([frame, *islice(frames, 7)]) if frame.size % 8 else frame
         file.write(np.packbits(whole, bitorder="little").data)

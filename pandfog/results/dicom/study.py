@@ -1,6 +1,7 @@
-"""What all DICOM objects of one result share: the patient, the study, and the software that made them.
+"""What all DICOM objects of one result share: the patient, the study and the software.
 
-They are written without highdicom, which parses 22 MB of tables for the first. The tests have it read them.
+The objects are written without highdicom, which parses 22 MB of tables before it writes the first.
+The tests read them with it.
 """
 
 import re
@@ -41,18 +42,19 @@ FORMS = {
 
 
 class Study:
-    """The patient is copied as the source has it, so one that bends the standard still gets results in its study."""
+    """Writes DICOM objects into the source's study.
+
+    The patient is copied as the source has it, so that a source which bends the standard still gets
+    its results in its own study.
+    """
 
     def __init__(self, identity: Identity) -> None:
-        uids = {
-            key: getattr(identity, key)
-            for key in ("study_uid", "series_uid", "frame_of_reference_uid")
-        }
-        unusable = [key for key, value in uids.items() if not is_uid(value)]
-        self.identity = identity.model_copy(update={key: new_uid() for key in unusable})
+        keys = ("study_uid", "series_uid", "frame_of_reference_uid")
+        new_uids = {key: new_uid() for key in keys if not is_uid(getattr(identity, key))}
+        self.identity = identity.model_copy(update=new_uids)
 
     def write(self, path: Path, pixels: Any = None, **values: Value) -> Dataset:
-        """A new series of one object. `pixels` are bytes, or a file of them."""
+        """Write one object as a new series. `pixels` are bytes, or a file of them."""
         dataset, now = Dataset(), datetime.now().astimezone()
         day, time = f"{now:%Y%m%d}", f"{now:%H%M%S.%f}"
         common: dict[str, Value] = {
@@ -70,7 +72,8 @@ class Study:
             "SoftwareVersions": release(),
         }
         for field in COPIED:
-            if (text := getattr(self.identity, field)) or field not in OPTIONAL:
+            text = getattr(self.identity, field)
+            if text or field not in OPTIONAL:
                 common[IDENTITY_KEYWORDS[field]] = (
                     text if re.fullmatch(FORMS.get(field, "(?s).*"), text) else ""
                 )
@@ -82,15 +85,14 @@ class Study:
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
         dataset.file_meta.ImplementationClassUID = IMPLEMENTATION_UID
-        dataset.set_original_encoding(
-            False, True, ENCODINGS
-        )  # or pydicom would parse the sequences again
+        # Without this, pydicom would parse the encoded sequences again.
+        dataset.set_original_encoding(False, True, ENCODINGS)
         dataset.save_as(path, enforce_file_format=True)
         return dataset
 
 
 def compression_history(lossy: LossyCompression | None) -> dict[str, Any]:
-    """An image derived from lossy ones must say so too."""
+    """The attributes by which a derived image states the lossy compression of its source."""
     if not lossy:
         return {"LossyImageCompression": "00"}
     return {
@@ -102,6 +104,7 @@ def compression_history(lossy: LossyCompression | None) -> dict[str, Any]:
 
 @cache
 def release() -> str:
+    """The installed version of PANDFOG."""
     return version("pandfog")
 
 

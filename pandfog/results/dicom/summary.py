@@ -1,4 +1,4 @@
-"""One picture that any PACS can show."""
+"""Secondary captures that any PACS can show: a result's summary, a refusal or a withdrawal."""
 
 import textwrap
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ def write_summary(
     study: Study,
     lossy: LossyCompression | None,
 ) -> None:
+    """Write a picture with the grade, the figures, the cautions and the key slices."""
     sheet = _Sheet()
     sheet.write(
         f"Lung opacity, from series {study.identity.series_number or '(unnumbered)'}", 22, GREY
@@ -57,27 +58,32 @@ def write_summary(
 
 
 def write_not_analysed(path: Path, reason: str, study: Study) -> None:
-    sheet = _Sheet()
-    sheet.write("Lung opacity", 22, GREY)
-    sheet.write("Not analysed", 56, AMBER)
-    sheet.write(reason[:800], 26, WHITE)
-    sheet.write("This says nothing about the lungs. Read the images themselves.", 26, WHITE)
-    sheet.write(NOTICE, 19, GREY)
-    _save(
-        path, sheet, study, "PANDFOG: not analysed", may_name=True
-    )  # a reason may quote a file's name
+    """Write a picture that says that the scan was refused, and why."""
+    advice = "This says nothing about the lungs. Read the images themselves."
+    sheet = _announcement("Not analysed", reason[:800], advice)
+    # The reason may quote a file's name, which may name the patient.
+    _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)
 
 
 def write_withdrawn(path: Path, study: Study) -> None:
+    """Write a picture that says that the study's earlier result must not be used."""
+    sheet = _announcement(
+        "Withdrawn",
+        "The images of this study were sent again with other patient details.",
+        "Do not use the PANDFOG results that were filed under the earlier details.",
+    )
+    _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
+
+
+def _announcement(headline: str, reason: str, advice: str) -> _Sheet:
+    """A sheet that has only text, in place of a result."""
     sheet = _Sheet()
     sheet.write("Lung opacity", 22, GREY)
-    sheet.write("Withdrawn", 56, AMBER)
-    sheet.write("The images of this study were sent again with other patient details.", 26, WHITE)
-    sheet.write(
-        "Do not use the PANDFOG results that were filed under the earlier details.", 26, WHITE
-    )
+    sheet.write(headline, 56, AMBER)
+    sheet.write(reason, 26, WHITE)
+    sheet.write(advice, 26, WHITE)
     sheet.write(NOTICE, 19, GREY)
-    _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
+    return sheet
 
 
 def _save(
@@ -90,6 +96,7 @@ def _save(
     number: int = 9003,
     **more: Any,
 ) -> None:
+    """Write a sheet as a secondary capture. `may_name` says that it may name the patient."""
     filled = sheet.image.crop((0, 0, WIDTH, max(sheet.top + MARGIN, WIDTH // 2)))
     study.write(
         path,
@@ -122,19 +129,21 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 class _Sheet:
-    """Filled from the top down."""
+    """A picture that is filled from the top down."""
 
     def __init__(self) -> None:
         self.image, self.top = Image.new("RGB", (WIDTH, 1600)), MARGIN
         self._draw = ImageDraw.Draw(self.image)
 
     def write(self, text: str, size: int, colour: tuple[int, int, int]) -> None:
+        """Add a paragraph, wrapped to the sheet's width."""
         self.top += size // 4
         for line in textwrap.wrap(text, round(1.9 * (WIDTH - 2 * MARGIN) / size)):
             self._draw.text((MARGIN, self.top), line, colour, _font(size))
             self.top += round(1.3 * size)
 
     def row(self, cells: Sequence[str], colour: tuple[int, int, int]) -> None:
+        """Add a row of a table: a heading, then cells aligned to the right."""
         self._draw.text((MARGIN, self.top), cells[0], colour, _font(24))
         step = min(230, (WIDTH - MARGIN - 340) // (len(cells) - 2))
         for column, cell in enumerate(cells[1:]):
@@ -143,6 +152,7 @@ class _Sheet:
         self.top += 36
 
     def gallery(self, pictures: Sequence[Picture], legend: Sequence[Segment]) -> None:
+        """Add the legend, and the pictures in rows of three."""
         self.top += 14
         for row in batched(legend, LEGEND_COLUMNS, strict=False):
             for column, segment in enumerate(row):
@@ -150,10 +160,8 @@ class _Sheet:
                 self._draw.text(place, segment.name, segment.colour, _font(20))
             self.top += 34
         for index, picture in enumerate(pictures):
-            left, top = (
-                MARGIN + (TILE[0] + 12) * (index % 3),
-                self.top + (TILE[1] + 30) * (index // 3),
-            )
+            left = MARGIN + (TILE[0] + 12) * (index % 3)
+            top = self.top + (TILE[1] + 30) * (index // 3)
             self.image.paste(
                 ImageOps.pad(picture.image, TILE, Image.Resampling.BILINEAR), (left, top)
             )

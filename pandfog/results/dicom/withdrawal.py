@@ -22,14 +22,15 @@ NOTICE, REJECTION_NOTE = "withdrawn.dcm", "rejection.dcm"
 
 
 def write_withdrawal(result: Path, folder: Path) -> list[Path]:
-    """A picture for readers, and a rejection note for a PACS that can hide what it names. Returns their paths.
+    """Write a picture for readers, and a rejection note for a PACS that can hide what it lists.
 
-    They are written once, so that sending them again repeats the same objects. A result with no DICOM objects has none.
+    Returns their paths, or none for a result without DICOM objects. They are written only once, so
+    that sending them again repeats the same objects.
     """
     withdrawn = [
-        pydicom.dcmread(path, stop_before_pixels=True)
-        for n in DICOM_FILES
-        if (path := result / n).exists()
+        pydicom.dcmread(result / name, stop_before_pixels=True)
+        for name in DICOM_FILES
+        if (result / name).exists()
     ]
     paths = [folder / NOTICE, folder / REJECTION_NOTE] if withdrawn else []
     if not all(map(Path.exists, paths)):
@@ -42,7 +43,7 @@ def write_withdrawal(result: Path, folder: Path) -> list[Path]:
 
 
 def _write_rejection_note(path: Path, withdrawn: Sequence[Dataset], study: Study) -> None:
-    """A key object selection, as in IHE's Imaging Object Change Management."""
+    """Write a key object selection, as in IHE's Imaging Object Change Management."""
     content = [
         item(
             RelationshipType=dicom_sr.CONTAINS,

@@ -81,7 +81,7 @@ def test_voxels_and_geometry_agree_with_dcm2niix(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["formats/gantry-tilt-uneven", "formats/tilt-without-tag"])
 def test_a_tilted_stack_agrees_with_dcm2niix_and_with_its_own_positions(name, tmp_path):
-    """dcm2niix resamples a tilted stack, to axes that are not the files'; so two axes are checked against those."""
+    """dcm2niix resamples a tilted stack to new axes, so two axes are checked against the files."""
     (ours, our_affine), (plain, _) = (
         canonical(*voxels_of(shared(name))),
         dcm2niix(shared(name), tmp_path),
@@ -100,7 +100,7 @@ def test_a_tilted_stack_agrees_with_dcm2niix_and_with_its_own_positions(name, tm
 
 
 def dcm2niix(path, out):
-    """Its images, the plain one first."""
+    """The folder's images, with the plain one first."""
     run(
         program("dcm2niix"),
         "-s",
