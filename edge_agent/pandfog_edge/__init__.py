@@ -1,1 +1,1 @@
-"""A clinic's box: gateway, worker or both."""
+"""The agent that runs on a clinic's machine as a gateway, a worker or both."""

@@ -1,4 +1,4 @@
-"""Puts a box's parts together from its settings, runs them, and drains them."""
+"""Builds an agent from its settings, runs it, and shuts it down in order."""
 
 import os
 import signal
@@ -23,11 +23,10 @@ DRAIN_S = 60.0
 
 
 def serve(settings: AgentSettings) -> None:
-    """Run until SIGTERM or Ctrl-C."""
+    """Run the agent until SIGTERM or Ctrl-C."""
     start_logging()
-    os.umask(
-        os.umask(0o077) | 0o007
-    )  # nothing that it writes is for other users; the group keeps what it has
+    # Deny other users access to every new file, and leave the group's permissions as they are.
+    os.umask(os.umask(0o077) | 0o007)
     limit_cores(settings.worker.cores if settings.worker else None)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -39,23 +38,27 @@ def serve(settings: AgentSettings) -> None:
 
 @contextmanager
 def running(settings: AgentSettings) -> Iterator[None]:
-    """On the way out the doors close first; then each loop ends the step that it is in. The journal holds the rest."""
+    """Run the agent for the duration of the `with` block.
+
+    On exit the DICOM listener and the web server close first, and then each loop finishes its
+    current step. Any remaining work is in the journal.
+    """
     loops: list[Loop] = []
-    with ExitStack() as parts, ExitStack() as draining, ExitStack() as doors:
+    with ExitStack() as resources, ExitStack() as draining, ExitStack() as listeners:
         link = None
         if settings.cloud:
             from pandfog_edge.fog.broker_link import BrokerLink
 
             link = BrokerLink(settings.name, settings.cloud)
             loops.append(link.loop)
-        if settings.gateway:  # a box that is only a worker never loads this, and so stays small
+        if settings.gateway:  # imported here, so that a worker-only agent uses less memory
             from pandfog_edge.assembly import assemble
 
-            loops += assemble(settings, link, parts, doors)
+            loops += assemble(settings, link, resources, listeners)
         if settings.worker and link:
-            loops += _worker(settings.name, link, parts)
+            loops += _worker(settings.name, link, resources)
         if settings.metrics_port is not None:
-            _serve_metrics(settings, parts)
+            _serve_metrics(settings, resources)
         draining.callback(_drain, loops)
         for loop in loops:
             loop.start()
@@ -69,32 +72,34 @@ def running(settings: AgentSettings) -> Iterator[None]:
     log("stopped", agent=settings.name)
 
 
-def _worker(name: str, link: BrokerLink, parts: ExitStack) -> list[Loop]:
+def _worker(name: str, link: BrokerLink, resources: ExitStack) -> list[Loop]:
+    """Create the worker and return its loops. At shutdown it signs off with the broker."""
     from pandfog_edge.fog.worker import Worker
 
     worker = Worker(name, link)
 
-    @parts.callback
+    @resources.callback
     def leave() -> None:
-        with suppress(Exception):  # the broker will miss its heartbeats
+        with suppress(Exception):  # the broker will notice the missing heartbeats anyway
             if link.up:
                 worker.leave()
 
     return worker.loops
 
 
-def _serve_metrics(settings: AgentSettings, parts: ExitStack) -> None:
+def _serve_metrics(settings: AgentSettings, resources: ExitStack) -> None:
     try:
         server, _ = start_http_server(settings.metrics_port or 0, str(settings.metrics_listen))
     except OSError as error:
         raise FogError(
             f"Metrics can't be served ({error.strerror})", "Change metrics_port."
         ) from error
-    parts.callback(server.server_close)
-    parts.callback(server.shutdown)
+    resources.callback(server.server_close)
+    resources.callback(server.shutdown)
 
 
 def _drain(loops: list[Loop]) -> None:
+    """Stop all loops, and wait up to `DRAIN_S` in total for their current steps."""
     for loop in loops:
         loop.stop()
     deadline = monotonic() + DRAIN_S

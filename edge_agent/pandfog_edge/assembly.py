@@ -1,4 +1,4 @@
-"""A gateway with its doors, its courier and its ties to the fog."""
+"""Builds a gateway with its ingest routes, its delivery and its connections to the fog."""
 
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -22,25 +22,30 @@ if TYPE_CHECKING:
 
 
 def assemble(
-    settings: AgentSettings, link: BrokerLink | None, parts: ExitStack, doors: ExitStack
+    settings: AgentSettings, link: BrokerLink | None, resources: ExitStack, listeners: ExitStack
 ) -> list[Loop]:
-    """Its loops, not yet started. What listens is started, and left in `doors` or `parts` to be closed."""
+    """Build the gateway and return its loops, which are not yet started.
+
+    Servers are started here. The DICOM listener and the web server are registered in `listeners`,
+    to be closed before the loops stop. Everything else is registered in `resources`, to be closed
+    afterwards.
+    """
     data = DataFolder(settings)
-    parts.enter_context(data.held())
+    resources.enter_context(data.held())
     data.status.unlink(missing_ok=True)
     gateway, courier, studies = Gateway(settings.name, data), Courier(data), Studies(data)
-    delivering = Loop(courier.deliver, 1.0)
-    gateway.on_change.append(delivering.wake)
+    delivery_loop = Loop(courier.deliver, 1.0)
+    gateway.on_change.append(delivery_loop.wake)
     wakeups = GatewayWakeups(data.root, gateway.notice_new_jobs)
-    parts.enter_context(wakeups.socket)
-    parts.callback((data.root / PORT_FILE).unlink, missing_ok=True)
+    resources.enter_context(wakeups.socket)
+    resources.callback((data.root / PORT_FILE).unlink, missing_ok=True)
     gateway.on_progress.append(wakeups.wake_followers)
     loops = [
         *gateway.loops,
         Loop(wakeups.listen, 0, drains=False),
-        delivering,
+        delivery_loop,
         Loop(lambda: remove_old(data), 60.0),
-        *_open_doors(data, studies, doors),
+        *_start_ingest(data, studies, listeners),
     ]
     offers = None
     if link:
@@ -51,7 +56,7 @@ def assemble(
         server, relay = LanServer(gateway), CloudRelay(gateway, link)
         offers = Offers(gateway, link, server, relay)
         server.start()
-        parts.callback(server.stop)
+        resources.callback(server.stop)
         loops += [offers.loop, *relay.loops]
     WAITING_SLABS.set_function(
         lambda: sum(len(progress.waiting) for progress in gateway.board.jobs())
@@ -60,16 +65,18 @@ def assemble(
     if data.settings.webhooks:
         from pandfog_edge.delivery.webhooks import Webhooks
 
-        loops.append(calling := Loop(Webhooks(data).call_due, 1.0, drains=False))
-        gateway.on_change.append(calling.wake)
+        webhook_loop = Loop(Webhooks(data).call_due, 1.0, drains=False)
+        loops.append(webhook_loop)
+        gateway.on_change.append(webhook_loop.wake)
     if data.settings.web.enabled:
         from pandfog_edge.web.app import serving
 
-        doors.enter_context(serving(gateway, studies, live_status.now))
+        listeners.enter_context(serving(gateway, studies, live_status.now))
     return [*loops, Loop(live_status.write, 0.2)]
 
 
-def _open_doors(data: DataFolder, studies: Studies, doors: ExitStack) -> list[Loop]:
+def _start_ingest(data: DataFolder, studies: Studies, listeners: ExitStack) -> list[Loop]:
+    """Start the DICOM listener, and return the loops for studies and the watched folder."""
     settings = data.settings
     pause_s = min(settings.quiet_s / 4, 2.0)
     loops = [Loop(studies.close_quiet, pause_s)]
@@ -84,11 +91,13 @@ def _open_doors(data: DataFolder, studies: Studies, doors: ExitStack) -> list[Lo
     if settings.dicom:
         from pandfog_edge.ingest.dicom_node import start_node
 
-        doors.callback(start_node(settings.dicom, studies).ae.shutdown)
+        listeners.callback(start_node(settings.dicom, studies).ae.shutdown)
     return loops
 
 
 class _LiveStatusWriter:
+    """Collects the gateway's live status, and writes it to the status file when it changes."""
+
     def __init__(self, gateway: Gateway, link: BrokerLink | None, offers: Offers | None) -> None:
         self._gateway, self._link, self._offers = gateway, link, offers
         self._written: LiveStatus | None = None

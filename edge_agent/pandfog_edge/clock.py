@@ -1,13 +1,17 @@
-"""Time for timers, on a machine whose clock may be set back, as a Raspberry Pi's is when it starts with no battery."""
+"""Time for timers on a machine whose clock may be set back.
+
+This happens when a Raspberry Pi starts without a clock battery.
+"""
 
 from threading import Lock
 from time import monotonic, time
 
 
 class SteadyClock:
-    """Seconds since 1970 that never run backwards. While the system's clock is behind, they go on at their own pace.
+    """A clock, in seconds since 1970, that never runs backwards.
 
-    `at_least` is a reading from before the last stop.
+    While the system clock is behind, this one advances with the monotonic clock. `at_least` is a
+    reading saved before the last shutdown.
     """
 
     def __init__(self, at_least: float = 0) -> None:
@@ -21,5 +25,8 @@ class SteadyClock:
 
 
 def clock_setting() -> str:
-    """Changes when the system's clock is set. As part of a rate limit's key, it ends the windows from before."""
+    """Return a value that changes whenever the system clock is set.
+
+    Including it in a rate limit's key discards the windows that began before the change.
+    """
     return str(round((time() - monotonic()) / 10))

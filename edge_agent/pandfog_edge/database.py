@@ -1,4 +1,4 @@
-"""An SQLite file with a version."""
+"""A versioned SQLite database."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -13,7 +13,11 @@ SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_
 
 
 class Database:
-    """Safe to share between threads and between processes."""
+    """An SQLite database that is safe to share between threads and between processes.
+
+    A new file is given `schema` and `version`. Raises `StoreError` if the file is damaged or has a
+    later version.
+    """
 
     def __init__(self, path: Path, schema: str, version: int) -> None:
         self._lock = RLock()
@@ -29,12 +33,13 @@ class Database:
                 f"{path} is damaged ({error})", "Restore it from a backup, or move it away."
             ) from error
         if found > version:
-            raise StoreError(f"{path} was written by a later release", "Upgrade this box.")
+            raise StoreError(f"{path} was written by a later release", "Upgrade PANDFOG here.")
         self._connection.executescript(
             SETTINGS + ("" if found else f"{schema} PRAGMA user_version = {version};")
         )
 
     def version(self) -> int:
+        """Return the format version stored in the file."""
         return int(self.run("PRAGMA user_version")[0][0])
 
     def close(self) -> None:
@@ -43,7 +48,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """One inside another is part of it."""
+        """Run the block in a write transaction. A nested transaction joins the outer one."""
         with self._lock:
             if self._connection.in_transaction:
                 yield
@@ -53,5 +58,6 @@ class Database:
                 yield
 
     def run(self, statement: str, *values: object) -> list[Any]:
+        """Execute one statement and return all its rows."""
         with self._lock:
             return self._connection.execute(statement, values).fetchall()

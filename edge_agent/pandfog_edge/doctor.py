@@ -1,4 +1,4 @@
-"""Checks of one box, each with the fix for its failure."""
+"""The checks of `pandfog doctor`. Each failure is reported with its fix."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ Check = tuple[str, Callable[[], object]]
 
 
 def examine(settings: AgentSettings) -> Iterator[tuple[str, str | None]]:
-    """Each subject, with what is wrong or None."""
+    """Yield the subject of each check with its problem, or with None if the check passed."""
     yield "settings", None
     for subject, check in _checks(settings):
         try:
@@ -41,7 +41,7 @@ def examine(settings: AgentSettings) -> Iterator[tuple[str, str | None]]:
         except (BotoCoreError, ClientError) as error:
             yield (
                 subject,
-                f"{error}. Check the internet, and that this box is enrolled under this name.",
+                f"{error}. Check the internet, and that this device is enrolled under this name.",
             )
 
 
@@ -58,38 +58,39 @@ def _checks(settings: AgentSettings) -> Iterator[Check]:
 
 
 def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
+    """Yield the gateway's checks. Ports are checked only while the gateway is not running."""
     data = DataFolder(settings)
     gateway = data.settings
     yield "data folder", partial(require_writable, data.root)
     yield "free space", data.require_room
     yield "results folder", partial(require_writable, data.results)
-    yield "privacy", partial(_private, data)
-    yield "jobs", partial(_jobs, data)
+    yield "privacy", partial(_check_privacy, data)
+    yield "jobs", partial(_check_jobs, data)
     if gateway.watch:
-        yield "watched folder", partial(_watched, gateway.watch, data.has_gateway())
+        yield "watched folder", partial(_check_watched_folder, gateway.watch, data.has_gateway())
     if gateway.pacs:
         yield "PACS", partial(pacs.echo, gateway.pacs)
     if data.has_gateway():
         if settings.cloud:
-            yield "broker", partial(_broker_answers, data)
+            yield "broker", partial(_check_broker, data)
         return
     if gateway.web.enabled:
         yield (
             "web port",
-            partial(_port_free, str(gateway.web.listen), gateway.web.port, "gateway.web.port"),
+            partial(_check_port, str(gateway.web.listen), gateway.web.port, "gateway.web.port"),
         )
     if gateway.dicom:
         yield (
             "DICOM port",
             partial(
-                _port_free, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port"
+                _check_port, str(gateway.dicom.listen), gateway.dicom.port, "gateway.dicom.port"
             ),
         )
     if settings.cloud:
         yield (
             "LAN port",
             partial(
-                _port_free,
+                _check_port,
                 gateway.lan_host or "",
                 gateway.lan_port,
                 "gateway.lan_port or gateway.lan_host",
@@ -97,7 +98,7 @@ def _gateway_checks(settings: AgentSettings) -> Iterator[Check]:
         )
 
 
-def _broker_answers(data: DataFolder) -> None:
+def _check_broker(data: DataFolder) -> None:
     if read_status(data, []).fleet is None:
         raise FogError(
             "The broker has not answered this gateway",
@@ -105,7 +106,8 @@ def _broker_answers(data: DataFolder) -> None:
         )
 
 
-def _private(data: DataFolder) -> None:
+def _check_privacy(data: DataFolder) -> None:
+    """Fail if other users can access the data folder or the results folder."""
     for folder in (data.root, data.results):
         if os.name != "nt" and folder.exists() and folder.stat().st_mode & stat.S_IRWXO:
             raise FogError(
@@ -114,10 +116,10 @@ def _private(data: DataFolder) -> None:
             )
 
 
-def _jobs(data: DataFolder) -> None:
-    if failed := [
-        job for job in data.journal.recent(0) if job.state == "failed" and not job.superseded_by
-    ]:
+def _check_jobs(data: DataFolder) -> None:
+    """Fail if a job has failed without being superseded, or if a result awaits delivery."""
+    jobs = data.journal.recent(0)
+    if failed := [job for job in jobs if job.state == "failed" and not job.superseded_by]:
         raise FogError(
             f"Jobs that failed: {len(failed)}",
             f"`pandfog status` says why. Their scans are kept in {data.jobs}.",
@@ -129,7 +131,8 @@ def _jobs(data: DataFolder) -> None:
         )
 
 
-def _watched(folder: Path, running: bool) -> None:
+def _check_watched_folder(folder: Path, running: bool) -> None:
+    """Fail unless the watched folder is readable, or will be created when the agent starts."""
     will_be_made = not running and not folder.exists() and folder.parent.is_dir()
     if not (will_be_made or (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK))):
         raise FogError(
@@ -137,7 +140,7 @@ def _watched(folder: Path, running: bool) -> None:
         )
 
 
-def _port_free(host: str, port: int, key: str) -> None:
+def _check_port(host: str, port: int, key: str) -> None:
     try:
         socket.create_server((host, port)).close()
     except OSError as error:

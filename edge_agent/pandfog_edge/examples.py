@@ -1,4 +1,4 @@
-"""Files to start from."""
+"""The example settings file and the systemd unit."""
 
 import getpass
 import sys
@@ -9,11 +9,12 @@ from pandfog.fog.settings import AgentSettings
 
 
 def settings_file() -> str:
+    """Return the text of the example settings file."""
     return (files(__package__) / "pandfog.toml").read_text()
 
 
 def systemd_unit(path: Path, settings: AgentSettings) -> str:
-    """For this user, this installation and this settings file."""
+    """Return a systemd unit for the current user, this installation and the settings at `path`."""
     folders = (
         [settings.data, settings.gateway.results, settings.gateway.watch]
         if settings.gateway
@@ -32,6 +33,7 @@ def systemd_unit(path: Path, settings: AgentSettings) -> str:
 
 
 def _quoted(path: Path) -> str:
+    """Quote a path for use in a systemd unit."""
     escaped = (
         str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n")
     )

@@ -1,4 +1,4 @@
-"""An ASGI application on a thread of its own. It keeps no access log."""
+"""An HTTP server for ASGI applications."""
 
 import socket
 import ssl
@@ -12,6 +12,8 @@ from pandfog.errors import FogError
 
 
 class HttpServer:
+    """Serves an ASGI application on its own thread, without an access log."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -20,17 +22,21 @@ class HttpServer:
         certificate: Path | None,
         key: Path | None = None,
     ) -> None:
-        """`keys` names the settings that give the address."""
+        """Load the certificate and bind the socket, raising `FogError` if either fails.
+
+        `keys` names the settings that give the address, for use in the error message.
+        """
         config = uvicorn.Config(
             app,
             ssl_certfile=certificate,
             ssl_keyfile=key,
-            ssl_keyfile_password="",  # or OpenSSL would ask on the terminal
+            ssl_keyfile_password="",  # otherwise OpenSSL would prompt on the terminal
             ssl_version=ssl.PROTOCOL_TLS_SERVER,
             log_config=None,
             access_log=False,
             server_header=False,
-            proxy_headers=False,  # or a caller could choose the address that it is counted and audited under
+            # Otherwise a caller could choose the address used for rate limits and the audit log.
+            proxy_headers=False,
             lifespan="off",
             timeout_keep_alive=60,
             timeout_graceful_shutdown=1,
@@ -58,5 +64,6 @@ class HttpServer:
         self._thread.start()
 
     def stop(self) -> None:
+        """Ask the server to exit, and wait up to 3 seconds for it."""
         self._server.should_exit = True
         self._thread.join(3)

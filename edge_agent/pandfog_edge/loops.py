@@ -1,4 +1,7 @@
-"""An agent is a handful of loops, each on its own thread. None dies of an error: it logs it and goes round again."""
+"""The background loops that make up an agent, each on its own thread.
+
+An error never ends a loop. The loop logs it, pauses, and runs its step again.
+"""
 
 import threading
 from collections.abc import Callable
@@ -10,25 +13,32 @@ RETRY_S = (0.5, 30.0)
 
 
 class Retries:
-    """Gives each failing job its own, growing pause, so that it holds up no other."""
+    """Exponential backoff, kept per job so that a failing job delays no other."""
 
     def __init__(self, longest_s: float) -> None:
         self._longest_s = longest_s
         self._pauses: dict[str, tuple[float, float]] = {}
 
     def is_due(self, job: str) -> bool:
+        """Return whether the job has no pause, or its pause is over."""
         return monotonic() >= self._pauses.get(job, (0, 0))[0]
 
     def postpone(self, job: str) -> None:
+        """Record a failure, which doubles the job's pause up to the maximum."""
         pause_s = min(max(RETRY_S[0], 2 * self._pauses.get(job, (0, 0))[1]), self._longest_s)
         self._pauses[job] = monotonic() + pause_s, pause_s
 
     def forget(self, job: str) -> None:
+        """Reset the job's backoff."""
         self._pauses.pop(job, None)
 
 
 class Loop:
-    """Calls `step` again at once while it returns True, and otherwise after `pause_s` or when woken."""
+    """Calls `step` repeatedly on its own thread.
+
+    If `step` returns True it is called again at once, and otherwise after `pause_s` or when the
+    loop is woken. If `drains` is false, shutdown does not wait for the current step.
+    """
 
     def __init__(
         self, step: Callable[[], bool | None], pause_s: float, *, drains: bool = True
@@ -41,14 +51,16 @@ class Loop:
         self._thread.start()
 
     def wake(self) -> None:
+        """Cut the current pause short, so that the step runs again now."""
         self._woken.set()
 
     def stop(self) -> None:
+        """Ask the loop to end after its current step."""
         self._stopped.set()
         self._woken.set()
 
     def join(self, timeout_s: float) -> None:
-        """Wait for the step in hand, unless it is of a kind that may be dropped."""
+        """Wait for the current step to finish, unless the loop was made with `drains=False`."""
         if self._drains and self._thread.is_alive():
             self._thread.join(timeout_s)
 

@@ -1,4 +1,4 @@
-"""What a gateway is doing, for `pandfog status`: its journal, and a small file that it keeps up to date."""
+"""A gateway's status for `pandfog status`, read from its journal and its status file."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,13 +12,15 @@ from pandfog_edge.jobs.job import Job, State
 
 
 class Running(BaseModel, frozen=True):
+    """The progress of a job that is being computed."""
+
     slabs: int
     slabs_by: dict[str, int]
     reason: str
 
 
 class LiveStatus(BaseModel, frozen=True):
-    """What only the running gateway knows."""
+    """The part of the status that is not in the journal, and only a running gateway knows."""
 
     model: str | None = None
     cloud_up: bool | None = None
@@ -26,12 +28,15 @@ class LiveStatus(BaseModel, frozen=True):
     running: dict[str, Running] = {}
 
     def write(self, data: DataFolder) -> None:
+        """Replace the status file atomically."""
         partial = data.status.with_suffix(".partial")
         partial.write_text(self.model_dump_json())
         partial.replace(data.status)
 
 
 class JobStatus(BaseModel, frozen=True):
+    """The state, progress and outcome of one job."""
+
     job: str
     scan: str
     state: State
@@ -51,6 +56,8 @@ class JobStatus(BaseModel, frozen=True):
 
 
 class Status(BaseModel, frozen=True):
+    """The status of a gateway and a selection of its jobs."""
+
     schema_version: int = 1
     gateway_running: bool
     model: str | None
@@ -60,6 +67,7 @@ class Status(BaseModel, frozen=True):
 
 
 def read_status(data: DataFolder, jobs: list[Job]) -> Status:
+    """Return the status of a gateway and of `jobs`, whether or not the gateway is running."""
     live_status, alive = LiveStatus(), data.has_gateway()
     if alive:
         with suppress(OSError, ValueError):
@@ -75,6 +83,7 @@ def read_status(data: DataFolder, jobs: list[Job]) -> Status:
 
 
 def job_status(job: Job, live_status: LiveStatus) -> JobStatus:
+    """Combine a job's journal entry with its live progress."""
     running = live_status.running.get(job.id) if job.state == "computing" else None
     return JobStatus(
         job=job.id,

@@ -1,4 +1,7 @@
-"""Logs and metrics. They carry job ids and the kinds of errors; an error's text may name a patient, and stays out."""
+"""Logs and metrics.
+
+They carry job ids and error types. An error's text may name a patient, so it is never included.
+"""
 
 import logging
 import os
@@ -29,7 +32,10 @@ _logger = logging.getLogger("pandfog.agent")
 
 
 def start_logging() -> None:
-    """One JSON object a line on standard error. Other libraries' records may quote DICOM, and are dropped."""
+    """Log one JSON object per line to standard error.
+
+    Records from other libraries are dropped, because they may quote DICOM data.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(
         JsonFormatter(
@@ -43,10 +49,12 @@ def start_logging() -> None:
 
 
 def log(event: str, **fields: object) -> None:
+    """Log an event with structured fields."""
     _logger.info(event, extra=fields)
 
 
 def log_error(event: str, error: BaseException, **fields: object) -> None:
+    """Count an error, and log its type and location but not its text."""
     kind = type(error).__name__
     ERRORS.labels(kind).inc()
     where = [

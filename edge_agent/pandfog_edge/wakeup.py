@@ -1,7 +1,7 @@
-"""Wake-ups between a gateway and the commands on its machine, so that neither polls the journal.
+"""Notifications between a gateway and the commands on its machine, so that neither polls.
 
-They are datagrams on loopback, which carry no news: whoever is woken reads the journal. A lost one
-only delays that until the waiter's timeout.
+They are datagrams on the loopback interface and carry no job data: the receiver reads the journal
+to see what changed. A lost datagram only delays that until the receiver's timeout.
 """
 
 import socket
@@ -15,16 +15,16 @@ from pandfog.process.children import LOOPBACK
 PORT_FILE = "wakeup.port"
 NEW_JOBS, FOLLOW = b"new jobs", b"follow"
 FOLLOW_S = 5.0
-"""A command that has asked to follow is woken for this long."""
+"""How long a command receives notifications after it has asked to follow progress."""
 
 
 class GatewayWakeups:
-    """The gateway's end."""
+    """The gateway's socket, which learns of new jobs and notifies commands of progress."""
 
     def __init__(self, folder: Path, on_new_jobs: Callable[[], None]) -> None:
         self.socket, self._on_new_jobs = _bound_socket(), on_new_jobs
         self._followers: dict[tuple[str, int], float] = {}
-        """Until when each is woken. Only `listen` writes it, and always as a new dictionary."""
+        """When each subscription ends. Only `listen` writes this, always as a new dictionary."""
         (folder / PORT_FILE).write_text(str(self.socket.getsockname()[1]))
 
     def listen(self) -> bool:
@@ -40,6 +40,7 @@ class GatewayWakeups:
         return True
 
     def wake_followers(self) -> None:
+        """Notify every command that is following the gateway's progress."""
         for follower, end in self._followers.items():
             if end > monotonic():
                 with suppress(OSError):
@@ -47,20 +48,22 @@ class GatewayWakeups:
 
 
 class CommandWakeups:
-    """The other end. It does nothing while no gateway is running."""
+    """A command's socket. Its messages have no effect while no gateway is running."""
 
     def __init__(self, folder: Path) -> None:
         self.socket, self._folder = _bound_socket(), folder
 
     def send(self, message: bytes) -> None:
+        """Send a datagram to the gateway, ignoring any failure."""
         with suppress(OSError, ValueError):
             self.socket.sendto(message, (LOOPBACK, int((self._folder / PORT_FILE).read_text())))
 
     def wait_for_progress(self, timeout_s: float) -> None:
+        """Block until the gateway reports progress, or until the timeout."""
         self.send(FOLLOW)
         with suppress(OSError):
             self.socket.settimeout(timeout_s)
-            while True:  # and then take all that have piled up
+            while True:  # after the first datagram, discard any others that are queued
                 self.socket.recv(16)
                 self.socket.settimeout(0)
 

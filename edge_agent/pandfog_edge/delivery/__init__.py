@@ -1,1 +1,1 @@
-"""Handing results on: to the results folder, the PACS and webhooks."""
+"""Delivery of results to the results folder, the PACS and webhooks."""

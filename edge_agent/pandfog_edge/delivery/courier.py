@@ -1,4 +1,4 @@
-"""Ended jobs go to the results folder and the PACS, again and again until taken."""
+"""Delivers ended jobs to the results folder and the PACS, retrying until both accept them."""
 
 from pandfog.errors import FogError, explained
 from pandfog.results import folder as files
@@ -12,21 +12,24 @@ LONGEST_PAUSE_S = 300.0
 
 
 class Courier:
-    """No job waits for another, and neither the results folder nor the PACS waits for the other."""
+    """Delivers results. A failure of one job, or of one destination, delays no other."""
 
     def __init__(self, data: DataFolder) -> None:
         self._data, self._journal = data, data.journal
         self._retries = Retries(LONGEST_PAUSE_S)
 
     def deliver(self) -> None:
+        """Try once to deliver each ended job that is undelivered and not waiting for a retry."""
         waiting = self._journal.undelivered(*ENDED)
         UNDELIVERED.set(len(waiting))
         for listed in waiting:
-            with self._data.delivering:
-                if (job := self._journal.get(listed.id)) and self._retries.is_due(_retry_key(job)):
+            with self._data.delivery_lock:
+                job = self._journal.get(listed.id)
+                if job and self._retries.is_due(_retry_key(job)):
                     self._deliver(job)
 
     def _deliver(self, job: Job) -> None:
+        """Try both destinations, and record either the delivery or its errors."""
         problems = []
         for step in (self._copy, self._send):
             try:
@@ -43,28 +46,31 @@ class Courier:
             log("delivered", job=job.id)
 
     def _copy(self, job: Job) -> None:
-        """A result that was withdrawn in time never appears. One that was replaced is marked before it does."""
+        """Copy the result to the results folder, unless it has already been withdrawn.
+
+        A superseded result gets its marker file first, so that it never appears without one.
+        """
         folder = self._data.delivered_copy(job)
         to_copy = not job.copied and not job.withdrawn
         if to_copy:
             self._data.make_results_folder()
         if job.superseded_by and (to_copy or folder.is_dir()):
             successor = self._journal.get(job.superseded_by)
-            lines = [
-                f"See {self._data.delivered_copy(successor).name}"
-                if successor
-                else "See the later result"
-            ]
-            lines += [
-                "Withdrawn: these images were sent again as another patient's."
-            ] * job.withdrawn
-            write_output(folder / SUPERSEDED, "\n".join([*lines, ""]).encode(), is_delivered_file)
+            name = self._data.delivered_copy(successor).name if successor else "the later result"
+            notice = f"See {name}\n"
+            if job.withdrawn:
+                notice += "Withdrawn: these images were sent again as another patient's.\n"
+            write_output(folder / SUPERSEDED, notice.encode(), is_delivered_file)
         if to_copy:
             files.copy_result(self._data.result(job.id), folder)
             self._journal.note(job.id, copied=True)
 
     def _send(self, job: Job) -> None:
-        """Only what the PACS has not taken yet, and nothing of a result that has been replaced."""
+        """Send the PACS the objects that it has not yet accepted.
+
+        Nothing of a superseded result is sent. If the PACS may hold a result that has been
+        withdrawn, it is sent the withdrawal instead.
+        """
         if not (pacs := self._data.settings.pacs):
             return
         from pandfog.results.dicom.withdrawal import NOTICE, REJECTION_NOTE, write_withdrawal
@@ -77,7 +83,8 @@ class Courier:
             wanted = (
                 [] if self._is_outranked(job) else [result / f"{name}.dcm" for name in pacs.send]
             )
-        if not (due := [file for file in wanted if file.exists() and file.name not in job.sent]):
+        due = [file for file in wanted if file.exists() and file.name not in job.sent]
+        if not due:
             return
         sent, refused = list(job.sent), {}
         for file, refusal in store(
@@ -88,7 +95,7 @@ class Courier:
             else:
                 sent.append(file.name)
                 self._journal.note(job.id, sent=tuple(sent))
-        # A PACS may lack either class. One of the two tells it.
+        # A PACS may not support both SOP classes. Either one is enough to report the withdrawal.
         if job.withdrawn and {NOTICE, REJECTION_NOTE} & set(sent):
             refused = {
                 name: refusal for name, refusal in refused.items() if not refusal.unsupported
@@ -101,7 +108,11 @@ class Courier:
             )
 
     def _is_outranked(self, job: Job) -> bool:
-        """A cancelled redo must not put "Not analysed" over a result that still stands."""
+        """Return whether the job's objects must be kept from the PACS in favour of another job's.
+
+        This is so for a superseded job, and for a cancelled redo, whose "Not analysed" picture must
+        not cover a result that is still valid.
+        """
         earlier = self._journal.predecessors(job) if job.state == "cancelled" else []
         return bool(job.superseded_by) or any(
             o.state == "done" and not o.withdrawn for o in earlier
@@ -109,5 +120,5 @@ class Courier:
 
 
 def _retry_key(job: Job) -> str:
-    """News of a job does not wait out the pause that its earlier delivery earned."""
+    """Return a key that changes when the job is superseded, which resets its backoff."""
     return f"{job.id} {job.superseded_by}"

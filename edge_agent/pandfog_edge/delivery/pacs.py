@@ -1,4 +1,4 @@
-"""Talking to the PACS."""
+"""C-ECHO and C-STORE requests to the PACS."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,23 +20,27 @@ TIMEOUT_S = 30
 
 
 def echo(pacs: Pacs) -> None:
+    """Send a C-ECHO, and raise `FogError` unless the PACS answers it with success."""
     with _association(pacs, VERIFICATION) as association:
         if not association.is_established or association.send_c_echo().get("Status") != 0:
             raise FogError("The PACS does not answer C-ECHO", "Check gateway.pacs.")
 
 
 class Refusal(NamedTuple):
+    """Describes an object that the PACS did not accept."""
+
     sop_class: str
     unsupported: bool
-    """The PACS takes no object of this class at all."""
+    """Whether the PACS rejects this SOP class altogether."""
 
 
 def store(
     pacs: Pacs, files: Sequence[Path], on_association: Callable[[], object]
 ) -> Iterator[tuple[Path, Refusal | None]]:
-    """Send each file, and yield it with its refusal, or with None if the PACS took it.
+    """Send each file, and yield it with its refusal, or with None if the PACS accepted it.
 
-    Each has an association of its own, since some systems abort one over an object that they don't like.
+    Each file gets its own association, because some systems abort an association when they reject
+    an object. `on_association` is called just before a file is sent.
     """
     for file in files:
         sop_class = read_file_meta_info(file).MediaStorageSOPClassUID
@@ -46,17 +50,16 @@ def store(
                 on_association()
                 status = association.send_c_store(pydicom.dcmread(file)).get("Status")
         taken = status is not None and code_to_category(status) in ("Success", "Warning")
-        yield (
-            file,
-            None
-            if taken
-            else Refusal(sop_class.name, unsupported=bool(association.rejected_contexts)),
-        )
+        unsupported = bool(association.rejected_contexts)
+        yield file, None if taken else Refusal(sop_class.name, unsupported)
 
 
 @contextmanager
 def _association(pacs: Pacs, sop_class: str) -> Iterator[Association]:
-    """It is not established if the PACS answers, but rejects this class."""
+    """Open an association for one SOP class, or raise `FogError` if the PACS grants none.
+
+    If the PACS answers but rejects this class, the yielded association is not established.
+    """
     entity = AE(pacs.calling_ae_title)
     entity.connection_timeout, entity.acse_timeout, entity.dimse_timeout = 5, TIMEOUT_S, TIMEOUT_S
     entity.add_requested_context(

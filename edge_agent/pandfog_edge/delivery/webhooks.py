@@ -1,4 +1,7 @@
-"""Telling other systems that a job has ended, at least once, signed as the Standard Webhooks specification has it."""
+"""Notifies other systems, at least once, that a job has ended.
+
+Requests are signed according to the Standard Webhooks specification.
+"""
 
 import hmac
 from base64 import b64encode
@@ -22,7 +25,7 @@ TIMEOUT_S, LONGEST_PAUSE_S = 10.0, 300.0
 
 
 class Ended(BaseModel, frozen=True):
-    """It names no patient: a receiver asks the API for that."""
+    """The event for a job's end. It names no patient; a receiver asks the API for that."""
 
     type: Literal["job.ended"] = "job.ended"
     timestamp: datetime
@@ -32,10 +35,11 @@ class Ended(BaseModel, frozen=True):
     involved_percent: float | None
     supersedes: str | None
     withdrawn: bool
-    """Its patient was corrected before it ended, so its figures are not to be used."""
+    """Whether the patient was corrected before the job ended, so its figures must not be used."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
+        """Build the event for an ended job."""
         return cls(
             timestamp=datetime.fromtimestamp(job.ended_at or 0, UTC),
             job=job.id,
@@ -48,34 +52,37 @@ class Ended(BaseModel, frozen=True):
 
 
 class Webhooks:
+    """Calls the configured webhooks, with a separate backoff for each receiver."""
+
     def __init__(self, data: DataFolder) -> None:
-        self._journal, self._hooks = (
-            data.journal,
-            {hook.url: hook for hook in data.settings.webhooks},
-        )
-        self._retries, self._http = (
-            Retries(LONGEST_PAUSE_S),
-            urllib3.PoolManager(retries=False, timeout=TIMEOUT_S),
-        )
+        self._journal = data.journal
+        self._hooks = {hook.url: hook for hook in data.settings.webhooks}
+        self._retries = Retries(LONGEST_PAUSE_S)
+        self._http = urllib3.PoolManager(retries=False, timeout=TIMEOUT_S)
         self._failures: Counter[str] = Counter()
-        """By job: one that a receiver keeps refusing goes to the back."""
+        """Failures per job. A job that a receiver keeps refusing is tried after the others."""
 
     def call_due(self) -> None:
-        """A receiver that is down holds up no other. One that is no longer in the settings is dropped."""
+        """Make the outstanding webhook calls.
+
+        A receiver that is down delays no other. Calls to a receiver that is no longer in the
+        settings are dropped.
+        """
         if any(map(self._retries.is_due, self._hooks)):
             for job in sorted(
                 self._journal.with_hooks_due(), key=lambda job: self._failures[job.id]
             ):
-                left = tuple(
+                remaining = tuple(
                     url
                     for url in job.hooks_due
-                    if url in self._hooks and not self._told(self._hooks[url], job)
+                    if url in self._hooks and not self._notify(self._hooks[url], job)
                 )
-                if left != job.hooks_due:
+                if remaining != job.hooks_due:
                     with suppress(JobStateError):  # it was deleted meanwhile
-                        self._journal.note(job.id, hooks_due=left)
+                        self._journal.note(job.id, hooks_due=remaining)
 
-    def _told(self, hook: Webhook, job: Job) -> bool:
+    def _notify(self, hook: Webhook, job: Job) -> bool:
+        """Post the event unless the receiver is in backoff. Return whether it was accepted."""
         if not self._retries.is_due(hook.url):
             return False
         body, now = Ended.of(job).model_dump_json(), str(int(time()))
@@ -89,14 +96,14 @@ class Webhooks:
             "webhook-signature": f"v1,{b64encode(signature).decode()}",
         }
         try:
-            answer = self._http.request(
+            response = self._http.request(
                 "POST", hook.url, body=body, headers=headers, preload_content=False
             )
-            answer.close()
-            if 200 <= answer.status < 300:
+            response.close()
+            if 200 <= response.status < 300:
                 self._retries.forget(hook.url)
                 return True
-            log("webhook refused", job=job.id, status=answer.status)
+            log("webhook refused", job=job.id, status=response.status)
         except urllib3.exceptions.HTTPError as error:
             log_error("webhook failed", error, job=job.id)
         self._retries.postpone(hook.url)

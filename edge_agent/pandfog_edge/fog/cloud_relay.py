@@ -1,4 +1,4 @@
-"""The gateway's dealings with S3: slabs up when the broker asks, results down, and the published model."""
+"""The gateway's transfers to and from S3."""
 
 from collections.abc import Callable, Iterable
 from threading import Lock
@@ -18,6 +18,8 @@ SPEED_WEIGHT = 0.3
 
 
 class CloudRelay:
+    """Uploads slabs when the broker asks, and downloads their results and the published model."""
+
     def __init__(self, gateway: Gateway, link: BrokerLink) -> None:
         self._gateway, self._site, self._bucket = gateway, link.settings.site, link.bucket(30)
         self.bytes_per_s = gateway.data.settings.uplink_mbit_s * 1e6 / 8
@@ -37,28 +39,30 @@ class CloudRelay:
         ]
 
     def upload(self, job: str, slabs: Iterable[int], rank: float) -> None:
+        """Queue slabs for upload. Those with the lowest `rank` go first."""
         with self._lock:
             self._wanted |= {(job, slab): rank for slab in slabs}
         self._uploader.wake()
 
     def follow_published_model(self) -> None:
+        """Adopt the model that is published in the bucket, if there is one."""
         if sha256 := self._bucket.published_model():
             self._gateway.models.adopt(sha256, lambda: self._get(names.model_key(sha256)))
 
     def _upload_next(self) -> bool:
-        """One that fails is forgotten: its lease runs out, and the broker decides afresh."""
+        """Upload the first queued slab. Return False if the queue is empty.
+
+        A failed upload is not retried here: its lease expires, and the broker decides again.
+        """
         with self._lock:
             if not self._wanted:
                 return False
             job, slab = key = min(self._wanted, key=lambda key: (self._wanted[key], key))
             del self._wanted[key]
-        if (progress := self._gateway.board.get(job)) and slab in set(
-            progress.waiting
-        ) - progress.uploaded:
-            prefix, (metadata, chunk) = (
-                names.job_prefix(self._site, job),
-                self._gateway.fetch(job, slab),
-            )
+        progress = self._gateway.board.get(job)
+        if progress and slab in progress.waiting and slab not in progress.uploaded:
+            prefix = names.job_prefix(self._site, job)
+            metadata, chunk = self._gateway.fetch(job, slab)
             try:
                 if not progress.uploaded:
                     self._bucket.put(prefix + METADATA_KEY, metadata)
@@ -77,6 +81,7 @@ class CloudRelay:
         return True
 
     def _collect(self) -> None:
+        """Download new slab results, and delete the objects of jobs that have left the board."""
         with self._lock:
             jobs = list(self._in_cloud)
         for job in jobs:
@@ -84,13 +89,13 @@ class CloudRelay:
             if not (progress := self._gateway.board.get(job)):
                 with self._lock:
                     self._in_cloud.discard(job)
-                # Should this fail, the bucket's expiry rule removes them.
+                # If this fails, the bucket's lifecycle rule removes the objects.
                 self._bucket.delete(self._bucket.keys(prefix))
-            elif (
-                due := progress.uploaded.intersection(progress.waiting)
-            ) and names.CLOUD not in progress.failed_on:
-                there = self._bucket.keys(f"{prefix}{names.LABELS}/")
-                for slab in sorted(slab for slab in due if prefix + result_key(slab) in there):
+                continue
+            due = progress.uploaded.intersection(progress.waiting)
+            if due and names.CLOUD not in progress.failed_on:
+                stored = self._bucket.keys(f"{prefix}{names.LABELS}/")
+                for slab in sorted(slab for slab in due if prefix + result_key(slab) in stored):
                     try:
                         self._gateway.accept(job, slab, self._get(prefix + result_key(slab)))
                     except StoreError as error:

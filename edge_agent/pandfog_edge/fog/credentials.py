@@ -1,4 +1,4 @@
-"""A box's AWS credentials: short-lived ones, for its certificate, from AWS IoT's credentials provider."""
+"""Short-lived AWS credentials for a device certificate, from the AWS IoT credentials provider."""
 
 import json
 import ssl
@@ -22,11 +22,13 @@ from pandfog.fog import names
 from pandfog.fog.settings import CloudSettings, DeviceSettings
 
 TIMEOUT_S = 8
-METHOD = "aws-iot"
 
 
 def aws_session(agent: str, cloud: CloudSettings) -> boto3.Session:
-    """An enrolled box uses its certificate and nothing else. Any other finds credentials as boto3 does."""
+    """Return the agent's boto3 session.
+
+    An enrolled device uses only its certificate. Any other uses boto3's default credential chain.
+    """
     session = botocore.session.Session()
     if cloud.device:
         provider = _Provider(
@@ -37,20 +39,19 @@ def aws_session(agent: str, cloud: CloudSettings) -> boto3.Session:
 
 
 class _Provider(CredentialProvider):
-    METHOD = METHOD
+    """A botocore credential provider that authenticates to AWS IoT with mutual TLS."""
+
+    METHOD = "aws-iot"
 
     def __init__(self, device: DeviceSettings, role_alias: str, thing: str) -> None:
         super().__init__()
-        self._url, self._thing = (
-            f"https://{device.endpoint}/role-aliases/{role_alias}/credentials",
-            thing,
-        )
+        self._url = f"https://{device.endpoint}/role-aliases/{role_alias}/credentials"
+        self._thing = thing
         try:
             self._tls = ssl.create_default_context(cadata=device.trusted_roots)
             with TemporaryDirectory() as private:  # ssl takes a key only from a file
-                (pem := Path(private, "device.pem")).write_text(
-                    f"{device.certificate}\n{device.key.get_secret_value()}"
-                )
+                pem = Path(private, "device.pem")
+                pem.write_text(f"{device.certificate}\n{device.key.get_secret_value()}")
                 self._tls.load_cert_chain(pem)
         except (ssl.SSLError, TypeError, UnicodeError) as error:
             raise SettingsError(
@@ -59,16 +60,25 @@ class _Provider(CredentialProvider):
             ) from error
 
     def load(self) -> RefreshableCredentials:
-        """They start out expired and are fetched at first use, so an agent can start offline.
+        """Return expired credentials that are fetched at first use, so an agent can start offline.
 
-        botocore's own margins of 15 and 10 minutes would renew them at every call.
+        The refresh margins are shortened, because botocore's defaults of 15 and 10 minutes would
+        renew the credentials at every call.
         """
         expired = datetime.fromtimestamp(0, UTC)
         return RefreshableCredentials(
-            "", "", "", expired, self._fetch, METHOD, advisory_timeout=300, mandatory_timeout=60
+            "",
+            "",
+            "",
+            expired,
+            self._fetch,
+            self.METHOD,
+            advisory_timeout=300,
+            mandatory_timeout=60,
         )
 
     def _fetch(self) -> dict[str, str]:
+        """Request new credentials, raising `FogError` if AWS IoT gives none."""
         request = Request(self._url, headers={"x-amzn-iot-thingname": self._thing})
         try:
             with urlopen(request, timeout=TIMEOUT_S, context=self._tls) as response:
@@ -77,9 +87,9 @@ class _Provider(CredentialProvider):
             refused = isinstance(error, HTTPError) and error.code in (400, 403, 404)
             raise FogError(
                 f"AWS IoT gave {self._thing} no credentials ({error})",
-                "This box was revoked or renamed, or its site removed: enrol it again."
+                "This device was revoked or renamed, or its site removed: enrol it again."
                 if refused
-                else "Check the internet, and that this box has not been revoked.",
+                else "Check the internet, and that this device has not been revoked.",
             ) from error
         return {
             "access_key": given["accessKeyId"],

@@ -1,4 +1,4 @@
-"""The gateway's side of the LAN: HTTPS under its own certificate, and each job only to those with its token."""
+"""The gateway's HTTPS server for the workers on its LAN."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -26,6 +26,11 @@ MAX_RESULT_BYTES = 20 * 2**20
 
 
 class LanServer(HttpServer):
+    """Serves models and slabs, and accepts results, under a self-signed certificate.
+
+    Each request must carry the token of the job that it concerns.
+    """
+
     def __init__(self, gateway: Gateway) -> None:
         settings, self._gateway = gateway.data.settings, gateway
         identity = _identity(gateway.data.root / "tls")
@@ -46,10 +51,14 @@ class LanServer(HttpServer):
     def _guard(
         self, serve: Callable[[Request, Progress], Awaitable[Response]]
     ) -> Callable[[Request], Awaitable[Response]]:
+        """Wrap a handler so that it requires the job's token, and a slab that is still waiting."""
+
         async def guarded(request: Request) -> Response:
             progress = self._gateway.board.get(request.path_params["job"])
-            shown = request.headers.get("authorization", "").encode()
-            if not progress or not compare_digest(shown, f"Bearer {progress.job.token}".encode()):
+            presented = request.headers.get("authorization", "").encode()
+            if not progress or not compare_digest(
+                presented, f"Bearer {progress.job.token}".encode()
+            ):
                 raise HTTPException(403)
             if (
                 "slab" in request.path_params
@@ -69,7 +78,7 @@ class LanServer(HttpServer):
         )
 
     async def _slab(self, request: Request, progress: Progress) -> Response:
-        """The array's metadata, then the chunk."""
+        """Respond with the array's metadata followed by the slab's chunk."""
         metadata, chunk = await run_in_threadpool(
             self._gateway.fetch, progress.job.id, request.path_params["slab"]
         )
@@ -90,8 +99,12 @@ class LanServer(HttpServer):
 
 
 def _identity(folder: Path) -> Path:
-    """A key and a self-signed certificate, made once. Workers pin its hash, so its name and dates mean nothing."""
-    if not (path := folder / "gateway.pem").exists():
+    """Return the file with the key and self-signed certificate, creating it on first use.
+
+    Workers pin the certificate's hash, so its name and validity dates are not checked.
+    """
+    path = folder / "gateway.pem"
+    if not path.exists():
         folder.mkdir(mode=0o700, exist_ok=True)
         write_whole(path, b"".join(self_signed("pandfog-gateway")))
     return path

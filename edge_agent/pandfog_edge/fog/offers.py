@@ -1,4 +1,7 @@
-"""The gateway's voice in the fog. Its repeated offers are the system's only timer."""
+"""The gateway's offers of work to the broker, as in the PANDFOG paper (docs/papers.md).
+
+The broker has no timer of its own: it relies on these offers being repeated.
+"""
 
 from secrets import token_hex
 from time import monotonic, sleep
@@ -15,6 +18,8 @@ GAP_S = 0.1
 
 
 class Offers:
+    """Offers the gateway's waiting slabs to the broker, and acts on the broker's replies."""
+
     def __init__(
         self, gateway: Gateway, link: BrokerLink, server: LanServer, relay: CloudRelay
     ) -> None:
@@ -27,13 +32,12 @@ class Offers:
         gateway.on_change.append(self.loop.wake)
         gateway.fog_reachable = lambda: link.up
         relay.on_upload = self.loop.wake
-        link.listeners.append(self._hear)
+        link.listeners.append(self._on_message)
 
     def _offer(self) -> None:
-        jobs, heartbeat_due = (
-            self._gateway.board.offered(monotonic()),
-            monotonic() - self._fleet_asked_at >= self._link.settings.heartbeat_s,
-        )
+        """Send an offer if there are or just were jobs, a heartbeat is due or the link is down."""
+        jobs = self._gateway.board.offered(monotonic())
+        heartbeat_due = monotonic() - self._fleet_asked_at >= self._link.settings.heartbeat_s
         if not (
             jobs or heartbeat_due or not self._link.up or self._last is None or self._last.jobs
         ):
@@ -59,7 +63,8 @@ class Offers:
             self._fleet_asked_at = monotonic()
         sleep(GAP_S)
 
-    def _hear(self, message: ToAgent) -> None:
+    def _on_message(self, message: ToAgent) -> None:
+        """Record the site's fleet, or queue the uploads that a plan asks for."""
         if isinstance(message, Fleet):
             if self.fleet is None or len(message.workers) != len(self.fleet.workers):
                 self.loop.wake()

@@ -1,4 +1,7 @@
-"""A worker labels the slabs that it is assigned. Pixels pass through its memory, and never reach its disk."""
+"""The worker of the PANDFOG paper (docs/papers.md), which labels the slabs assigned to it.
+
+Pixel data is held only in memory, and is never written to the worker's disk.
+"""
 
 from collections import deque
 from functools import partial
@@ -24,10 +27,12 @@ UNREACHABLE_S = 30.0
 IDLE_AFTER_S = 10.0
 SPEED_WEIGHT = 0.25
 SPEED_DRIFT = 1.3
-"""The broker hears at once of a speed that has changed by this factor."""
+"""A change of speed by this factor is reported to the broker at once."""
 
 
 class Worker:
+    """Labels assigned slabs in order of rank, and sends heartbeats to the broker."""
+
     def __init__(self, name: str, link: BrokerLink) -> None:
         self._name, self._link, self._boot = name, link, token_hex(16)
         self._bundles: deque[Bundle] = deque(maxlen=2)
@@ -35,21 +40,23 @@ class Worker:
         self._queue: dict[tuple[str, int], Assign] = {}
         self._unreachable_until: dict[str, float] = {}
         self._lock, self._worked_at = Lock(), -IDLE_AFTER_S
-        self._heartbeat_loop, self._work_loop = (
-            Loop(self._send_heartbeat, link.settings.heartbeat_s, drains=False),
-            Loop(self.work, IDLE_AFTER_S),
-        )
+        self._heartbeat_loop = Loop(self._send_heartbeat, link.settings.heartbeat_s, drains=False)
+        self._work_loop = Loop(self.work, IDLE_AFTER_S)
         self.loops = [self._heartbeat_loop, self._work_loop]
-        link.listeners.append(self.hear)
+        link.listeners.append(self._on_message)
 
-    def hear(self, message: ToAgent) -> None:
+    def _on_message(self, message: ToAgent) -> None:
+        """Queue the slabs of an assignment."""
         if isinstance(message, Assign):
             with self._lock:
                 self._queue |= {(message.job, slab): message for slab in message.slabs}
             self._work_loop.wake()
 
     def work(self) -> bool:
-        """One slab, so that an urgent job waits for no more than that."""
+        """Label one slab. Return False if the queue is empty.
+
+        Taking one slab at a time means that an urgent job waits for one slab at most.
+        """
         with self._lock:
             if not self._queue:
                 if monotonic() - self._worked_at >= IDLE_AFTER_S:
@@ -73,10 +80,11 @@ class Worker:
         return True
 
     def leave(self) -> None:
-        """Hand the remaining assignments back, without making the broker wait for leases to run out."""
+        """Hand back the remaining assignments, so the broker need not wait for leases to expire."""
         self._send_heartbeat(leaving=True)
 
     def _label(self, assign: Assign, slab: int) -> SlabResult:
+        """Fetch and label a slab. If labelling fails, return a result that names the error."""
         try:
             bundle = self._bundle(assign)
             started = perf_counter()
@@ -95,7 +103,8 @@ class Worker:
                 by=self._name,
                 error=type(error).__name__,
             )
-        # Averaging time, not speed, and by size: a last slab of one slice is mostly overhead.
+        # Average the time per megapixel rather than the speed. Small slabs get less weight, because
+        # a final slab of one slice is mostly overhead.
         weight = SPEED_WEIGHT * min(megapixels, 1)
         self._speed = 1 / (
             (1 - weight) / self._speed + weight * (perf_counter() - started) / megapixels
@@ -105,14 +114,19 @@ class Worker:
         return result
 
     def _bundle(self, assign: Assign) -> Bundle:
-        """The last two are kept, since jobs from before and after a roll-out may alternate."""
-        if not (bundle := next((b for b in self._bundles if b.sha256 == assign.model), None)):
-            self._bundles.append(
-                bundle := proven_bundle(assign.model, partial(lan_client.get_model, assign))
-            )
+        """Return the assignment's bundle, downloading it from the gateway if necessary.
+
+        The last two are kept, because jobs from before and after a rollout may alternate.
+        """
+        for bundle in self._bundles:
+            if bundle.sha256 == assign.model:
+                return bundle
+        bundle = proven_bundle(assign.model, partial(lan_client.get_model, assign))
+        self._bundles.append(bundle)
         return bundle
 
     def _measure_speed(self) -> float:
+        """Return the megapixels per second of the fastest of three trial runs."""
         bundle = proven_bundle(load_bundle().sha256, bytes)
         known, _ = bundle.known_answer()
         slab = Slab(np.repeat(known.slices[:1], 2 * available_cores(), axis=0), 0)

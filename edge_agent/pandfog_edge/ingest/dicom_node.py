@@ -1,4 +1,4 @@
-"""The gateway as a DICOM node: C-ECHO and C-STORE, from listed senders only."""
+"""The gateway's DICOM listener, which accepts C-ECHO and C-STORE from listed senders only."""
 
 from ipaddress import ip_address
 
@@ -15,16 +15,18 @@ from pandfog_edge.telemetry import log, log_error
 
 VERIFICATION = "1.2.840.10008.1.1"
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
-REJECTED_FOR_GOOD, BY_THE_USER, CALLER_UNKNOWN = 0x01, 0x01, 0x03
+REJECTED_PERMANENT, SERVICE_USER, CALLING_AE_NOT_RECOGNIZED = 0x01, 0x01, 0x03
 
 
 def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServer:
+    """Start the listener on its own thread. Raises `FogError` if its port can't be used."""
     entity = AE(settings.ae_title)
     entity.require_called_aet = True
     entity.require_calling_aet = [sender.ae_title for sender in settings.senders]
     entity.maximum_pdu_size = 2**20
     entity.add_supported_context(VERIFICATION)
-    # Of what a sender offers, the first here wins; so a lossy syntax is taken only if nothing else is offered.
+    # The first transfer syntax in this list that the sender proposes is chosen, so a lossy one is
+    # accepted only if nothing else is proposed.
     preferred = sorted(
         READABLE_SYNTAXES, key=lambda syntax: (syntax in LOSSY_SYNTAXES, syntax.is_compressed)
     )
@@ -35,6 +37,7 @@ def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServ
             )
 
     def admit(event: Event) -> None:
+        """Reject an association unless its AE title and address both match a listed sender."""
         caller = event.assoc.requestor
         title, called = (
             getattr(caller.primitive, f"{end}_ae_title", "").strip()
@@ -52,11 +55,17 @@ def start_node(settings: DicomNode, studies: Studies) -> ThreadedAssociationServ
             sender.ae_title == title and address in sender.host for sender in settings.senders
         ):
             log("unlisted sender refused", address=str(address), calling=title)
-            event.assoc.acse.send_reject(REJECTED_FOR_GOOD, BY_THE_USER, CALLER_UNKNOWN)
+            event.assoc.acse.send_reject(
+                REJECTED_PERMANENT, SERVICE_USER, CALLING_AE_NOT_RECOGNIZED
+            )
             event.assoc.kill()  # waits until the rejection has been sent
 
     def store(event: Event) -> int:
-        """A study sent whole holds dose reports, and perhaps our own results. They are acknowledged, and not kept."""
+        """Store a CT image, and return the C-STORE status.
+
+        A whole study also holds dose reports, and perhaps our own results. These are acknowledged
+        but not kept.
+        """
         try:
             if event.request.AffectedSOPClassUID in CT_CLASSES or not not_a_ct_slice(event.dataset):
                 studies.receive(event.dataset, event.encoded_dataset())

@@ -1,4 +1,7 @@
-"""Taking a scan in: a copy on the gateway's disk and a job in its journal, before anyone is told that it arrived."""
+"""Accepts a scan by copying it to the gateway's disk and adding a job to the journal.
+
+Both are done before the scan is acknowledged to its sender.
+"""
 
 import shutil
 import zipfile
@@ -25,9 +28,13 @@ def take_in(
     series: str | None = None,
     watched: tuple[str, str] | None = None,
 ) -> Job:
-    """Copy a file or folder and journal it. The source is only read.
+    """Copy a file or folder to the gateway, and return its new job. The source is only read.
 
-    `watched` is the watched folder's entry and its fingerprint, which count as taken in the same transaction.
+    `watched` is the watched folder's entry and its fingerprint. It is recorded as taken in the same
+    transaction that adds the job.
+
+    Raises a `ScanError` if the source is unreadable or too large, and `OutputError` if the gateway
+    can't store it.
     """
     path = export_root(require_exists(path))
     suffix = (
@@ -36,7 +43,7 @@ def take_in(
         else next((s for s in KEPT_SUFFIXES if path.name.lower().endswith(s)), "")
     )
     try:
-        members = list_members(path)  # which also holds it to the limits
+        members = list_members(path)  # this also enforces the size limits
         data.require_room(sum(member.size for member in members))
         name = one_line(path.resolve().name)
         job = Job(
@@ -65,14 +72,18 @@ def take_in(
 
 
 def add(journal: Journal, watched: tuple[str, str] | None, job: Job) -> None:
+    """Add a job to the journal, and record its entry in the watched folder if it has one."""
     journal.add(job)
     if watched:
         journal.set_watched(*watched)
 
 
 def redo(data: DataFolder, earlier_id: str, *, urgent: bool, series: str | None) -> Job:
-    """A new job for the same scan, with today's model. Raises `JobStateError` if the old one can't be redone."""
-    with data.gathering:
+    """Create a new job for an earlier job's scan, which will use the current model.
+
+    Raises `JobStateError` if the earlier job can't be redone.
+    """
+    with data.studies_lock:
         earlier = data.journal.require_redoable(earlier_id)
         kept = earlier.model_dump(include={"name", "input", "fingerprint", "study", "patient"})
         job = Job(**kept, urgent=urgent, series=series or earlier.series, supersedes=earlier.id)
@@ -85,12 +96,13 @@ def redo(data: DataFolder, earlier_id: str, *, urgent: bool, series: str | None)
 
 
 def _written_at(path: Path) -> float:
-    """The median over a folder's files, so that a note added to it does not count."""
+    """Return the median modification time of the files, so that a note added later is ignored."""
     files = list(walk(path)) if path.is_dir() else []
     return float(median(file.stat().st_mtime for file in files or [path]))
 
 
 def _copy(path: Path, members: list[Member], target: Path) -> None:
+    """Copy a file as it is, or a folder as one zip file."""
     if not path.is_dir():
         shutil.copyfile(path.absolute(), target)
         return

@@ -1,4 +1,4 @@
-"""Gathering into studies the images that arrive one by one."""
+"""Groups images that arrive one at a time into studies."""
 
 import hashlib
 import shutil
@@ -19,16 +19,23 @@ from pandfog_edge.jobs.job import Job, digest
 from pandfog_edge.telemetry import log
 from pandfog_edge.wakeup import wake_gateway
 
-PLACE_KEYWORDS = ["ImagePositionPatient", "ImageOrientationPatient"]
+POSITION_KEYWORDS = ["ImagePositionPatient", "ImageOrientationPatient"]
 IMAGES = "images"
-SCOUT_PATIENCE = 20
-"""A scanner sends its scout minutes before the scan. A study with no slices yet waits this many quiet times."""
+SCOUT_QUIET_FACTOR = 20
+"""A study with no slices yet waits this many times `quiet_s`.
+
+A scanner sends its scout image minutes before the scan itself.
+"""
 
 
 class Studies:
-    """A study is complete after a quiet time. A late slice starts a new job with all its images, which supersedes.
+    """Collects incoming images into one job per study and patient.
 
-    Images of one study that name another patient are gathered apart. The journal then finds out if they correct it.
+    A study is complete once no image has arrived for `quiet_s`. A slice that arrives later starts a
+    new job with all the study's images, which supersedes the earlier job.
+
+    Images of the same study that name another patient go into a separate job. The journal later
+    decides whether they are a correction.
     """
 
     def __init__(self, data: DataFolder) -> None:
@@ -37,35 +44,39 @@ class Studies:
         self._without_slices: set[str] = set()
 
     def receive(self, header: Dataset, content: bytes | mmap) -> str:
-        """When this returns its job's id, the image is on the disk and the job in the journal."""
-        stand_ins = [
+        """Store an image, and return the id of its job.
+
+        By the time this returns, the image is on the disk and the job is in the journal.
+        """
+        fallback_key = [
             text(header, keyword)
             for keyword in ("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID")
         ]
-        study, is_slice = (
-            digest(text(header, "StudyInstanceUID") or repr(stand_ins)),
-            not not_a_ct_slice(header),
-        )
+        study = digest(text(header, "StudyInstanceUID") or repr(fallback_key))
+        is_slice = not not_a_ct_slice(header)
         self._data.require_room(len(content))
-        with self._data.gathering:
+        with self._data.studies_lock:
             job = self._latest_job(study, header, content)
             if job is None or job.state != "receiving":
-                if job and (not is_slice or self._has(job, header, content)):
+                if job and (not is_slice or self._has_image(job, header, content)):
                     return job.id
-                job = self._open(header, study, job)
+                job = self._open_job(header, study, job)
                 self._without_slices.add(job.id)
-            write_whole(self._place(job, header, content), content)
+            write_whole(self._image_path(job, header, content), content)
             self._last_image_at[job.id] = monotonic()
             if is_slice:
                 self._without_slices.discard(job.id)
         return job.id
 
     def close_quiet(self) -> None:
-        """After a restart, the quiet time starts again."""
-        with self._data.gathering:
+        """Close each study that has had no new image for its quiet time.
+
+        After a restart, the quiet time starts again.
+        """
+        with self._data.studies_lock:
             for job in self._data.journal.undelivered("receiving"):
                 quiet_s = self._data.settings.quiet_s * (
-                    SCOUT_PATIENCE if job.id in self._without_slices else 1
+                    SCOUT_QUIET_FACTOR if job.id in self._without_slices else 1
                 )
                 if monotonic() - self._last_image_at.setdefault(job.id, monotonic()) >= quiet_s:
                     self._data.journal.close_study(job.id)
@@ -75,16 +86,18 @@ class Studies:
                     log("received", job=job.id)
 
     def _latest_job(self, study: str, header: Dataset, content: bytes | mmap) -> Job | None:
-        """The job with this patient's images of the study, which this image joins or follows.
+        """Return the job with this patient's images of the study, which the image joins or follows.
 
-        There is none if they have been sent as another patient's since. This image then starts
-        afresh, to be judged as a correction of that one.
+        Returns None if those images have since been sent under another patient. This image then
+        starts a new job, which is judged as a correction of that one.
         """
         jobs, patient = self._data.journal.of_study(study), patient_of(header)
         sent_as_another = False
         for job in reversed([job for job in jobs if job.input == IMAGES]):
             if job.patient.conflicts_with(patient):
-                sent_as_another |= not job.withdrawn and self._place(job, header, content).exists()
+                sent_as_another |= (
+                    not job.withdrawn and self._image_path(job, header, content).exists()
+                )
             elif job.state == "receiving":
                 return job
             elif job.withdrawn:  # part of a series that came after the correction may be completed
@@ -96,26 +109,37 @@ class Studies:
                 return None if sent_as_another else job
         return None
 
-    def _has(self, job: Job, header: Dataset, content: bytes | mmap) -> bool:
-        """Sending a failed study again is how a scanner's operator asks for another try."""
-        earlier = self._place(job, header, content)
+    def _has_image(self, job: Job, header: Dataset, content: bytes | mmap) -> bool:
+        """Return whether the job already has this exact image.
+
+        A failed or cancelled job does not count, because sending the study again is how a scanner's
+        operator asks for a retry.
+        """
+        earlier = self._image_path(job, header, content)
         return (
             job.state not in ("failed", "cancelled")
             and earlier.exists()
-            and _same(earlier, content)
+            and _has_content(earlier, content)
         )
 
-    def _place(self, job: Job, header: Dataset, content: bytes | mmap) -> Path:
-        """An image sent again replaces its earlier copy. Another that merely has the same UID does not."""
+    def _image_path(self, job: Job, header: Dataset, content: bytes | mmap) -> Path:
+        """Return the path for an image within the job's folder.
+
+        An image that is sent again replaces its earlier copy. An image with the same UID but
+        another position gets a path of its own.
+        """
         folder = self._data.job(job.id) / IMAGES
         instance = text(header, "SOPInstanceUID") or hashlib.sha256(content).hexdigest()
         path = folder / f"{digest(instance)[:32]}.dcm"
         with suppress(Exception):  # no earlier copy, or one that pydicom can't read
-            if _position(pydicom.dcmread(path, specific_tags=PLACE_KEYWORDS)) != _position(header):
+            if _position(pydicom.dcmread(path, specific_tags=POSITION_KEYWORDS)) != _position(
+                header
+            ):
                 return folder / f"{digest(instance + _position(header))[:32]}.dcm"
         return path
 
-    def _open(self, header: Dataset, study: str, earlier: Job | None) -> Job:
+    def _open_job(self, header: Dataset, study: str, earlier: Job | None) -> Job:
+        """Create a job for the study, starting with a copy of the earlier job's images."""
         name = one_line(" ".join(text(header, keyword) for keyword in ("StudyDate", "PatientID")))
         job = Job(
             name=name or "study",
@@ -128,20 +152,21 @@ class Studies:
         )
         with self._data.adding(job) as folder:
             (folder / IMAGES).mkdir()
-            if earlier and (images := self._data.job(earlier.id) / IMAGES).exists():
+            images = self._data.job(earlier.id) / IMAGES if earlier else None
+            if images and images.exists():
                 shutil.copytree(images, folder / IMAGES, dirs_exist_ok=True)
         return job
 
 
 def _position(header: Dataset) -> str:
-    return repr(
-        [
-            [round(float(value), 2) for value in values(header, keyword)]
-            for keyword in PLACE_KEYWORDS
-        ]
-    )
+    """Return the image's rounded position and orientation as a comparable string."""
+    return repr([_rounded(header, keyword) for keyword in POSITION_KEYWORDS])
 
 
-def _same(path: Path, content: bytes | mmap) -> bool:
+def _rounded(header: Dataset, keyword: str) -> list[float]:
+    return [round(float(value), 2) for value in values(header, keyword)]
+
+
+def _has_content(path: Path, content: bytes | mmap) -> bool:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(content).digest()

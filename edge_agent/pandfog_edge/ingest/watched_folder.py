@@ -1,4 +1,7 @@
-"""The watched folder. Each file or folder in it is a scan, taken once it has stopped changing, and left where it is."""
+"""The watched folder, in which each file or subfolder is a scan.
+
+A scan is copied to the gateway once it has stopped changing. The original stays where it is.
+"""
 
 import hashlib
 import os
@@ -24,10 +27,12 @@ from pandfog_edge.telemetry import log_error
 UNFINISHED_SUFFIXES = (".part", ".partial", ".tmp", ".crdownload", ".filepart")
 INDEX_FILES = ("thumbs.db", "desktop.ini", "dicomdir")
 RECHECK_S = 30.0
-"""What has been taken is looked through this seldom, unless its own time changes."""
+"""How often an ingested entry is checked again while its modification time is unchanged."""
 
 
 class Watcher:
+    """Polls the watched folder for new and changed scans."""
+
     def __init__(self, folder: Path, data: DataFolder, studies: Studies) -> None:
         self._folder, self._data, self._studies = folder, data, studies
         self._taken = data.journal.watched()
@@ -35,6 +40,7 @@ class Watcher:
         self._settled: dict[str, tuple[int, float]] = {}
 
     def look(self) -> None:
+        """Check each entry of the folder once, and ingest those that are ready."""
         for path in sorted(self._folder.iterdir()):
             if not _is_ignored(path):
                 try:
@@ -43,21 +49,19 @@ class Watcher:
                     log_error("watched scan not taken", error)
 
     def _consider(self, path: Path, entry: str) -> None:
+        """Ingest an entry if it is new or modified, and has not changed for `quiet_s`."""
         modified, now = path.stat().st_mtime_ns, monotonic()
-        if (
-            (settled := self._settled.pop(entry, None))
-            and settled[0] == modified
-            and now - settled[1] < RECHECK_S
-        ):
+        settled = self._settled.pop(entry, None)
+        if settled and settled[0] == modified and now - settled[1] < RECHECK_S:
             self._settled[entry] = settled
             return
-        if (current := fingerprint(path, _is_part_of_a_result)) == self._taken.get(entry):
+        current = fingerprint(path, _is_part_of_a_result)
+        if current == self._taken.get(entry):
             self._settled[entry] = modified, now
             return
         previous, since = self._unchanged_since.get(entry, ("", now))
-        if previous != current or (
-            path.is_dir() and all(map(_is_part_of_a_result, walk(path)))
-        ):  # it has no scan yet
+        # A folder that holds nothing but results has no scan yet, so it keeps waiting.
+        if previous != current or (path.is_dir() and all(map(_is_part_of_a_result, walk(path)))):
             self._unchanged_since[entry] = current, now
         elif now - since >= self._data.settings.quiet_s:
             del self._unchanged_since[entry]
@@ -65,24 +69,29 @@ class Watcher:
             self._taken[entry] = current
 
     def _take(self, path: Path, entry: str, current: str) -> None:
+        """Ingest an entry. If it can't be copied as a scan, add a job that records the error."""
         journal = self._data.journal
         try:
             if not self._take_loose_image(path):
                 take_in(self._data, path, watched=(entry, current))
                 return
-        except ScanError as error:  # too large to copy, for one
+        except ScanError as error:  # for example, it is too large to copy
             job = Job(name=one_line(path.name), error=str(error))
             with self._data.adding(job, partial(add, journal, (entry, current))):
                 return
         journal.set_watched(entry, current)
 
     def _take_loose_image(self, path: Path) -> bool:
-        """DICOM files dropped straight into the folder are gathered by study, like those from a scanner."""
+        """Group a single DICOM file by study, like an image from a scanner.
+
+        Returns False if the path is not such a file.
+        """
         members = list_members(path) if path.is_file() else []
         if [member.name for member in members] != [path.name]:
             return False
+        member = members[0]
         try:
-            with damage_named(member := members[0]), member.open() as file:
+            with damage_named(member), member.open() as file:
                 header = (
                     read_dataset(file, member, pixels=False)
                     if looks_like_dicom(file, member)
@@ -107,7 +116,11 @@ def _is_ignored(path: Path) -> bool:
 
 
 def _is_part_of_a_result(file: Path) -> bool:
-    """Results get here by a link, a copy, or `-o`. A scan may have the name of a mask, but not a report beside it."""
+    """Return whether the file is one of our own outputs.
+
+    Results can reach the watched folder through a link, a copy or `-o`. A scan may have the same
+    name as a mask, but it then has no report beside it.
+    """
     if file.name in (files.ERROR, batch.SUMMARY, SUPERSEDED):
         return is_ours(file, batch.is_summary if file.name == batch.SUMMARY else is_delivered_file)
     names = files.file_names(file.parent) if is_nifti(file) else files.FILES

@@ -1,7 +1,8 @@
-"""The jobs being computed: which slabs wait, what to offer, and when to stop waiting for the fog.
+"""The progress of the jobs being computed: which slabs are waiting, and which jobs have stalled.
 
-The board alone changes a job's progress, under its lock. Other threads get immutable snapshots. It
-touches no disk, network or clock, and after a restart is rebuilt from the journal and the results.
+Only the board changes a job's progress, and it does so under its lock. Other threads get immutable
+snapshots. It uses no disk, network or clock, and after a restart it is rebuilt from the journal and
+the stored slab results.
 """
 
 from collections import Counter
@@ -12,13 +13,13 @@ from threading import RLock
 from pandfog.fog.messages import MAX_OFFERED_JOBS, URGENT_HEAD_START_S, OfferedJob
 from pandfog_edge.jobs.job import Job
 
-PATIENCE = 20
-"""While other jobs move, one that does not is left to the fog for this many times `stall_s`."""
+STALL_FACTOR = 20
+"""While other jobs progress, one that does not is left to the fog for this many times `stall_s`."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far one job has got. Times are monotonic."""
+    """A snapshot of one job's progress. Its times are from the monotonic clock."""
 
     job: Job
     slabs: int
@@ -27,24 +28,26 @@ class Progress:
     waiting_since: float
     progress_at: float
     done: Mapping[int, str] = field(default_factory=dict)
-    """Who made each verified result."""
+    """The name of whoever computed each slab that has a verified result."""
     uploaded: frozenset[int] = frozenset()
     failed_on: Mapping[str, str] = field(default_factory=dict)
-    """The kind of error, by who met it."""
+    """The type of error, by the name of whoever failed on a slab."""
     taken_over: bool = False
     reason: str = ""
 
     @property
     def waiting(self) -> list[int]:
+        """The slabs that have no verified result yet."""
         return [slab for slab in range(self.slabs) if slab not in self.done]
 
     @property
     def slabs_by(self) -> dict[str, int]:
+        """The number of verified slabs, by the name of whoever computed them."""
         return dict(Counter(self.done.values()))
 
 
 class Board:
-    """News of a job that is no longer on it is ignored."""
+    """Holds the progress of each job being computed. Updates for any other job are ignored."""
 
     def __init__(self) -> None:
         self._jobs: dict[str, Progress] = {}
@@ -63,31 +66,35 @@ class Board:
         return self._jobs.get(job_id)
 
     def jobs(self) -> list[Progress]:
-        """In the order in which they should be done."""
+        """Return the jobs in the order in which they should be done."""
         with self._lock:
             jobs = list(self._jobs.values())
         return sorted(jobs, key=lambda p: p.waiting_since - URGENT_HEAD_START_S * p.job.urgent)
 
     def set_job(self, job: Job) -> None:
+        """Replace the board's copy of a job's journal entry."""
         self._change(job.id, lambda p: replace(p, job=job))
 
     def set_reason(self, job_id: str, reason: str) -> None:
+        """Record the explanation of where the job is being computed."""
         self._change(job_id, lambda p: replace(p, reason=reason))
 
     def slab_done(self, job_id: str, slab: int, by: str, fog_at: float | None) -> None:
-        """`fog_at` is the time, if the fog made the result and not the gateway itself."""
+        """Record a verified result. `fog_at` is its time, or None if the gateway computed it."""
         self._change(job_id, lambda p: replace(p, done={**p.done, slab: by}), fog_at)
 
     def slab_uploaded(self, job_id: str, slab: int, now: float) -> None:
+        """Record that a slab is in S3, which counts as progress in the fog."""
         self._change(job_id, lambda p: replace(p, uploaded=p.uploaded | {slab}), now)
 
     def slab_failed(self, job_id: str, by: str, kind: str, now: float) -> None:
-        """The wait for a stall starts again, so that other workers get their turn."""
+        """Record a failure, and restart the stall timer so that other workers can try."""
         self._change(
             job_id, lambda p: replace(p, failed_on={**p.failed_on, by: kind}, progress_at=now)
         )
 
     def offered(self, now: float) -> tuple[OfferedJob, ...]:
+        """Return the jobs to offer to the broker, in order of priority."""
         return tuple(
             OfferedJob(
                 job=progress.job.id,
@@ -105,12 +112,12 @@ class Board:
         )
 
     def stalled(self, now: float, stall_s: float) -> list[Progress]:
-        """The jobs that the gateway should now do itself. One that has stalled stays so."""
+        """Return the jobs that the gateway should compute itself. A stalled job stays stalled."""
         with self._lock:
             for progress in self._unfinished():
                 own_s = now - progress.progress_at
                 nothing_moves = min(own_s, now - self._fog_progress_at) >= stall_s
-                if nothing_moves or own_s >= stall_s * (1 if progress.failed_on else PATIENCE):
+                if nothing_moves or own_s >= stall_s * (1 if progress.failed_on else STALL_FACTOR):
                     self.add(replace(progress, taken_over=True))
             return [progress for progress in self._unfinished() if progress.taken_over]
 

@@ -1,4 +1,4 @@
-"""Where a gateway keeps things. Names in it are random ids and hashes."""
+"""The gateway's data folder. Its files are named by random ids and hashes, never by patient."""
 
 import filecmp
 import shutil
@@ -26,17 +26,22 @@ PRIVATE = ("jobs", "models", "uploads", "tls", PORT_FILE, "journal.sqlite*", "ac
 
 
 class DataFolder:
+    """Creates the data folder, and keeps the jobs' files consistent with the journal.
+
+    Raises `FogError` if the settings have no gateway, and `OutputError` if the folder is unusable.
+    """
+
     def __init__(self, settings: AgentSettings) -> None:
         if settings.gateway is None:
             raise FogError(
-                "This box is no gateway: its settings have no [gateway] section",
+                "This agent is not a gateway: its settings have no [gateway] section",
                 "Run this on a gateway.",
             )
         self.settings: GatewaySettings = settings.gateway
-        self.delivering = Lock()
-        """Held while a job is delivered, so that none is deleted meanwhile."""
-        self.gathering = Lock()
-        """Held while an image is added to a study, so that the study's earlier job stays where it is."""
+        self.delivery_lock = Lock()
+        """Held while a job is being delivered, so that it is not deleted meanwhile."""
+        self.studies_lock = Lock()
+        """Held while an image is added to a study, so that its earlier job is not removed."""
         self._first_seen: dict[Path, float] = {}
         self.root = root = settings.data
         self.jobs, self.models, self.status = root / "jobs", root / "models", root / "status.json"
@@ -53,16 +58,19 @@ class DataFolder:
             ) from error
 
     def _make_private(self) -> None:
-        """Whoever made the folder. The group can still reach results inside it, if it could before."""
-        reaching = stat.S_IXGRP if self.results.is_relative_to(self.root) else 0
-        _take_away(self.root, (stat.S_IRWXG | stat.S_IRWXO) & ~reaching)
-        _take_away(self.results, stat.S_IRWXO)
+        """Remove other users' access, even if someone else created the folder.
+
+        If the results folder is inside it, the group keeps any permission that it had to reach it.
+        """
+        group_traversal = stat.S_IXGRP if self.results.is_relative_to(self.root) else 0
+        _remove_permissions(self.root, (stat.S_IRWXG | stat.S_IRWXO) & ~group_traversal)
+        _remove_permissions(self.results, stat.S_IRWXO)
         for pattern in PRIVATE:
             for path in self.root.glob(pattern):
-                _take_away(path, stat.S_IRWXG | stat.S_IRWXO)
+                _remove_permissions(path, stat.S_IRWXG | stat.S_IRWXO)
 
     def make_results_folder(self) -> None:
-        """For its owner and its group alone: the names in it, too, may be patients'."""
+        """Create the results folder for its owner and group only, as its names may be patients'."""
         try:
             self.results.mkdir(mode=0o770, parents=True, exist_ok=True)
         except OSError as error:
@@ -76,17 +84,24 @@ class DataFolder:
         return Journal(self.root / "journal.sqlite")
 
     def job(self, job_id: str) -> Path:
+        """Return the job's folder."""
         return self.jobs / job_id
 
     def result(self, job_id: str) -> Path:
+        """Return the folder that holds the gateway's own copy of the job's result."""
         return self.job(job_id) / "result"
 
     def delivered_copy(self, job: Job) -> Path:
+        """Return the job's subfolder of the results folder."""
         return self.results / f"{files.folder_name(job.name)}-{job.id[:8]}"
 
     @contextmanager
     def adding(self, job: Job, add: Callable[[Job], object] | None = None) -> Iterator[Path]:
-        """A new job's folder to fill. It is then flushed, and the job journalled: by `add`, if given."""
+        """Yield a new job's folder for the caller to fill.
+
+        Afterwards the folder is flushed to disk and the job is added to the journal, by `add` if
+        that is given. If anything fails, the folder is removed.
+        """
         folder = self.job(job.id)
         try:
             folder.mkdir()
@@ -103,15 +118,20 @@ class DataFolder:
         wake_gateway(self.root)
 
     def remove(
-        self, job_id: str, may_go: Callable[[Job], bool] = lambda job: True, *, keep_copies: bool
+        self,
+        job_id: str,
+        is_removable: Callable[[Job], bool] = lambda job: True,
+        *,
+        keep_copies: bool,
     ) -> list[Job]:
-        """Remove a job and all that it has replaced, with their scans, as `Journal.remove` allows. Returns them.
+        """Remove a job and all the jobs that it replaced, with their scans, and return them.
 
-        In the results folder, only files that are still as they were delivered are removed.
+        `Journal.remove` decides what may be removed. In the results folder, only files that are
+        unchanged since delivery are removed, and none if `keep_copies` is true.
         """
-        with self.delivering, self.gathering:
+        with self.delivery_lock, self.studies_lock:
             with self.journal.transaction():
-                jobs = self.journal.remove(job_id, may_go)
+                jobs = self.journal.remove(job_id, is_removable)
                 for job in jobs:
                     self._mark_unwanted(job)
                     if not keep_copies:
@@ -125,10 +145,10 @@ class DataFolder:
         return jobs
 
     def merge(self, job: Job, earlier: Job) -> None:
-        """Give a job's files to the earlier one whose answer it would repeat, and forget it."""
+        """Move a job's images to the earlier job whose result it would repeat, and delete it."""
         source, target = self.job(job.id) / job.input, self.job(earlier.id) / earlier.input
-        with self.gathering:
-            # Copied, so that after a power cut the job still has all of its own.
+        with self.studies_lock:
+            # Copy rather than move, so that the job still has all its files after a power cut.
             for file in source.iterdir() if source.is_dir() else [source]:
                 copy = target / file.name if source.is_dir() else target
                 if not (copy.exists() and filecmp.cmp(file, copy, shallow=False)):
@@ -138,25 +158,26 @@ class DataFolder:
             self._remove_folder(self.job(job.id))
 
     def sweep(self) -> None:
-        """Remove the folders that a crash left with no job: scans never acknowledged, and removals half done."""
-        markers = [
-            marker for name in (UNACKNOWLEDGED, UNWANTED) for marker in self.jobs.glob(f"*/{name}")
-        ]
+        """Remove the folders that a crash left without a job.
+
+        They hold scans that were never acknowledged, or removals that were interrupted.
+        """
+        markers = [*self.jobs.glob(f"*/{UNACKNOWLEDGED}"), *self.jobs.glob(f"*/{UNWANTED}")]
         for marker in markers:
-            # `pandfog submit` may be filling it this moment.
+            # An unacknowledged folder is left for a while, as `pandfog submit` may be filling it.
             waited_s = monotonic() - self._first_seen.setdefault(marker, monotonic())
-            if (marker.name == UNWANTED or waited_s > ABANDONED_AFTER_S) and not self.journal.get(
-                marker.parent.name
-            ):
+            abandoned = marker.name == UNWANTED or waited_s > ABANDONED_AFTER_S
+            if abandoned and not self.journal.get(marker.parent.name):
                 self._remove_folder(marker.parent)
         self._first_seen = {marker: self._first_seen[marker] for marker in markers}
 
     def _mark_unwanted(self, job: Job) -> None:
+        """Leave a marker, so that `sweep` removes the folder if a crash interrupts its removal."""
         with suppress(FileNotFoundError):
             (self.job(job.id) / UNWANTED).touch()
 
     def _remove_folder(self, folder: Path) -> None:
-        """The marker goes last, so that `sweep` finishes what is cut off."""
+        """Remove a job's folder. Markers go last, so `sweep` can finish an interrupted removal."""
         with suppress(FileNotFoundError):
             for path in sorted(
                 folder.iterdir(), key=lambda path: path.name in (UNACKNOWLEDGED, UNWANTED)
@@ -165,7 +186,7 @@ class DataFolder:
             folder.rmdir()
 
     def require_room(self, incoming_bytes: int = 0) -> None:
-        """A scan needs room for itself, its zarr store and its results."""
+        """Raise `OutputError` unless there is room for a scan, its zarr store and its results."""
         free_gb = (shutil.disk_usage(self.root).free - 4 * incoming_bytes) / 1e9
         if free_gb < self.settings.min_free_gb:
             raise OutputError(
@@ -175,7 +196,11 @@ class DataFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """One gateway a folder. SQLite's lock works on every system, and dies with its process."""
+        """Lock the folder for one gateway, or raise `FogError` if another holds it.
+
+        An SQLite lock is used because it works on every system and is released when its process
+        dies.
+        """
         with closing(
             sqlite3.connect(self.root / "lock.sqlite", timeout=0.3, isolation_level=None)
         ) as lock:
@@ -189,6 +214,7 @@ class DataFolder:
             yield
 
     def has_gateway(self) -> bool:
+        """Return whether a running gateway holds the folder's lock."""
         with closing(sqlite3.connect(self.root / "lock.sqlite", timeout=0)) as lock:
             try:
                 lock.execute("PRAGMA schema_version")
@@ -198,7 +224,7 @@ class DataFolder:
 
 
 def is_delivered_file(path: Path) -> bool:
-    """For the copies that release 0.1.0 delivered, which have no record of their hashes."""
+    """Recognise a file delivered by release 0.1.0, which kept no record of file hashes."""
     return (
         path.read_bytes().startswith(b"See ")
         if path.name == SUPERSEDED
@@ -206,8 +232,11 @@ def is_delivered_file(path: Path) -> bool:
     )
 
 
-def _take_away(path: Path, permissions: int) -> None:
-    """Not from a folder that is everyone's, such as /tmp. Where it can't be done, `pandfog doctor` says so."""
+def _remove_permissions(path: Path, permissions: int) -> None:
+    """Clear permission bits, except on a shared folder with the sticky bit, such as /tmp.
+
+    A failure is ignored here, and `pandfog doctor` reports it.
+    """
     with suppress(OSError):
         mode = stat.S_IMODE(path.stat().st_mode)
         if mode & permissions and not mode & stat.S_ISVTX:

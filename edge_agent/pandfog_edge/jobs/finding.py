@@ -1,4 +1,4 @@
-"""What a worklist shows of a result. It is kept in the journal, so that listing reads no report."""
+"""The summary of a result that the worklist shows."""
 
 import hashlib
 from typing import Self
@@ -10,8 +10,13 @@ from pandfog.results.wording import iso_date, person
 
 
 class Finding(BaseModel, frozen=True):
+    """A result's patient and main figures, kept in the journal so that listing reads no report."""
+
     patient: str | None
-    """A hash of the id, its issuer and the birth date; None without an id. It does not join scans: `trend` does."""
+    """A hash of the patient id, its issuer and the birth date, or None if there is no id.
+
+    It is not used to match a patient's scans; `Journal.trend` does that.
+    """
     patient_name: str
     patient_id: str
     study_date: str
@@ -24,6 +29,7 @@ class Finding(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, report: Report) -> Self:
+        """Extract the summary from a report."""
         who, lungs = report.source.identity, report.lungs
         key = hashlib.sha256(
             repr((who.patient_id, who.issuer, who.birth_date)).encode()
@@ -43,4 +49,5 @@ class Finding(BaseModel, frozen=True):
 
     @property
     def worse_percent(self) -> float:
+        """The involved percentage of the more affected lung."""
         return max(self.right_percent or 0, self.left_percent or 0)

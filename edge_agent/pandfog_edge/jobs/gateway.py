@@ -1,4 +1,8 @@
-"""A job's way from a scan that was received to a result. The gateway owns it; the fog only lends a hand."""
+"""Takes each job from a received scan to its result.
+
+This is the gateway of the PANDFOG paper (docs/papers.md). It is responsible for every job; workers
+and the cloud only label slabs for it.
+"""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -39,27 +43,29 @@ CANCELLED = CancelledError(
     "The job was cancelled", "Redo it, or send the scan again, to have it measured."
 )
 MAX_ATTEMPTS = 10
-"""At storing and finishing one scan, repairs included."""
+"""The limit on attempts to store and finish one scan, including repairs."""
 LONGEST_PAUSE_S = 30.0
-PASSING = (OSError, OutputError, UnreadableError, sqlite3.OperationalError)
-"""A full disk, say. The job stays as it is, and is tried again."""
+TRANSIENT_ERRORS = (OSError, OutputError, UnreadableError, sqlite3.OperationalError)
+"""Errors that may clear up, such as a full disk. The job keeps its state and is retried."""
 
 
 class Gateway:
+    """Stores received scans, verifies slab results, and writes each job's result."""
+
     def __init__(self, name: str, data: DataFolder) -> None:
         self.name, self.data = name, data
         self.board, self.models = Board(), Models(data.models)
         self.fog_reachable: Callable[[], bool] = lambda: False
         self.on_change: list[Callable[[], None]] = []
-        """Called when there is news for the broker or the courier."""
+        """Called when something changes that the broker or the courier must act on."""
         self.on_progress: list[Callable[[], None]] = []
-        """Called then too, and after each slab."""
+        """Called whenever `on_change` is, and also after each slab."""
         self.on_end: list[Callable[[Job], None]] = []
         self.megapixels_per_s: float | None = None
-        """Of the last slab that it labelled itself."""
+        """The speed of the last slab that the gateway labelled itself."""
         self._files: dict[str, JobFiles] = {}
-        self._turn = RLock()
-        """Held while a job goes on or off the board, together with its files and its state."""
+        self._board_lock = RLock()
+        """Held while a job enters or leaves the board, so its files and state change with it."""
         # Each is woken when there is work. The pauses are for retries and for noticing a stall.
         self._storer, self._finisher = Loop(self.store_next, 1.0), Loop(self.finish_next, 1.0)
         self._own_worker = Loop(self.take_over, 0.25)
@@ -68,48 +74,58 @@ class Gateway:
         self._resume()
 
     def notice_new_jobs(self) -> None:
-        """The journal has a new job, or one whose last image has come."""
+        """Wake the gateway because the journal has a new job, or a study has become complete."""
         self._storer.wake()
         self._progressed()
 
     def store_next(self) -> bool:
+        """Write the zarr store of the next received job. Return whether there was one."""
         self._resume()
         for job in self.data.journal.undelivered("received"):
             if self._retries.is_due(job.id):
-                self._guarded(job, None, partial(self._store, job))
+                self._run_step(job, None, partial(self._store, job))
                 return True
         return False
 
     def finish_next(self) -> bool:
+        """End the next job that is fully labelled or cancelled. Return whether there was one."""
         return self._step_first(
             lambda: [p for p in self.board.jobs() if not p.waiting or p.job.cancelled], self._finish
         )
 
     def take_over(self) -> bool:
-        """The last resort: one slab of a stalled job, from the end, where the fog would come last."""
+        """Label one slab of a stalled job on the gateway. Return whether there was such a job.
+
+        The last waiting slab is taken, because the fog would reach it last. If `last_resort` is
+        off, a job that has stalled after a slab failed is ended as failed instead.
+        """
         stall_s, now = self.data.settings.stall_s, monotonic()
         if self.data.settings.last_resort:
             stalled = partial(self.board.stalled, now, stall_s if self.fog_reachable() else 0)
             return self._step_first(stalled, self._label)
 
-        def hopeless() -> list[Progress]:
+        def stalled_after_failure() -> list[Progress]:
             failed = (p for p in self.board.jobs() if p.failed_on and p.waiting)
             return [progress for progress in failed if now - progress.progress_at > stall_s]
 
-        return self._step_first(hopeless, _give_up)
+        return self._step_first(stalled_after_failure, _give_up)
 
     def cancel(self, job_id: str) -> None:
-        """The loop that has the job ends it at its next step, as "Not analysed".
+        """Cancel a job. The loop that handles it ends it as "Not analysed" at its next step.
 
-        Raises `JobStateError` if it has ended already.
+        Raises `JobStateError` if the job has already ended.
         """
-        with self._turn:
+        with self._board_lock:
             self.board.set_job(self.data.journal.cancel(job_id))
         self._changed()
 
     def fetch(self, job_id: str, slab: int) -> tuple[bytes, bytes]:
-        """A slab's metadata and chunk. Damage sends the job back to be stored again."""
-        if (files := self._files.get(job_id)) is None:
+        """Return a slab's metadata and chunk.
+
+        Raises `StoreError` if the job is no longer being computed, or if its store is damaged. A
+        damaged store is then written again.
+        """
+        if not (files := self._files.get(job_id)):
             raise StoreError("The job is no longer being computed", "Drop it.")
         try:
             return files.store.slab_files(slab)
@@ -118,7 +134,10 @@ class Gateway:
             raise
 
     def accept(self, job_id: str, slab: int, content: bytes, *, from_fog: bool = True) -> None:
-        """Take a slab's result, or the news that it failed. Raises `StoreError` for an unsound one."""
+        """Accept a slab's result, or a report that it failed.
+
+        Raises `StoreError` if the result fails verification.
+        """
         progress, files = self.board.get(job_id), self._files.get(job_id)
         if not progress or not files or slab not in progress.waiting:
             return
@@ -138,32 +157,36 @@ class Gateway:
         self._progressed()
 
     def note_failure(self, job_id: str, performer: str, kind: str) -> None:
+        """Record that a worker or the cloud failed on one of the job's slabs."""
         self.board.slab_failed(job_id, performer, kind, monotonic())
         log("slab failed", job=job_id, by=performer, error=kind)
         self._changed()
 
     def _resume(self) -> None:
-        """Put on the board what the journal says is being computed, as after a restart."""
-        with self._turn:
+        """Put the journal's computing jobs on the board if they are missing, as after a restart."""
+        with self._board_lock:
             for job in self.data.journal.undelivered("computing", but=self._files):
                 if self._retries.is_due(job.id):
-                    self._guarded(job, None, partial(self._begin, job))
+                    self._run_step(job, None, partial(self._begin, job))
 
     def _step_first(
         self, candidates: Callable[[], list[Progress]], step: Callable[[Progress, JobFiles], None]
     ) -> bool:
         """Take one step with the first candidate that is not waiting for a retry."""
-        with self._turn:
+        with self._board_lock:
             due = [
                 (p, self._files[p.job.id]) for p in candidates() if self._retries.is_due(p.job.id)
             ]
         for progress, files in due[:1]:
-            self._guarded(progress.job, files, partial(step, progress, files))
+            self._run_step(progress.job, files, partial(step, progress, files))
         return bool(due)
 
     @contextmanager
     def _attempt(self, job: Job) -> Iterator[None]:
-        """Counted beforehand, so that a scan which kills the process does not do so for ever."""
+        """Count an attempt before it runs, so a scan that kills the process is not retried forever.
+
+        An attempt that ends in a transient error is not counted.
+        """
         journal = self.data.journal
         job = journal.get(job.id) or job
         if job.cancelled:
@@ -176,17 +199,19 @@ class Gateway:
         journal.note(job.id, attempts=job.attempts + 1)
         try:
             yield
-        except PASSING:
+        except TRANSIENT_ERRORS:
             journal.note(job.id, attempts=job.attempts)
             raise
 
     def _store(self, job: Job) -> None:
+        """Read the scan into its store, then either merge the job or start computing it."""
         journal = self.data.journal
         if job.error:
             self._end_unanalysed(job, "refused", job.error, None)
             return
         with self._attempt(job):
-            source = (files := JobFiles(self.data, self.models, job)).write_store()
+            files = JobFiles(self.data, self.models, job)
+            source = files.write_store()
         job = journal.describe(job.id, source.identity, source.series_uids, len(source.references))
         if not self._merged(
             job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, self.models, earlier))
@@ -194,7 +219,10 @@ class Gateway:
             self._begin(journal.start_computing(job.id, files.bundle.sha256))
 
     def _merged(self, job: Job, is_repeat_of: Callable[[Job], bool]) -> bool:
-        """Each later series of a study makes a job. One that would repeat the last answer goes into that job."""
+        """Merge the job into the one it supersedes if it would repeat that one's result.
+
+        Such jobs arise because each later series of a study creates one. Returns whether it merged.
+        """
         earlier = self.data.journal.get(job.supersedes) if job.supersedes else None
         if earlier and may_merge(job, earlier) and is_repeat_of(earlier):
             with suppress(JobStateError):  # one of the two has just been cancelled
@@ -205,6 +233,7 @@ class Gateway:
         return False
 
     def _begin(self, job: Job) -> None:
+        """Put a stored job on the board, with any slab results that it already has."""
         files = JobFiles(self.data, self.models, job)
         contents = files.store.contents
         slices, rows, columns = contents.grid.shape
@@ -218,7 +247,7 @@ class Gateway:
             progress_at=monotonic(),
             done=files.verified_results(),
         )
-        with self._turn:
+        with self._board_lock:
             self._files[job.id] = files
             self.board.add(progress)
             self.board.set_job(self.data.journal.get(job.id) or job)  # it may have been cancelled
@@ -226,6 +255,7 @@ class Gateway:
         self._changed()
 
     def _label(self, progress: Progress, files: JobFiles) -> None:
+        """Label the job's last waiting slab on the gateway itself."""
         job, slab, began = progress.job.id, progress.waiting[-1], monotonic()
         self.board.set_reason(
             job, "the fog made no progress" if self.fog_reachable() else "the gateway works alone"
@@ -241,23 +271,27 @@ class Gateway:
             report = files.write_result()
             self._end(progress.job, "done", finding=Finding.of(report))
 
-    def _guarded(self, job: Job, files: JobFiles | None, step: Callable[[], None]) -> None:
-        """Whatever goes wrong, the job is tried again, repaired or ended with its cause. It is never dropped."""
+    def _run_step(self, job: Job, files: JobFiles | None, step: Callable[[], None]) -> None:
+        """Run one step of a job, so that no error can lose the job.
+
+        After an error the job is retried, repaired, or ended with the cause.
+        """
         try:
             try:
                 step()
-            except PASSING:
+            except TRANSIENT_ERRORS:
                 raise
             except Exception as error:
                 if isinstance(error, StoreError) or self._files.get(job.id) is not files:
                     self._repair(job.id, files, error)
                 else:
                     self._refuse(job, error)
-        except PASSING as error:
+        except TRANSIENT_ERRORS as error:
             log_error("job postponed", error, job=job.id)
             self._retries.postpone(job.id)
 
     def _refuse(self, job: Job, error: Exception) -> None:
+        """End a job after an error: as refused if the scan is at fault, and otherwise as failed."""
         log_error("job not analysed", error, job=job.id)
         path = JobFiles(self.data, self.models, job).input
         cause, study = str(explained(error)).replace(str(path), job.name), study_of(path, error)
@@ -269,30 +303,32 @@ class Gateway:
             self._end_unanalysed(job, "refused", cause, study)
 
     def _end_unanalysed(self, job: Job, state: State, cause: str, study: Identity | None) -> None:
-        with self._turn:  # so that no cancellation comes between the files and the journal
-            if not (now := self.data.journal.get(job.id)) or now.state in ENDED:
+        """Write a "Not analysed" result and end the job, unless it has already ended."""
+        with self._board_lock:  # so that no cancellation comes between the files and the journal
+            current = self.data.journal.get(job.id)
+            if not current or current.state in ENDED:
                 return
-            if now.cancelled:
+            if current.cancelled:
                 state, cause = "cancelled", str(CANCELLED)
             save_refusal(JobFiles(self.data, self.models, job).emptied_result(), cause, study)
             self._end(job, state, error=cause)
 
     def _repair(self, job_id: str, files: JobFiles | None, error: Exception) -> None:
-        with self._turn:
-            if (
-                self._files.get(job_id) is files
-            ):  # else another thread has ended or repaired the job meanwhile
+        """Take a job with a damaged store off the board, so that it is stored again."""
+        with self._board_lock:
+            # If the files differ, another thread has ended or repaired the job meanwhile.
+            if self._files.get(job_id) is files:
                 log_error("store damaged", error, job=job_id)
                 with suppress(JobStateError):  # it was still being stored, or has ended
                     self.data.journal.store_again(job_id)
                 self._take_off_board(job_id)
 
     def _end(self, job: Job, state: State, **outcome: Unpack[Outcome]) -> None:
-        """The journal first: should that fail, the job is still on the board."""
+        """End a job. The journal is written first, so if that fails the job stays on the board."""
         if progress := self.board.get(job.id):
             outcome["reason"], outcome["slabs_by"] = progress.reason, progress.slabs_by
         outcome["hooks_due"] = tuple(hook.url for hook in self.data.settings.webhooks)
-        with self._turn:
+        with self._board_lock:
             ended = self.data.journal.end(job.id, state, **outcome)
             self._take_off_board(job.id)
         for notify in self.on_end:
@@ -318,6 +354,7 @@ class Gateway:
 
 
 def _give_up(progress: Progress, files: JobFiles) -> None:
+    """Raise the error that fails a job whose slab could not be labelled anywhere."""
     causes = ", ".join(f"{kind} on {by}" for by, kind in progress.failed_on.items())
     raise FogError(
         f"A slab failed wherever it ran ({causes})", "See the logs there, then send the scan again."

@@ -1,4 +1,4 @@
-"""A job: one scan on its way to one result, as the journal keeps it."""
+"""The journal's record of a job, which turns one scan into one result."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,9 +18,9 @@ UNFINISHED: tuple[State, ...] = ("receiving", "received", "computing")
 NO_RESULT: tuple[State, ...] = ("refused", "failed", "cancelled")
 ENDED: tuple[State, ...] = ("done", *NO_RESULT)
 UNANSWERED, UNGRADED, PENDING, SET_ASIDE = 400.0, 300.0, -1.0, -2.0
-"""Places in the worklist. A graded scan's is its worse lung's percentage."""
+"""Sort keys for the worklist. A graded scan's key is the percentage of its worse lung."""
 MOST_SERIES = 64
-"""Of a study's series, as many are remembered. More means that each file has its own UID."""
+"""The most series recorded per study. More means that each file has its own series UID."""
 
 
 class Images(BaseModel, frozen=True):
@@ -28,17 +28,19 @@ class Images(BaseModel, frozen=True):
 
     chosen_series: str
     series: tuple[str, ...]
-    """Every CT series that came with it."""
+    """The hashes of all the CT series that came with the scan."""
     slices: int
-    """Of the chosen series; 0 for a scan that was refused unread."""
+    """The number of slices in the chosen series, or 0 if the scan was refused unread."""
 
 
 class Job(BaseModel, frozen=True):
+    """An immutable record of one job: its scan, its relation to other jobs, and its outcome."""
+
     id: str = Field(default_factory=lambda: token_hex(16))
     token: str = Field(default_factory=lambda: token_hex(16))
     state: State = "received"
     cancelled: bool = False
-    """Asked for. The job can then end in no other state."""
+    """Whether cancellation was requested. The job can then end in no other state."""
     attempts: int = 0
 
     # The scan.
@@ -47,23 +49,26 @@ class Job(BaseModel, frozen=True):
     input: str = "input"
     """The file or folder, in the job's folder, that holds the scan as it came."""
     fingerprint: str = ""
-    """Of the sender's own copy."""
+    """The fingerprint of the sender's own copy of the scan."""
     unattended: bool = False
-    """It came from a scanner or the watched folder, so nobody waits for this very job."""
+    """Whether it came from a scanner or the watched folder, so nobody waits for this job's id."""
     files_from: float | None = None
     """For a scan from the watched folder, when its files were written."""
     urgent: bool = False
     series: str | None = None
-    """The one that was asked for."""
+    """The series that the sender asked for."""
     study: str | None = None
     """A hash of the study's UID."""
     images: Images | None = None
     patient: Patient = Patient()
-    """As the scan has it. Of a study that arrives image by image, it is known before the scan is read."""
+    """The patient named in the scan.
 
-    # Its place among other jobs. `succession` has the rules.
+    For a study that arrives image by image, this is known before the scan is read.
+    """
+
+    # Its relation to other jobs. `succession` has the rules.
     number: int = 0
-    """Given by the journal, in order of arrival. The clock can't be trusted for that."""
+    """The order of arrival, assigned by the journal because the clock can't be trusted for it."""
     arrival: int = 0
     """The number of the job that brought these images. Redos and late images inherit it."""
     lineage: str = ""
@@ -71,49 +76,51 @@ class Job(BaseModel, frozen=True):
     supersedes: str | None = None
     superseded_by: str | None = None
     withdrawn: bool = False
-    """Its images were sent again as another patient's."""
+    """Whether its images were later sent again under another patient."""
     former_patients: tuple[Patient, ...] = ()
-    """Those whom its study was corrected from."""
+    """The patients that its study was filed under before it was corrected."""
 
     # The outcome.
     received_at: float = Field(default_factory=lambda: time())
     ended_at: float | None = None
     kept_since: float | None = None
-    """Its end by the gateway's steady clock."""
+    """The time of its end by the gateway's steady clock, from which retention is counted."""
     model: str | None = None
     error: str | None = None
-    """A job that has one from the start was refused before its scan could be copied."""
+    """Why there is no result. It is set from the start if the scan could not even be copied."""
     reason: str = ""
     slabs_by: dict[str, int] = {}
     finding: Finding | None = None
 
     # Delivery.
     copied: bool = False
-    """To the results folder."""
+    """Whether the result has been copied to the results folder."""
     offered: bool = False
-    """The PACS may hold some of its objects."""
+    """Whether the PACS may hold some of the result's objects."""
     sent: tuple[str, ...] = ()
     """The files that the PACS has taken."""
     delivered: bool = False
     delivery_error: str | None = None
     hooks_due: tuple[str, ...] = ()
-    """The webhooks that have yet to hear of its end."""
+    """The URLs of the webhooks that have not yet been notified of its end."""
 
     def changed(self, **changes: object) -> Job:
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)
 
     @property
     def seconds(self) -> float | None:
-        """From the complete scan to the job's end; 0 if the clock was set back past its start."""
+        """The time from the complete scan to the job's end, or 0 if the clock went back past it."""
         return None if self.ended_at is None else max(0, round(self.ended_at - self.received_at, 2))
 
     def waited_s(self) -> float:
+        """Return the time since the scan was complete."""
         return max(0, time() - self.received_at)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def place(self) -> float:
-        """Stored with the job, for the worklist's index. Higher comes first."""
+        """The worklist's sort key, highest first. It is stored so that it can be indexed."""
         if self.superseded_by or self.state == "cancelled":
             return SET_ASIDE
         if self.state != "done":
@@ -127,7 +134,7 @@ class Job(BaseModel, frozen=True):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def words(self) -> str:
-        """What a search looks in. SQLite itself folds the case of ASCII only."""
+        """The text that a search matches. It is case-folded here, as SQLite folds only ASCII."""
         return (
             f"{self.name} {person(self.patient.patient_name)} {self.patient.patient_id}".casefold()
         )
@@ -136,7 +143,7 @@ class Job(BaseModel, frozen=True):
 def described(
     job: Job, identity: Identity, series_uids: Iterable[str] = (), slices: int = 0
 ) -> Job:
-    """The job, with whose scan it has and which images."""
+    """Return a copy of the job with the patient, study and images of its scan filled in."""
     uids = {identity.series_uid, *series_uids} - {""}
     images = Images(
         chosen_series=digest(identity.series_uid),
@@ -150,4 +157,5 @@ def described(
 
 
 def digest(value: str) -> str:
+    """Return the SHA-256 hash of a string, in hexadecimal."""
     return hashlib.sha256(value.encode()).hexdigest()

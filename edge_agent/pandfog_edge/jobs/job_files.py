@@ -28,6 +28,8 @@ CORRECTS = "This result replaces one that was filed under other patient details,
 
 
 class JobFiles:
+    """Reads and writes the files in one job's folder."""
+
     def __init__(self, data: DataFolder, models: Models, job: Job) -> None:
         self._models = models
         self._data, self._job, self._folder = data, job, data.job(job.id)
@@ -36,11 +38,11 @@ class JobFiles:
 
     @cached_property
     def bundle(self) -> Bundle:
-        """The model that the job began with, or else today's."""
+        """The model that the job began with, or the current model if it has not begun."""
         return self._models.get(self._job.model) if self._job.model else self._models.current
 
     def write_store(self) -> Source:
-        """From the scan as it came; so this also repairs a damaged store."""
+        """Write the zarr store from the scan as it was received, replacing any damaged store."""
         volume = read_scan(self.input, series=self._job.series)
         shutil.rmtree(self.store.folder, ignore_errors=True)
         self.store = ScanStore.write(self.store.folder, volume, self.bundle.manifest.preprocessing)
@@ -53,7 +55,10 @@ class JobFiles:
         return source
 
     def verify(self, result: SlabResult, slab: int) -> Bytes:
-        """The labels, if they are whole and made from this very slab by this job's model."""
+        """Return a result's labels if they are intact and come from this slab and this job's model.
+
+        Raises `StoreError` otherwise.
+        """
         contents = self.store.contents
         expected = self._job.id, slab, self._job.model, contents.slab_sha256[slab]
         if (result.job, result.slab, result.model, result.input_sha256) != expected:
@@ -64,21 +69,27 @@ class JobFiles:
         )
 
     def keep(self, slab: int, content: bytes) -> None:
-        """Not flushed: results are verified again when read, and one that a power cut ruins is made again."""
+        """Save a slab's result without flushing it to disk.
+
+        Results are verified again when they are read, so one that a power cut damages is
+        recomputed.
+        """
         self._result_path(slab).write_bytes(content)
 
     def verified_results(self) -> dict[int, str]:
-        """Who made each slab's result, for those that are there and sound."""
+        """Return who computed each slab, for the slabs whose stored result passes verification."""
         done = {}
         for slab in range(self.store.contents.slabs):
             try:
-                self.verify(result := self._read_result(slab), slab)
+                result = self._read_result(slab)
+                self.verify(result, slab)
                 done[slab] = result.by
             except StoreError:
                 continue
         return done
 
     def write_result(self) -> Report:
+        """Assemble the slabs' labels, measure them, and write the result folder."""
         grid, job = self.store.contents.grid, self._job
         source, earlier = self._source(), self._data.journal.predecessors(job)
         if job.supersedes:
@@ -91,10 +102,8 @@ class JobFiles:
             zip(slab_ranges(len(images)), self.store.images(), strict=True)
         ):
             result = self._read_result(slab)
-            images[span.start : span.stop], labels[span.start : span.stop] = (
-                slices,
-                self.verify(result, slab),
-            )
+            images[span.start : span.stop] = slices
+            labels[span.start : span.stop] = self.verify(result, slab)
             in_cloud += (result.by == CLOUD) * sum(
                 len(grid.members(index, volume.geometry)) for index in span
             )
@@ -108,12 +117,13 @@ class JobFiles:
         return finished.report
 
     def emptied_result(self) -> Path:
-        """The result's folder, without what an attempt that was cut off or cancelled left there."""
-        shutil.rmtree(folder := self._data.result(self._job.id), ignore_errors=True)
+        """Remove what an interrupted or cancelled attempt left, and return the result's path."""
+        folder = self._data.result(self._job.id)
+        shutil.rmtree(folder, ignore_errors=True)
         return folder
 
     def has_same_scan_as(self, other: JobFiles) -> bool:
-        """Whether both chose the same images of the same patient, with the same pixels."""
+        """Return whether both jobs chose the same images of one patient, with the same pixels."""
         try:
             ours, theirs = (
                 (f._source().identity, f._source().references, f.store.contents)

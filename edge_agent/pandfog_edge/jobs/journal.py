@@ -1,6 +1,7 @@
-"""The gateway's jobs, in SQLite, and their life cycle. A scan is acknowledged only once its job is in here.
+"""The gateway's jobs and their life cycle, stored in SQLite.
 
-Each method that changes a job is one transaction, and raises `JobStateError` if the job's state does not allow it.
+A scan is acknowledged only once its job is in the journal. Each method that changes a job is one
+transaction, and raises `JobStateError` if the job's state does not allow the change.
 """
 
 import json
@@ -22,8 +23,8 @@ from pandfog_edge.jobs.journal_upgrade import from_version_2
 FORMAT_VERSION = 3
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
-    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, state TEXT NOT NULL, delivered INTEGER NOT NULL,
-    study TEXT, lineage TEXT NOT NULL, job TEXT NOT NULL
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, state TEXT NOT NULL,
+    delivered INTEGER NOT NULL, study TEXT, lineage TEXT NOT NULL, job TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_state ON jobs (delivered, state);
 CREATE INDEX IF NOT EXISTS by_study ON jobs (study);
@@ -41,11 +42,11 @@ TRANSITIONS: dict[State | None, tuple[State, ...]] = {
     "received": ("computing", "refused", "failed", "cancelled"),
     "computing": ("received", *ENDED),  # it goes back if its store is damaged
 }
-"""Where a job may go from each state. None is a new job, and one that has ended goes nowhere."""
+"""The states that may follow each state. None is a new job. An ended job has no transitions."""
 
 
 class Notes(TypedDict, total=False):
-    """What may be written down at any time, since no transition depends on it."""
+    """The fields that may be changed at any time, because no transition depends on them."""
 
     attempts: int
     copied: bool
@@ -56,6 +57,8 @@ class Notes(TypedDict, total=False):
 
 
 class Outcome(TypedDict, total=False):
+    """The fields that are recorded when a job ends."""
+
     finding: Finding
     error: str
     reason: str
@@ -64,6 +67,8 @@ class Outcome(TypedDict, total=False):
 
 
 class Journal(Database):
+    """The durable record of a gateway's jobs, which enforces their state transitions."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, SCHEMA, FORMAT_VERSION)
         if self.version() == 2:
@@ -73,6 +78,7 @@ class Journal(Database):
         self.clock = SteadyClock(self.run("SELECT coalesce(max(reading), 0) FROM clock")[0][0])
 
     def _upgrade(self, folders: Path) -> None:
+        """Convert a version 2 journal to the current format, in one transaction."""
         with self.transaction():
             if self.version() == 2:  # else another process has just done it
                 rows = [
@@ -90,7 +96,7 @@ class Journal(Database):
     # The life cycle.
 
     def add(self, job: Job) -> Job:
-        """A new scan; or late images, if `job.supersedes` names the job that has the earlier ones."""
+        """Add a job for a new scan, or for late images of the job that `job.supersedes` names."""
         _require_transition(None, job.state)
         with self.transaction():
             number = self.run("SELECT coalesce(max(number), 0) + 1 FROM jobs")[0][0]
@@ -101,41 +107,48 @@ class Journal(Database):
             return self._store(job)
 
     def add_redo(self, earlier_id: str, job: Job) -> Job:
+        """Add a job that repeats an earlier one, if that one may be redone."""
         with self.transaction():
             earlier = self.require_redoable(earlier_id)
             return self.add(job.changed(supersedes=earlier.id))
 
     def require_redoable(self, job_id: str) -> Job:
+        """Return the job if it is not superseded, and it and its later versions have ended."""
         job = self._require_idle(job_id)
         if job.superseded_by:
             raise JobStateError("A later job has replaced this one", "Redo the later one.")
         return job
 
     def close_study(self, job_id: str) -> Job:
-        """Its last image has come."""
+        """Mark a study as completely received."""
         return self._move(job_id, "received", since="receiving", received_at=time())
 
     def describe(
         self, job_id: str, identity: Identity, series_uids: Iterable[str] = (), slices: int = 0
     ) -> Job:
-        """Its scan has been read. If that corrects the patient of earlier jobs, they are withdrawn."""
+        """Record the patient and images of a scan that has been read.
+
+        If this corrects the patient of earlier jobs, those jobs are withdrawn.
+        """
         with self.transaction():
             job = described(self._require(job_id, UNFINISHED), identity, series_uids, slices)
             return self._store(*succession.after_reading(job, self._related(job)))
 
     def start_computing(self, job_id: str, model: str) -> Job:
+        """Mark a job as computing, with the model that has this hash."""
         return self._move(job_id, "computing", model=model)
 
     def store_again(self, job_id: str) -> Job:
+        """Move a computing job back to `received`, so that its store is written again."""
         return self._move(job_id, "received", since="computing")
 
     def cancel(self, job_id: str) -> Job:
-        """Once this has returned, the job will end as cancelled."""
+        """Request cancellation. Once this has returned, the job will end as cancelled."""
         with self.transaction():
             return self._store(self._require(job_id, UNFINISHED).changed(cancelled=True))
 
     def end(self, job_id: str, state: State, **outcome: Unpack[Outcome]) -> Job:
-        """The job takes the place of those that it supersedes."""
+        """End a job with its outcome, and mark the jobs that it replaces as superseded."""
         with self.transaction():
             job = self._require(job_id)
             if state not in ENDED or job.cancelled != (state == "cancelled"):
@@ -156,11 +169,14 @@ class Journal(Database):
             return self._require(job_id)
 
     def merge(self, job_id: str, into_id: str) -> None:
-        """Forget a job that would only repeat an earlier one's answer. That job has been given its images."""
+        """Delete a job that would only repeat the result of an earlier job.
+
+        The earlier job must already have been given its images.
+        """
         with self.transaction():
             job, earlier = self._require(job_id, ("received",)), self._require(into_id)
             if not succession.may_merge(job, earlier) or self.withdrawn_by(job):
-                raise JobStateError("The job is no repeat", "Measure it.")
+                raise JobStateError("The job does not repeat the earlier one", "Measure it.")
             for later in self._related(job):
                 if later.supersedes == job.id:
                     self._store(later.changed(supersedes=earlier.id))
@@ -171,25 +187,32 @@ class Journal(Database):
             self._delete([job])
 
     def note(self, job_id: str, **notes: Unpack[Notes]) -> Job:
+        """Update fields that do not affect the job's state."""
         with self.transaction():
             return self._store(self._require(job_id).changed(**notes))
 
     def mark_delivered(self, job: Job) -> None:
-        """`job` is as the courier found it. If it has been superseded or withdrawn since, there is more to tell."""
+        """Mark a job as delivered, unless it was superseded or withdrawn during the delivery.
+
+        `job` is the record as the courier read it. A change since then must be delivered too.
+        """
         with self.transaction():
             now = self._require(job.id, ENDED)
             if (now.superseded_by, now.withdrawn) == (job.superseded_by, job.withdrawn):
                 self._store(now.changed(delivered=True, delivery_error=None))
 
-    def remove(self, job_id: str, may_go: Callable[[Job], bool] = lambda job: True) -> list[Job]:
-        """Forget a job and all that it has replaced, so that none of those comes back. Returns them.
+    def remove(
+        self, job_id: str, is_removable: Callable[[Job], bool] = lambda job: True
+    ) -> list[Job]:
+        """Delete a job and all that it replaced, so that none becomes current again. Return them.
 
-        Nothing is removed, and none returned, unless each `may_go`.
+        Nothing is deleted, and the list is empty, unless `is_removable` is true for every one of
+        them.
         """
         with self.transaction():
             job = self._require_idle(job_id)
             jobs = succession.removed_with(job, self._related(job))
-            if not all(map(may_go, jobs)):
+            if not all(map(is_removable, jobs)):
                 return []
             if any(other.state not in ENDED for other in jobs):
                 raise JobStateError(
@@ -204,7 +227,10 @@ class Journal(Database):
         return jobs
 
     def save_clock(self) -> float:
-        """So that after a restart, timers go on from here whatever the system's clock says."""
+        """Save and return the steady clock's reading.
+
+        After a restart, timers continue from this reading whatever the system clock says.
+        """
         reading = self.clock()
         self.run("INSERT OR REPLACE INTO clock VALUES (1, ?)", reading)
         return reading
@@ -212,25 +238,24 @@ class Journal(Database):
     def _move(
         self, job_id: str, state: State, *, since: State | None = None, **changes: object
     ) -> Job:
+        """Change a job's state. If `since` is given, the job must now be in that state."""
         with self.transaction():
             job = self._require(job_id, (since,) if since else UNFINISHED)
             _require_transition(job.state, state)
             return self._store(job.changed(state=state, **changes))
 
     def _require(self, job_id: str, states: tuple[State, ...] = (*UNFINISHED, *ENDED)) -> Job:
+        """Return the job, or raise `JobStateError` if it is deleted or in none of `states`."""
         if not (job := self.get(job_id)):
             raise JobStateError("The job has been deleted", "Send the scan again.")
-        if job.state not in states:
-            cause = (
-                "The job has already ended" if job.state in ENDED else "The job is still under way"
-            )
-            raise JobStateError(
-                cause, "See its result." if job.state in ENDED else "Cancel it, or wait."
-            )
-        return job
+        if job.state in states:
+            return job
+        if job.state in ENDED:
+            raise JobStateError("The job has already ended", "See its result.")
+        raise JobStateError("The job is still under way", "Cancel it, or wait.")
 
     def _require_idle(self, job_id: str) -> Job:
-        """It has ended, and so has every later job of its lineage."""
+        """Return the job if it has ended, and so has every later job of its lineage."""
         job = self._require(job_id, ENDED)
         for other in self._related(job):
             if (
@@ -242,7 +267,7 @@ class Journal(Database):
         return job
 
     def _store(self, *jobs: Job) -> Job:
-        """Returns the first."""
+        """Write the jobs, and return the first."""
         for job in jobs:
             row = (
                 job.number,
@@ -266,24 +291,31 @@ class Journal(Database):
         return next(iter(self._jobs("WHERE id = ?", job_id)), None)
 
     def undelivered(self, *states: State, but: Iterable[str] = (), limit: int = -1) -> list[Job]:
-        """The urgent first, then the oldest."""
+        """Return undelivered jobs in these states, except the ids in `but`.
+
+        Urgent jobs come first, and then the oldest.
+        """
         among = "IN (SELECT value FROM json_each(?))"
         order = "ORDER BY json_extract(job, '$.urgent') DESC, number LIMIT ?"
         clause = f"WHERE delivered = 0 AND state {among} AND id NOT {among} {order}"
         return self._jobs(clause, json.dumps(states), json.dumps(list(but)), limit)
 
     def kept_longer_than(self, seconds: float) -> list[Job]:
+        """Return the jobs that ended at least this long ago, by the steady clock."""
         return self._jobs(
             "WHERE json_extract(job, '$.kept_since') <= ? ORDER BY number", self.clock() - seconds
         )
 
     def of_study(self, study: str) -> list[Job]:
+        """Return the jobs whose study UID has this hash, in order of arrival."""
         return self._jobs("WHERE study = ? ORDER BY number", study)
 
     def predecessors(self, job: Job) -> list[Job]:
+        """Return the jobs that this job has replaced, or will replace once it has a result."""
         return succession.predecessors(job, self._related(job))
 
     def withdrawn_by(self, job: Job) -> list[Job]:
+        """Return the jobs that were withdrawn because this job corrected their patient."""
         return [
             other
             for other in self._related(job)
@@ -291,7 +323,7 @@ class Journal(Database):
         ]
 
     def recent(self, count: int) -> list[Job]:
-        """All that need attention, and the latest others."""
+        """Return the latest `count` jobs, and any undelivered or failed and not replaced."""
         latest = "SELECT number FROM jobs ORDER BY number DESC LIMIT ?"
         failed = "state = 'failed' AND json_extract(job, '$.superseded_by') IS NULL"
         return self._jobs(
@@ -301,7 +333,10 @@ class Journal(Database):
     def worklist(
         self, text: str, offset: int, limit: int, *, ended: bool = False
     ) -> tuple[list[Job], int]:
-        """A page of the jobs whose scan or patient has `text` in a name or id, and how many such jobs there are."""
+        """Return a page of the jobs that match `text`, and the total number that match.
+
+        The text is sought in the scan's name, the patient's name and the patient's id.
+        """
         where, values = (
             ("WHERE instr(json_extract(job, '$.words'), ?)", [text.casefold()])
             if text
@@ -313,9 +348,10 @@ class Journal(Database):
         return self._jobs(f"{where} {order}", *values, limit, offset), total
 
     def trend(self, job: Job) -> list[Job]:
-        """The live results of this job's patient, in order of arrival.
+        """Return the jobs with a current result for this job's patient, in order of arrival.
 
-        A scan with few details may fit two people who share a placeholder id. It is then joined with neither.
+        A scan with few patient details may match two people who share a placeholder id. It is then
+        grouped with neither.
         """
         same_id = self._jobs(
             "WHERE json_extract(job, '$.patient.patient_id') = ? ORDER BY number",
@@ -334,16 +370,19 @@ class Journal(Database):
         return [other for other in live if other.patient in joined or other.id == job.id]
 
     def with_hooks_due(self) -> list[Job]:
+        """Return the jobs that have webhook calls outstanding."""
         return self._jobs("WHERE json_array_length(job, '$.hooks_due') > 0")
 
     def watched(self) -> dict[str, str]:
-        """The fingerprint with which each entry of the watched folder was last taken."""
+        """Return the fingerprint that each entry of the watched folder had when last ingested."""
         return dict(self.run("SELECT entry, fingerprint FROM watched"))
 
     def set_watched(self, entry: str, fingerprint: str) -> None:
+        """Record that an entry of the watched folder was ingested with this fingerprint."""
         self.run("INSERT OR REPLACE INTO watched VALUES (?, ?)", entry, fingerprint)
 
     def _related(self, job: Job) -> list[Job]:
+        """Return the other jobs of the same study or lineage, in order of arrival."""
         clause = "WHERE (study = ? OR lineage = ?) AND number != ? ORDER BY number"
         return self._jobs(clause, job.study, job.lineage, job.number)
 

@@ -1,4 +1,4 @@
-"""The jobs of a version 2 journal, from release 0.1.0, as those of today's."""
+"""Converts the jobs of a version 2 journal, from release 0.1.0, to the current format."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +11,10 @@ from pandfog_edge.jobs.job import Job, described
 
 
 def from_version_2(rows: Sequence[dict[str, Any]], folders: Path) -> Iterator[Job]:
-    """`rows` are in order of arrival. Version 2 kept less of the patient, so that is read from each job's folder."""
+    """Yield a job for each of `rows`, which must be in order of arrival.
+
+    Version 2 kept fewer patient details, so they are read from each job's folder in `folders`.
+    """
     lineages: dict[str, str] = {}
     for number, row in enumerate(rows, 1):
         lineages[row["id"]] = lineages.get(row["supersedes"], row["id"])
@@ -24,7 +27,8 @@ def from_version_2(rows: Sequence[dict[str, Any]], folders: Path) -> Iterator[Jo
                 "patient": {},
                 "kept_since": row["ended_at"],
                 "offered": row["copied"],
-                # Its description lacks what results now say of their source. Storing it again keeps its slabs' labels.
+                # A computing job is stored again, because its source description lacks fields that
+                # results now need. The labels of its finished slabs are kept.
                 "state": "received" if row["state"] == "computing" else row["state"],
             }
         )
@@ -32,6 +36,7 @@ def from_version_2(rows: Sequence[dict[str, Any]], folders: Path) -> Iterator[Jo
 
 
 def _with_patient(job: Job, folder: Path) -> Job:
+    """Fill in the patient from the job's stored source description, or else from its scan."""
     with suppress(OSError, ValueError):
         source = Source.model_validate_json((folder / "source.json").read_bytes())
         return described(job, source.identity, slices=len(source.references))

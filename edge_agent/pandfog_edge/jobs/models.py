@@ -1,4 +1,4 @@
-"""The bundles that a gateway holds: the one for new jobs, and those that its jobs began with."""
+"""The model bundles that a gateway keeps on its disk."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,10 +12,12 @@ from pandfog_edge.loops import Retries
 from pandfog_edge.telemetry import log, log_error
 
 LONGEST_PAUSE_S = 3600.0
-"""Between fetches of a bundle that fails its checks, over what may be a slow uplink."""
+"""The longest pause between downloads of a bundle that fails its checks. The uplink may be slow."""
 
 
 class Models:
+    """Holds the bundle for new jobs, `current`, and the bundles that earlier jobs began with."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._pointer = folder, folder / "current"
         self.get = lru_cache(maxsize=3)(self._load)
@@ -24,11 +26,14 @@ class Models:
         if self._pointer.exists():
             try:
                 self.current = self.get(self._pointer.read_text())
-            except BundleError as error:  # the next look at the bucket fetches it again
+            except BundleError as error:  # the next poll of the bucket fetches it again
                 log_error("published model unusable", error)
 
     def adopt(self, sha256: str, fetch: Callable[[], bytes]) -> None:
-        """New jobs use this bundle from now on, if it has this hash and gives its known answer."""
+        """Use this bundle for new jobs, if it has this hash and passes its known-answer test.
+
+        Raises `BundleError` if it does not.
+        """
         if sha256 != self.current.sha256 and self._retries.is_due(sha256):
             try:
                 bundle = self._keep(proven_bundle(sha256, fetch))
@@ -40,7 +45,11 @@ class Models:
             log("model adopted", model=sha256)
 
     def _keep(self, bundle: Bundle) -> Bundle:
-        """Even the shipped one, which an upgrade may replace while its jobs are unfinished."""
+        """Save a bundle in the folder.
+
+        The shipped bundle is saved too, because an upgrade may replace it while its jobs are
+        unfinished.
+        """
         path = self._folder / f"{bundle.sha256}.zip"
         if not path.exists() or path.read_bytes() != bundle.content:
             write_whole(path, bundle.content)

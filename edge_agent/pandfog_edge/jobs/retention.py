@@ -1,4 +1,4 @@
-"""Jobs are removed after `gateway.keep_days`, once nothing is owed for them."""
+"""Removes jobs after `gateway.keep_days`, once their deliveries and webhook calls are done."""
 
 from contextlib import suppress
 
@@ -10,17 +10,21 @@ DAY_S = 86400
 
 
 def remove_old(data: DataFolder) -> None:
-    """A failed job's scan stays until another job answers for it, as it may be the only copy."""
+    """Remove expired jobs, and any folders that a crash left behind.
+
+    A failed job is kept until another job supersedes it, because its scan may be the only copy.
+    """
     hooks = {hook.url for hook in data.settings.webhooks}
     old = data.journal.kept_longer_than(data.settings.keep_days * DAY_S)
     old_ids = {job.id for job in old}
 
-    def may_go(job: Job) -> bool:
-        answered = job.state != "failed" or bool(job.superseded_by)
-        return job.id in old_ids and job.delivered and answered and hooks.isdisjoint(job.hooks_due)
+    def is_removable(job: Job) -> bool:
+        resolved = job.state != "failed" or bool(job.superseded_by)
+        return job.id in old_ids and job.delivered and resolved and hooks.isdisjoint(job.hooks_due)
 
-    for job in filter(may_go, old):
-        with suppress(JobStateError):  # it is being redone, or went with the job that replaced it
-            data.remove(job.id, may_go, keep_copies=True)
+    for job in filter(is_removable, old):
+        # A job is skipped if it is being redone, or was removed with the job that replaced it.
+        with suppress(JobStateError):
+            data.remove(job.id, is_removable, keep_copies=True)
     data.sweep()
     data.journal.save_clock()

@@ -1,6 +1,6 @@
-"""Which of a scan's jobs holds its live result.
+"""The rules that decide which of a scan's jobs holds its current result.
 
-These are pure functions, which the journal applies. In each, `related` are the other jobs of the
+These are pure functions, which the journal applies. In each, `related` holds the other jobs of the
 same study or lineage, in order of arrival.
 """
 
@@ -32,21 +32,21 @@ def replaces(later: Job, earlier: Job) -> bool:
 
 
 def may_merge(job: Job, earlier: Job) -> bool:
-    """Whether `earlier` can answer for `job`, should both have chosen the same images."""
+    """Return whether `earlier` can stand in for `job`, provided that both chose the same images."""
     live = not (earlier.superseded_by or earlier.cancelled or earlier.state == "failed")
     return live and job.unattended and not job.cancelled and job.input == earlier.input
 
 
 def predecessors(job: Job, related: Sequence[Job]) -> list[Job]:
-    """The jobs whose place this one has taken, or will take with a result."""
+    """Return the jobs that this job has replaced, or will replace once it has a result."""
     return [other for other in related if other.superseded_by == job.id or replaces(job, other)]
 
 
 def after_reading(job: Job, related: Sequence[Job]) -> Iterator[Job]:
-    """The jobs that change once this job's patient and images are known, itself first.
+    """Yield the jobs that change once this job's patient and images are known, itself first.
 
     The same series under another patient is a correction. The results under the wrong patient are
-    withdrawn at once, whatever becomes of this job.
+    withdrawn at once, however this job ends.
     """
     if job.withdrawn:
         yield job
@@ -58,11 +58,11 @@ def after_reading(job: Job, related: Sequence[Job]) -> Iterator[Job]:
         return
     earlier = [other for other in standing if replaces(job, other) and other.state != "cancelled"]
     wrong = [other for other in earlier if _gains_an_id(other, job)]
-    for other in standing:  # one that is still unread is judged in its own turn
+    for other in standing:  # a job that is still unread is judged when it is read
         if (
             other.images
             and other.patient.conflicts_with(job.patient)
-            and _fits(other, (r.patient for r in rivals))
+            and _matches_any(other, (r.patient for r in rivals))
         ):
             wrong.append(other)
     alike = [other for other in standing if not other.patient.conflicts_with(job.patient)]
@@ -81,15 +81,22 @@ def after_reading(job: Job, related: Sequence[Job]) -> Iterator[Job]:
 
 
 def after_ending(job: Job, related: Sequence[Job]) -> Iterator[Job]:
-    """The jobs that are superseded once this one has ended: itself, if a later job was quicker."""
+    """Yield the jobs that are superseded now that this job has ended.
+
+    This includes the job itself if a later job ended before it.
+    """
     for other in related:
         for later, earlier in ((job, other), (other, job)):
-            if not earlier.superseded_by and replaces(later, earlier) and _hides(later, earlier):
+            if (
+                not earlier.superseded_by
+                and replaces(later, earlier)
+                and _may_supersede(later, earlier)
+            ):
                 yield earlier.changed(superseded_by=later.id, delivered=False)
 
 
 def removed_with(job: Job, related: Sequence[Job]) -> list[Job]:
-    """The job itself, all that it has replaced, and its redos that gave no result."""
+    """Return the job itself, all the jobs that it replaced, and its redos that gave no result."""
     found = {job.id: job}
     if job.state == "done" and not job.superseded_by:
         found |= {o.id: o for o in related if o.lineage == job.lineage and o.state in NO_RESULT}
@@ -98,8 +105,12 @@ def removed_with(job: Job, related: Sequence[Job]) -> list[Job]:
     return list(found.values())
 
 
-def _hides(later: Job, earlier: Job) -> bool:
-    """A job with no result hides no result, and a cancelled or superseded one hides nothing."""
+def _may_supersede(later: Job, earlier: Job) -> bool:
+    """Return whether the outcome of `later` allows it to supersede `earlier`.
+
+    A job without a result never supersedes one with a result. A job that is unfinished, cancelled
+    or itself superseded supersedes nothing.
+    """
     if later.state not in ENDED or later.state == "cancelled" or later.superseded_by:
         return False
     return later.state == "done" or earlier.state in NO_RESULT
@@ -109,28 +120,33 @@ def _disputes(job: Job, other: Job) -> bool:
     """Whether the two name different patients for the same images, or for a corrected study."""
     if not (job.study and job.patient.conflicts_with(other.patient)):
         return False
-    return _share_a_series(job, other) or _fits(job, other.former_patients)
+    return _share_a_series(job, other) or _matches_any(job, other.former_patients)
 
 
 def _prevails(rival: Job, job: Job, rivals: Sequence[Job]) -> bool:
-    """The images that came last are believed, unless they only echo the study's former patient."""
+    """Return whether the rival's patient is believed rather than the job's.
+
+    The images that arrived last are believed, unless they only repeat the study's former patient.
+    """
     if rival.arrival > job.arrival:
         former = [other.patient for other in rivals if other.arrival < job.arrival]
-        return not _is_echo(rival, job, former)
-    return _is_echo(job, rival, rival.former_patients)
+        return not _is_stale_resend(rival, job, former)
+    return _is_stale_resend(job, rival, rival.former_patients)
 
 
-def _is_echo(later: Job, correction: Job, former: Iterable[Patient]) -> bool:
-    """Stray images from a sender's queue, or old files in the watched folder, undo no correction.
+def _is_stale_resend(later: Job, correction: Job, former: Iterable[Patient]) -> bool:
+    """Return whether `later` only repeats the patient details from before a correction.
 
-    Only the corrected series does, sent anew and whole.
+    Stray images from a sender's queue, or old files in the watched folder, do not undo a
+    correction. Only sending the whole corrected series again does.
     """
     whole = _share_a_series(later, correction) and _slices(later) >= _slices(correction)
     old_files = later.files_from is not None and later.files_from < correction.received_at
-    return _fits(later, former) and (old_files or not whole)
+    return _matches_any(later, former) and (old_files or not whole)
 
 
-def _fits(job: Job, patients: Iterable[Patient]) -> bool:
+def _matches_any(job: Job, patients: Iterable[Patient]) -> bool:
+    """Return whether the job's patient is compatible with at least one of `patients`."""
     return not all(map(job.patient.conflicts_with, patients))
 
 

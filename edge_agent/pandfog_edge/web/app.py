@@ -1,4 +1,4 @@
-"""The application, put together and served."""
+"""Builds and serves the gateway's web application."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -31,7 +31,8 @@ SMALL_BODY_BYTES = 16_384
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; "
+        "base-uri 'none'; form-action 'self'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -43,34 +44,33 @@ HEADERS = {
 def serving(
     gateway: Gateway, studies: Studies, live_status: Callable[[], LiveStatus]
 ) -> Iterator[int]:
-    """Gives the port."""
-    here = Context(gateway, studies, live_status)
-    settings = here.settings
-    here.uploads.mkdir(mode=0o700, exist_ok=True)
-    for left_by_a_crash in here.uploads.glob(f"{FOLDER_PREFIX}*"):  # it was never acknowledged
-        shutil.rmtree(left_by_a_crash, ignore_errors=True)
+    """Serve the API and the page for the duration of the `with` block, and yield the port."""
+    context = Context(gateway, studies, live_status)
+    settings = context.settings
+    context.uploads.mkdir(mode=0o700, exist_ok=True)
+    # These uploads were interrupted by a crash, and were never acknowledged.
+    for leftover in context.uploads.glob(f"{FOLDER_PREFIX}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
     address, keys = (str(settings.listen), settings.port), "gateway.web.port or gateway.web.listen"
     server = HttpServer(
-        _Hardened(create_app(here)), address, keys, settings.certificate, settings.key
+        _SecurityMiddleware(create_app(context)), address, keys, settings.certificate, settings.key
     )
     with ExitStack() as stack:
         groups = settings.openid.groups if settings.openid else {}
-        if password := here.accounts.first_password(
-            provider_has_admins=any("admin" in s for s in groups.values())
-        ):
+        has_admins = any("admin" in scopes for scopes in groups.values())
+        if password := context.accounts.first_password(provider_has_admins=has_admins):
             print(f"{FIRST_PASSWORD} {password}", flush=True)
         server.start()
         stack.callback(server.stop)
-        log(
-            "web",
-            url=f"{'https' if settings.certificate else 'http'}://{settings.listen}:{server.port}/",
-        )
+        scheme = "https" if settings.certificate else "http"
+        log("web", url=f"{scheme}://{settings.listen}:{server.port}/")
         if settings.dns_sd:
             stack.enter_context(thing.announced(gateway.name, settings, server.port))
         yield server.port
 
 
-def create_app(here: Context) -> FastAPI:
+def create_app(context: Context) -> FastAPI:
+    """Build the FastAPI application with all its routes and error handlers."""
     refusal: dict[str, Any] = {
         "description": "A refusal, with its cause",
         "content": {problems.MEDIA_TYPE: {"schema": problems.Problem.model_json_schema()}},
@@ -84,14 +84,14 @@ def create_app(here: Context) -> FastAPI:
         responses={"4XX": refusal},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.context = here
+    app.state.context = context
     problems.explain_errors(app)
     for part in (jobs, events, images, stow, login, tokens, administration, thing):
         app.include_router(part.router)
-    if here.settings.openid:
+    if context.settings.openid:
         from pandfog_edge.web.routes.openid import add_openid
 
-        add_openid(app, here.settings.openid, https=bool(here.settings.certificate))
+        add_openid(app, context.settings.openid, https=bool(context.settings.certificate))
 
     @app.get("/health", tags=["description"])
     async def health() -> dict[str, str]:
@@ -105,8 +105,12 @@ def create_app(here: Context) -> FastAPI:
     return app
 
 
-class _Hardened:
-    """Adds `HEADERS` to every answer, and keeps small the bodies that are read whole, which strangers can send."""
+class _SecurityMiddleware:
+    """ASGI middleware that adds the security `HEADERS` to every response.
+
+    It also limits the size of the request bodies that are read into memory, because unauthenticated
+    callers can send those.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -116,7 +120,8 @@ class _Hardened:
 
         async def limited() -> Message:
             nonlocal size
-            size += len((message := await receive()).get("body", b""))
+            message = await receive()
+            size += len(message.get("body", b""))
             if size > SMALL_BODY_BYTES:
                 raise HTTPException(413, f"This request takes at most {SMALL_BODY_BYTES:,} bytes.")
             return message

@@ -1,4 +1,4 @@
-"""Waking the web's event streams when one of the gateway's threads has news."""
+"""Wakes the API's event streams when one of the gateway's threads changes a job."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -7,23 +7,25 @@ from functools import partial
 from threading import Lock
 
 RECHECK_S = 1.0
-"""A stream also wakes this often, to notice that its token or its client is gone."""
+"""A stream also wakes this often, to notice that its token has expired or its client has left."""
 
 
 class Changes:
+    """Passes change notifications from threads to asyncio tasks."""
+
     def __init__(self) -> None:
         self._wakers: set[Callable[[], object]] = set()
         self._lock = Lock()
 
     def announce(self) -> None:
-        """May be called from any thread."""
+        """Wake every watcher. This may be called from any thread."""
         with self._lock:
             for wake in self._wakers:
                 with suppress(RuntimeError):  # the server's event loop has closed
                     wake()
 
     async def watch(self) -> AsyncIterator[None]:
-        """Yields at once, and then whenever something may have changed since the last time."""
+        """Yield at once, and then whenever something may have changed since the last yield."""
         changed = asyncio.Event()
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
         with self._lock:

@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""The state that the API's routes share."""
 
 from collections import deque
 from collections.abc import Callable
@@ -24,40 +24,39 @@ REMEMBERED_ENDS = 1000
 
 
 class Context:
+    """Gives the routes access to the gateway, the accounts, the audit log and the viewer."""
+
     def __init__(
         self, gateway: Gateway, studies: Studies, live_status: Callable[[], LiveStatus]
     ) -> None:
         self.gateway, self.studies, self.live_status = gateway, studies, live_status
-        self.data, self.journal, self.settings = (
-            gateway.data,
-            gateway.data.journal,
-            gateway.data.settings.web,
-        )
+        self.data, self.journal = gateway.data, gateway.data.journal
+        self.settings = gateway.data.settings.web
         database = open_access(self.data.root)
-        self.accounts, self.audit, self._attempts = (
-            Accounts(database, self.journal.clock),
-            Audit(database),
-            Attempts(),
-        )
+        self.accounts = Accounts(database, self.journal.clock)
+        self.audit = Audit(database)
+        self._attempts = Attempts()
         self.viewer, self.uploads = Viewer(self.data), self.data.root / "uploads"
         self.reading, self.labelling = CapacityLimiter(1), CapacityLimiter(1)
-        """Scans are opened one at a time, and so are single slices, so that memory does not grow with the uploads."""
+        """Scans are opened one at a time, as are single slices, to bound the memory of uploads."""
         self.ends: deque[tuple[int, Ended]] = deque(maxlen=REMEMBERED_ENDS)
-        self.heard: dict[str, int] = {}
-        """The number of the last end that each long-polling account was given."""
-        numbers = count(
-            round(1000 * self.journal.clock())
-        )  # so that they go on rising after a restart
+        self.last_polled: dict[str, int] = {}
+        """The number of the last `ended` event that each long-polling account was given."""
+        # Event numbers start from the clock, so that they keep rising after a restart.
+        numbers = count(round(1000 * self.journal.clock()))
         self.changes = Changes()
         gateway.on_progress.append(self.changes.announce)
         gateway.on_end.append(lambda job: self.ends.append((next(numbers), Ended.of(job))))
 
     def verify(self, address: str, name: str, kind: str, secret: str) -> tuple[str, ...] | None:
-        """The scopes that a secret earns, or None; within the limit on tries, and with failures audited."""
+        """Return the scopes that a secret grants, or None if it is wrong.
+
+        Attempts are rate-limited, and failures are written to the audit log.
+        """
         self._attempts.begin(address, name)
         if (scopes := self.accounts.verify(name, kind, secret)) is None:
             self._attempts.failed(address)
-            # What was typed as a name may be a password, so only a real one is noted.
+            # A password may have been typed as the name, so only an existing name is recorded.
             self.audit.note(
                 name if self.accounts.get(name) else "(unknown)", address, "failed to sign in"
             )
@@ -66,6 +65,7 @@ class Context:
         return scopes
 
     def statuses(self, jobs: list[Job]) -> list[JobStatus]:
+        """Return the status of each job, including its live progress."""
         live_status = self.live_status()
         return [job_status(job, live_status) for job in jobs]
 
@@ -75,4 +75,4 @@ async def _context(request: Request) -> Context:
     return context
 
 
-Here = Annotated[Context, Depends(_context)]
+ContextDep = Annotated[Context, Depends(_context)]

@@ -1,4 +1,4 @@
-"""Every refusal is a problem document, as in RFC 9457."""
+"""Reports every API error as a problem document (RFC 9457)."""
 
 import sqlite3
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ STATUSES: dict[type[Exception], int] = {
 
 
 class Problem(BaseModel):
+    """An error response, whose `detail` gives the cause and the fix."""
+
     type: str = "about:blank"
     title: str
     status: int
@@ -32,11 +34,14 @@ class Problem(BaseModel):
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a response that holds a problem document."""
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=errors.one_line(detail))
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
 def explain_errors(app: FastAPI) -> None:
+    """Register handlers that turn every exception into a problem document."""
+
     async def explain(request: Request, error: Exception) -> Response:
         match error:
             case HTTPException():
@@ -51,11 +56,8 @@ def explain_errors(app: FastAPI) -> None:
                 return problem(
                     507, "The gateway can't use its disk. Check its free space, and try again."
                 )
-        if not (
-            status := next(
-                (status for kind, status in STATUSES.items() if isinstance(error, kind)), None
-            )
-        ):
+        status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None)
+        if not status:
             log_error("request failed", error)
         return problem(status or 500, str(errors.explained(error)))
 

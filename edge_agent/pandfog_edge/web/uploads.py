@@ -1,4 +1,7 @@
-"""A request's body, streamed to files. Whatever happens, nothing of it stays but what the caller moves away."""
+"""Streams a request's body to temporary files.
+
+The files are always removed afterwards, except for those that the caller has moved away.
+"""
 
 import binascii
 import zipfile
@@ -32,29 +35,33 @@ Base64 = Annotated[
 
 @dataclass(frozen=True)
 class Part:
+    """One uploaded file."""
+
     path: Path
     name: str
-    """What the sender called it; perhaps nothing."""
+    """The file name that the sender gave, which may be empty."""
 
 
 @dataclass(frozen=True)
 class Upload:
+    """The files of one request, and a name for the scan that they hold."""
+
     parts: list[Part]
     name: str
 
     def as_scan(self) -> Path:
-        """One file that `read_scan` opens: the only part, or a zip of them all."""
-        parts = [part for part in self.parts if not any(map(is_litter, part.name.split("/")[-1:]))]
-        parts = [
-            part for part in parts if part.name
-        ] or parts  # a form's other fields have no file name
+        """Return one file that `read_scan` can open: the only part, or a zip of all the parts."""
+        parts = [part for part in self.parts if not is_litter(part.name.rpartition("/")[2])]
+        # A form's other fields have no file name, so named parts are preferred.
+        parts = [part for part in parts if part.name] or parts
         if not parts:
             raise NotAScanError(
                 "The upload holds no file", "Send a DICOM folder, zip or file, or a NIfTI file."
             )
         if len(parts) == 1:
             return parts[0].path.rename(parts[0].path.with_name(f"input{_suffix(parts[0].path)}"))
-        with zipfile.ZipFile(path := parts[0].path.with_name("input.zip"), "w") as archive:
+        path = parts[0].path.with_name("input.zip")
+        with zipfile.ZipFile(path, "w") as archive:
             for part in parts:
                 archive.write(part.path, f"{part.path.name} {part.name.rpartition('/')[2]}".strip())
                 part.path.unlink()
@@ -62,6 +69,7 @@ class Upload:
 
     @contextmanager
     def named_in_errors(self, path: Path) -> Iterator[None]:
+        """Replace the temporary path with the upload's name in any `ScanError` from the block."""
         try:
             yield
         except ScanError as error:
@@ -70,14 +78,19 @@ class Upload:
 
 @asynccontextmanager
 async def received(
-    request: Request, here: Context, limit_bytes: float, *, base64: bool = False
+    request: Request, context: Context, limit_bytes: float, *, base64: bool = False
 ) -> AsyncIterator[Upload]:
-    """The body is one file, or multipart with a file in each part."""
+    """Stream the body to disk, and yield it as an `Upload`.
+
+    The body is either one file, or multipart with a file in each part. Raises `ScanTooLargeError`
+    beyond `limit_bytes`, and `HTTPException` if the body is malformed or incomplete.
+    """
     declared = request.headers.get("content-length", "")
-    _require_within(size := int(declared) if declared.isdecimal() else 0, limit_bytes)
-    here.data.require_room(size)
+    size = int(declared) if declared.isdecimal() else 0
+    _require_within(size, limit_bytes)
+    context.data.require_room(size)
     kind = _header("content-type", request.headers.get("content-type", ""))
-    async with TemporaryDirectory(prefix=FOLDER_PREFIX, dir=str(here.uploads)) as folder:
+    async with TemporaryDirectory(prefix=FOLDER_PREFIX, dir=str(context.uploads)) as folder:
         sink, size = _Sink(Path(folder)), 0
         try:
             write = (
@@ -86,9 +99,10 @@ async def received(
                 else sink.whole(base64)
             )
             async for chunk in request.stream():
-                _require_within(size := size + len(chunk), limit_bytes)
+                size += len(chunk)
+                _require_within(size, limit_bytes)
                 if size % ROOM_EVERY_BYTES < len(chunk):
-                    here.data.require_room()
+                    context.data.require_room()
                 await run_in_threadpool(write, chunk)
         except (FormParserError, binascii.Error) as error:
             raise HTTPException(400, f"The body is malformed ({error}).") from error
@@ -105,12 +119,15 @@ async def received(
 
 
 class _Sink:
+    """Writes the chunks of a request body to one file per part."""
+
     def __init__(self, folder: Path) -> None:
         self.parts: list[Part] = []
         self.complete, self._folder = False, folder
         self._file: BinaryIO | None = None
 
     def whole(self, base64: bool) -> Callable[[bytes], object]:
+        """Return a function that writes the chunks of a body that is a single file."""
         self.complete, file, left = True, self._open(""), b""
 
         def decode(chunk: bytes) -> None:
@@ -123,24 +140,15 @@ class _Sink:
         return decode if base64 else file.write
 
     def multipart(self, boundary: str | None) -> Callable[[bytes], object]:
+        """Return a function that parses and writes the chunks of a multipart body."""
         if not boundary:
             raise HTTPException(400, "The multipart body's content type names no boundary.")
         headers = bytearray()
 
         def begin() -> None:
             lines = (line.partition(":") for line in headers.decode(errors="replace").split("\n"))
-            self._open(
-                _file_name(
-                    next(
-                        (
-                            value
-                            for name, _, value in lines
-                            if name.lower() == "content-disposition"
-                        ),
-                        "",
-                    )
-                )
-            )
+            found = (value for name, _, value in lines if name.lower() == "content-disposition")
+            self._open(_file_name(next(found, "")))
             headers.clear()
 
         def write(data: bytes, start: int, end: int) -> None:
@@ -170,8 +178,8 @@ class _Sink:
         self.close()
         if len(self.parts) == MAX_FILES:
             raise ScanTooLargeError(f"The upload holds more than {MAX_FILES:,} files", FIX)
-        self.parts.append(part := Part(self._folder / f"{len(self.parts):05}", name))
-        self._file = part.path.open("wb")
+        self.parts.append(Part(self._folder / f"{len(self.parts):05}", name))
+        self._file = self.parts[-1].path.open("wb")
         return self._file
 
 
@@ -181,24 +189,25 @@ def _require_within(size: int, limit_bytes: float) -> None:
 
 
 def _header(name: str, value: str) -> Message:
-    (message := Message())[name] = one_line(value)
+    """Wrap a header in an email message, which can parse its parameters."""
+    message = Message()
+    message[name] = one_line(value)
     return message
 
 
 def _file_name(disposition: str) -> str:
-    return one_line(_header("content-disposition", disposition).get_filename("")).replace(
-        "\\", "/"
-    )[-NAME_LENGTH:]
+    """Return the file name in a Content-Disposition header, or an empty string."""
+    name = _header("content-disposition", disposition).get_filename("")
+    return one_line(name).replace("\\", "/")[-NAME_LENGTH:]
 
 
 def _suffix(path: Path) -> str:
-    """NIfTI is read by its name's end, and an upload may have no name."""
+    """Return the NIfTI suffix that the file's content calls for, or an empty string.
+
+    NIfTI files are recognised by their suffix, and an upload may have no name.
+    """
     with path.open("rb") as file:
         head = file.read(348)
-    return (
-        ".nii.gz"
-        if head[:2] == b"\x1f\x8b"
-        else ".nii"
-        if head[344:] == b"n+1\0" or head[4:8] == b"n+2\0"
-        else ""
-    )
+    if head[:2] == b"\x1f\x8b":
+        return ".nii.gz"
+    return ".nii" if head[344:] == b"n+1\0" or head[4:8] == b"n+2\0" else ""

@@ -1,4 +1,4 @@
-"""A result's scan and masks, cut in three planes and drawn as radiologists expect."""
+"""Renders a result's scan and masks in three planes, in radiological orientation."""
 
 import io
 from functools import cached_property, lru_cache
@@ -29,12 +29,14 @@ WINDOWS_HU: dict[Window, tuple[int, int]] = {
     "bone": (-450, 1050),
 }
 HELD_VOXELS = 40_000_000
-"""Coronal and sagittal planes come from a copy in memory, thinned to about this size."""
+"""Coronal and sagittal planes come from a copy in memory, subsampled to about this size."""
 PROFILE_POINTS = 400
 FILL_ALPHA = 110
 
 
 class Level(BaseModel):
+    """The involvement of the lungs in one axial slice."""
+
     slice: int
     right_percent: float | None
     left_percent: float | None
@@ -42,8 +44,13 @@ class Level(BaseModel):
 
 
 class View(BaseModel):
+    """The geometry, involvement profile and legend that the viewer needs for one scan."""
+
     shape: tuple[int, ...]
-    """Axial slices from the feet, coronal ones from the front, sagittal ones from the patient's right."""
+    """The number of axial, coronal and sagittal slices.
+
+    They are counted from the feet, from the front and from the patient's right, respectively.
+    """
     spacing_mm: tuple[float, ...]
     body: tuple[tuple[int, int], ...]
     """Along each axis, the first slice of the body and the one past its last."""
@@ -52,6 +59,8 @@ class View(BaseModel):
 
 
 class Scan:
+    """The volume and masks of a finished job, opened for viewing."""
+
     def __init__(self, data: DataFolder, job_id: str) -> None:
         store = ScanStore(data.job(job_id) / "scan.zarr")
         self._volume, self._box = store.volume(), store.contents.grid.box
@@ -67,10 +76,9 @@ class Scan:
 
     @cached_property
     def view(self) -> View:
-        spacing_mm, step = (
-            self._volume.geometry.axial_spacing_mm,
-            ceil(self.shape[0] / PROFILE_POINTS),
-        )
+        """The scan's geometry, and its involvement at up to `PROFILE_POINTS` levels."""
+        spacing_mm = self._volume.geometry.axial_spacing_mm
+        step = ceil(self.shape[0] / PROFILE_POINTS)
         profile = []
         for z in range(0, self.shape[0], step):
             lungs, opaque = self._masks[LUNGS].axial(z), self._masks[LESIONS].axial(z) > 0
@@ -91,20 +99,16 @@ class Scan:
         )
 
     def image(self, plane: Plane, index: int, window: Window) -> bytes:
-        hu = self._volume.axial(index) if plane == "axial" else self._cut(plane, index, None)
+        """Return one windowed slice of the scan as a PNG."""
+        hu = self._volume.axial(index) if plane == "axial" else self._reslice(plane, index, None)
         low, high = WINDOWS_HU[window]
-        return png(
-            Image.fromarray(
-                ((hu.clip(low, high).astype(np.float32) - low) * (255 / (high - low))).astype(
-                    np.uint8
-                )
-            )
-        )
+        grey = (hu.clip(low, high).astype(np.float32) - low) * (255 / (high - low))
+        return png(Image.fromarray(grey.astype(np.uint8)))
 
     def overlay(self, plane: Plane, index: int) -> bytes:
-        """The lungs outlined, and every other segment filled too, on a transparent ground."""
+        """Return a transparent PNG with the lungs outlined and every other segment also filled."""
         masks = {
-            name: mask.axial(index) if plane == "axial" else self._cut(plane, index, name)
+            name: mask.axial(index) if plane == "axial" else self._reslice(plane, index, name)
             for name, mask in self._masks.items()
         }
         drawn = np.zeros((*masks[LUNGS].shape, 4), np.uint8)
@@ -115,30 +119,30 @@ class Scan:
             drawn[outline(region)] = (*segment.colour, 255)
         return png(Image.fromarray(drawn))
 
-    def _cut(self, plane: Plane, index: int, mask: str | None) -> NDArray[np.integer]:
-        """A coronal or sagittal plane of this mask, or of the scan, with the head at the top."""
+    def _reslice(self, plane: Plane, index: int, mask: str | None) -> NDArray[np.integer]:
+        """Return a coronal or sagittal plane of a mask or the scan, with the head at the top."""
         with self._lock:
-            steps, held = self._held
+            steps, volumes = self._subsampled
         axis = 1 if plane == "coronal" else 2
-        return np.asarray(held[mask].take(index // steps[axis], axis)[::-1])
+        return np.asarray(volumes[mask].take(index // steps[axis], axis)[::-1])
 
     @cached_property
-    def _held(self) -> tuple[list[int], dict[str | None, NDArray[np.integer]]]:
-        """The step along each axis by which they are thinned, and the scan and its masks."""
+    def _subsampled(self) -> tuple[list[int], dict[str | None, NDArray[np.integer]]]:
+        """The subsampling step along each axis, and the subsampled scan and masks."""
         steps, spacing_mm = [1, 1, 1], self._volume.geometry.axial_spacing_mm
         while prod(self.shape) > HELD_VOXELS * prod(steps):
             steps[int(np.argmin(np.multiply(steps, spacing_mm)))] += 1
         chosen, thin = range(0, self.shape[0], steps[0]), np.s_[:: steps[1], :: steps[2]]
 
-        def thinned(volume: Volume, dtype: type[np.integer]) -> NDArray[np.integer]:
+        def subsample(volume: Volume, dtype: type[np.integer]) -> NDArray[np.integer]:
             return np.stack([volume.axial(z)[thin].astype(dtype) for z in chosen])
 
-        masks = {name: thinned(mask, np.uint8) for name, mask in self._masks.items()}
-        return steps, masks | {None: thinned(self._volume, np.int16)}
+        masks = {name: subsample(mask, np.uint8) for name, mask in self._masks.items()}
+        return steps, masks | {None: subsample(self._volume, np.int16)}
 
 
 class Viewer:
-    """Keeps the last few scans open."""
+    """Keeps the most recently viewed scans open."""
 
     def __init__(self, data: DataFolder) -> None:
         self._open, self._lock = lru_cache(maxsize=2)(lambda job_id: Scan(data, job_id)), Lock()
@@ -148,9 +152,12 @@ class Viewer:
             return self._open(job_id)
 
     def forget(self) -> None:
+        """Drop the open scans, so that their files can be deleted."""
         self._open.cache_clear()
 
 
 def png(image: Image.Image) -> bytes:
-    image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    """Encode an image as a PNG, favouring speed over size."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()

@@ -7,7 +7,8 @@ from pandfog_edge.database import Database
 FORMAT_VERSION = 1
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS accounts (
-    name TEXT PRIMARY KEY, kind TEXT NOT NULL, scopes TEXT NOT NULL, secret TEXT NOT NULL, one_time INTEGER NOT NULL
+    name TEXT PRIMARY KEY, kind TEXT NOT NULL, scopes TEXT NOT NULL, secret TEXT NOT NULL,
+    one_time INTEGER NOT NULL
 );
 CREATE TABLE IF NOT EXISTS tokens (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, scopes TEXT NOT NULL, expires_at REAL NOT NULL
@@ -20,4 +21,5 @@ CREATE TABLE IF NOT EXISTS audit (
 
 
 def open_access(folder: Path) -> Database:
+    """Open the access database in a data folder, creating it if necessary."""
     return Database(folder / "access.sqlite", SCHEMA, FORMAT_VERSION)

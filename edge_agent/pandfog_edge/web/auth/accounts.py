@@ -1,4 +1,4 @@
-"""People and programs, and their tokens. Secrets and tokens are stored only as hashes."""
+"""The accounts of people and programs, and their tokens. Secrets and tokens are stored hashed."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -24,6 +24,8 @@ AccountName = Annotated[
 
 
 class Account(BaseModel, frozen=True, extra="forbid"):
+    """A person or a program that may use the gateway, with its scopes."""
+
     name: AccountName
     kind: Literal["person", "program"] = "person"
     scopes: tuple[Scope, ...] = Field(min_length=1, max_length=len(SCOPES))
@@ -31,21 +33,24 @@ class Account(BaseModel, frozen=True, extra="forbid"):
 
 @dataclass(frozen=True)
 class Caller:
+    """The holder of a valid token."""
+
     name: str
     scopes: tuple[str, ...]
-    """Empty for one who has yet to replace a one-time password."""
+    """Empty for a person who has not yet replaced a one-time password."""
     digest: str
 
 
 class Accounts:
+    """Stores accounts and tokens, and verifies secrets."""
+
     def __init__(self, database: Database, clock: Callable[[], float] = time) -> None:
         self._run, self._clock = database.run, clock
-        # OWASP's setting, and one hash at a time, so that a flood of logins can't exhaust a Pi.
-        self._hasher, self._hashing = (
-            PasswordHasher(time_cost=2, memory_cost=19_456, parallelism=1),
-            Lock(),
-        )
-        self._nobody = self._hasher.hash(token_urlsafe())
+        # These are OWASP's parameters. Only one hash is verified at a time, so that a flood of
+        # logins can't exhaust a Raspberry Pi.
+        self._hasher = PasswordHasher(time_cost=2, memory_cost=19_456, parallelism=1)
+        self._hashing = Lock()
+        self._dummy_hash = self._hasher.hash(token_urlsafe())
 
     def all(self) -> list[Account]:
         rows = self._run("SELECT name, kind, scopes FROM accounts ORDER BY name")
@@ -55,7 +60,10 @@ class Accounts:
         return next((account for account in self.all() if account.name == name.lower()), None)
 
     def issue(self, account: Account) -> str:
-        """Make or replace an account, and return its secret. A person's must be replaced at its first use."""
+        """Create or replace an account, revoke its tokens, and return its new secret.
+
+        A person's secret is a one-time password, which must be replaced at its first use.
+        """
         secret = _new_secret(account)
         values = (
             account.name,
@@ -69,19 +77,22 @@ class Accounts:
         return secret
 
     def renew(self, account: Account) -> str | None:
-        """A new secret for an account, whose scopes stay. None if there is no longer such an account."""
+        """Give an account a new secret, keeping its scopes. Return None if it no longer exists."""
         secret = _new_secret(account)
         renewed = self._run(
-            "UPDATE accounts SET secret = ?, one_time = kind = 'person' WHERE name = ? AND kind = ? RETURNING name",
-            *(self._hasher.hash(secret), account.name, account.kind),
+            "UPDATE accounts SET secret = ?, one_time = kind = 'person' "
+            "WHERE name = ? AND kind = ? RETURNING name",
+            self._hasher.hash(secret),
+            account.name,
+            account.kind,
         )
         self._sign_out(account.name)
         return secret if renewed else None
 
     def first_password(self, *, provider_has_admins: bool = False) -> str | None:
-        """A new one for `admin` at each start, until some person can administer the gateway.
+        """Return a new one-time password for `admin`, or None if a person can already administer.
 
-        An account of that name that is in use is left as it is.
+        This is called at each start. An account named `admin` that is in use is left as it is.
         """
         rows = self._run("SELECT name, kind, scopes, one_time FROM accounts")
         in_use = [
@@ -97,7 +108,10 @@ class Accounts:
         return self.issue(Account(name=FIRST_ACCOUNT, scopes=SCOPES))
 
     def remove(self, name: str) -> bool:
-        """Of someone from the hospital's provider there are only tokens to remove."""
+        """Remove an account and its tokens, and return whether there was anything to remove.
+
+        A person who signs in through the hospital's OpenID provider has only tokens.
+        """
         signed_out = self._sign_out(name)
         return (
             bool(self._run("DELETE FROM accounts WHERE name = ? RETURNING name", name.lower()))
@@ -105,25 +119,28 @@ class Accounts:
         )
 
     def verify(self, name: str, kind: str, secret: str) -> tuple[str, ...] | None:
-        """The scopes that this secret earns, or None. An unknown name takes as long as a wrong secret."""
+        """Return the scopes that this secret grants, or None if it is wrong.
+
+        An unknown name takes as long to refuse as a wrong secret.
+        """
         found = self._run(
             "SELECT secret, scopes, one_time FROM accounts WHERE name = ? AND kind = ?",
             name.lower(),
             kind,
         )
-        hashed, scopes, one_time = found[0] if found else (self._nobody, "", True)
+        hashed, scopes, one_time = found[0] if found else (self._dummy_hash, "", True)
         try:
             with self._hashing:
                 self._hasher.verify(hashed, secret)
         except VerificationError:
             return None
-        if not self._run(
-            "SELECT 1 FROM accounts WHERE secret = ?", hashed
-        ):  # it ended while its hash waited its turn
+        # The secret may have been replaced or removed while this call waited for the lock.
+        if not self._run("SELECT 1 FROM accounts WHERE secret = ?", hashed):
             return None
         return () if one_time else tuple(scopes.split())
 
     def set_password(self, name: str, password: str) -> None:
+        """Set a permanent password, and revoke the account's tokens."""
         self._run(
             "UPDATE accounts SET secret = ?, one_time = 0 WHERE name = ?",
             self._hasher.hash(password),
@@ -132,6 +149,7 @@ class Accounts:
         self._sign_out(name)
 
     def grant(self, token: str, name: str, scopes: Iterable[str], lifetime_s: float) -> None:
+        """Store a new token, and delete any that have expired."""
         self._run("DELETE FROM tokens WHERE expires_at < ?", self._clock())
         self._run(
             "INSERT INTO tokens VALUES (?, ?, ?, ?)",
@@ -142,6 +160,7 @@ class Accounts:
         )
 
     def caller(self, token: str) -> Caller | None:
+        """Return the token's holder, or None if the token is unknown or has expired."""
         found = self._run(
             "SELECT name, scopes FROM tokens WHERE digest = ? AND expires_at > ?",
             _digest(token),
@@ -150,9 +169,11 @@ class Accounts:
         return Caller(found[0][0], tuple(found[0][1].split()), _digest(token)) if found else None
 
     def withdraw(self, token: str) -> None:
+        """Revoke one token."""
         self._run("DELETE FROM tokens WHERE digest = ?", _digest(token))
 
     def _sign_out(self, name: str) -> bool:
+        """Revoke all the tokens of an account, and return whether it had any."""
         return bool(
             self._run("DELETE FROM tokens WHERE name = ? COLLATE NOCASE RETURNING name", name)
         )

@@ -1,4 +1,7 @@
-"""Who saw, sent or deleted what. Subjects are job ids and account names, never patients."""
+"""The audit log of who viewed, sent or deleted what.
+
+Its subjects are job ids and account names, never patients.
+"""
 
 from datetime import UTC, datetime
 from time import time
@@ -9,10 +12,12 @@ from pydantic import BaseModel
 from pandfog_edge.clock import clock_setting
 from pandfog_edge.database import Database
 
-LOOKS = parse("1 per 10 minutes")
+REPEAT_LIMIT = parse("1 per 10 minutes")
 
 
 class Entry(BaseModel, frozen=True):
+    """One entry of the audit log."""
+
     number: int
     at: datetime
     who: str
@@ -22,26 +27,28 @@ class Entry(BaseModel, frozen=True):
 
 
 class Audit:
+    """Writes and reads the audit log."""
+
     def __init__(self, database: Database) -> None:
-        self._database, self._looks = (
-            database,
-            strategies.FixedWindowRateLimiter(storage.MemoryStorage()),
-        )
+        self._database = database
+        self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
 
     def note(self, who: str, address: str, action: str, subject: str = "") -> None:
+        """Record an action."""
         self._database.run(
             "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?)", time(), who, address, action, subject
         )
 
     def note_look(self, who: str, address: str, action: str, subject: str = "") -> None:
-        """Scrolling through a scan is one entry, not hundreds."""
-        if self._looks.hit(LOOKS, clock_setting(), who, address, action, subject):
+        """Record an action at most once per 10 minutes, so scrolling a scan makes one entry."""
+        if self._limiter.hit(REPEAT_LIMIT, clock_setting(), who, address, action, subject):
             self.note(who, address, action, subject)
 
     def entries(self, before: int, limit: int, subject: str | None) -> list[Entry]:
-        """The latest first."""
+        """Return the entries numbered below `before`, latest first, optionally for one subject."""
         rows = self._database.run(
-            "SELECT * FROM audit WHERE number < ?1 AND (?2 IS NULL OR subject = ?2) ORDER BY number DESC LIMIT ?3",
+            "SELECT * FROM audit WHERE number < ?1 AND (?2 IS NULL OR subject = ?2) "
+            "ORDER BY number DESC LIMIT ?3",
             before,
             subject,
             limit,

@@ -1,4 +1,7 @@
-"""The viewer's planes, and paper 2's service: one slice in, its four-class mask out."""
+"""The viewer's images, and the service that returns a four-class mask for a single slice.
+
+The single-slice service is from Singh et al. 2021, doi:10.1002/spe.3011.
+"""
 
 from time import perf_counter
 from typing import Annotated
@@ -12,8 +15,8 @@ from pandfog.errors import UnsuitableScanError
 from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
 from pandfog.pipeline import segment
 from pandfog.scans import read_scan
-from pandfog_edge.web.auth.guard import Reader, Submitter, TheJob, Visit
-from pandfog_edge.web.context import Context, Here
+from pandfog_edge.web.auth.guard import Access, JobDep, Reader, Submitter
+from pandfog_edge.web.context import Context, ContextDep
 from pandfog_edge.web.uploads import BINARY, Base64, Upload, received
 from pandfog_edge.web.viewer import Plane, Scan, View, Window, png
 
@@ -29,18 +32,21 @@ class Png(Response):
     media_type = "image/png"
 
 
-def _scan(here: Here, visit: Reader, job: TheJob) -> Scan:
+def _scan(context: ContextDep, access: Reader, job: JobDep) -> Scan:
+    """Open the job's scan for viewing, and record that in the audit log."""
     if job.state != "done":
         raise HTTPException(409, "The job has no result to show.")
-    visit.saw("viewed images", job.id)
-    return here.viewer.scan(job.id)
+    access.record_throttled("viewed images", job.id)
+    return context.viewer.scan(job.id)
 
 
-TheScan = Annotated[Scan, Depends(_scan)]
+ScanDep = Annotated[Scan, Depends(_scan)]
 
 
-def _index(scan: TheScan, plane: Plane, index: Annotated[int, Path(ge=0)]) -> int:
-    if index >= (count := scan.shape[AXES[plane]]):
+def _index(scan: ScanDep, plane: Plane, index: Annotated[int, Path(ge=0)]) -> int:
+    """Return the slice index in the path, or raise a 404 error if it is out of range."""
+    count = scan.shape[AXES[plane]]
+    if index >= count:
         raise HTTPException(404, f"The scan has {count} {plane} slices.")
     return index
 
@@ -49,18 +55,20 @@ Index = Annotated[int, Depends(_index)]
 
 
 @router.get("/jobs/{job}/view")
-def view(scan: TheScan) -> View:
-    """The scan's size, and its involvement from the feet to the head."""
+def view(scan: ScanDep) -> View:
+    """Get the scan's size, and its involvement from the feet to the head."""
     return scan.view
 
 
 @router.get("/jobs/{job}/view/{plane}/{index}/image", response_class=Png)
-def image(scan: TheScan, plane: Plane, checked: Index, window: Window = "lung") -> Png:
+def image(scan: ScanDep, plane: Plane, checked: Index, window: Window = "lung") -> Png:
+    """Get one slice of the scan as a PNG."""
     return Png(scan.image(plane, checked, window))
 
 
 @router.get("/jobs/{job}/view/{plane}/{index}/overlay", response_class=Png)
-def overlay(scan: TheScan, plane: Plane, checked: Index) -> Png:
+def overlay(scan: ScanDep, plane: Plane, checked: Index) -> Png:
+    """Get the segments of one slice as a transparent PNG."""
     return Png(scan.overlay(plane, checked))
 
 
@@ -75,27 +83,31 @@ def overlay(scan: TheScan, plane: Plane, checked: Index) -> Png:
     },
 )
 async def label_slice(
-    request: Request, here: Here, visit: Submitter, base64: Base64 = False
+    request: Request, context: ContextDep, access: Submitter, base64: Base64 = False
 ) -> Png:
-    """One DICOM or NIfTI slice in, and its mask out. Nothing is stored.
+    """Segment one DICOM or NIfTI slice, and return its mask. Nothing is stored.
 
-    On the slice's own rows and columns: 0 ground glass, 1 consolidation, 2 other lung, 3 background.
+    The mask has the slice's own rows and columns. Its values are 0 for ground glass, 1 for
+    consolidation, 2 for other lung and 3 for background.
     """
-    async with received(request, here, SLICE_BYTES, base64=base64) as upload:
+    async with received(request, context, SLICE_BYTES, base64=base64) as upload:
         began = perf_counter()
-        mask = await to_thread.run_sync(_label, here, visit, upload, limiter=here.labelling)
+        mask = await to_thread.run_sync(_label, context, access, upload, limiter=context.labelling)
     return Png(mask, headers={"Server-Timing": f"label;dur={1000 * (perf_counter() - began):.1f}"})
 
 
-def _label(here: Context, visit: Visit, upload: Upload) -> bytes:
-    visit.saw("sent a slice")
-    with upload.named_in_errors(path := upload.as_scan()):
+def _label(context: Context, access: Access, upload: Upload) -> bytes:
+    """Segment the uploaded slice, and return its mask as a palette PNG."""
+    access.record_throttled("sent a slice")
+    path = upload.as_scan()
+    with upload.named_in_errors(path):
         volume = read_scan(path)
         if (volume.geometry.shape[0], volume.geometry.axial_shape[0]) != (1, 1):
             raise UnsuitableScanError("This is not one axial slice", "Send a scan to /jobs.")
-        result = segment(volume, model=here.gateway.models.current)
+        result = segment(volume, model=context.gateway.models.current)
     lungs, lesions = result.lungs.T[0], result.lesions.T[0]
     regions = [lesions == GROUND_GLASS.value, lesions == CONSOLIDATION.value, lungs > 0]
     classes = np.select(regions, list(range(BACKGROUND)), BACKGROUND)
-    (mask := Image.fromarray(classes.astype(np.uint8))).putpalette(PALETTE)
+    mask = Image.fromarray(classes.astype(np.uint8))
+    mask.putpalette(PALETTE)
     return png(mask)

@@ -1,4 +1,4 @@
-"""`/jobs`: sending scans, listing them, and acting on them."""
+"""The `/jobs` routes, which submit scans, list jobs and act on them."""
 
 from typing import Annotated
 
@@ -15,8 +15,8 @@ from pandfog_edge.ingest import intake
 from pandfog_edge.jobs.job import ENDED, Job
 from pandfog_edge.status import JobStatus
 from pandfog_edge.telemetry import log
-from pandfog_edge.web.auth.guard import Administrator, Reader, Submitter, TheJob
-from pandfog_edge.web.context import Context, Here
+from pandfog_edge.web.auth.guard import Administrator, JobDep, Reader, Submitter
+from pandfog_edge.web.context import Context, ContextDep
 from pandfog_edge.web.uploads import BINARY, Base64, Upload, received
 
 SCAN_BODY = {
@@ -45,6 +45,8 @@ router = APIRouter(tags=["jobs"])
 
 
 class Search(BaseModel):
+    """A filter and a page of the worklist."""
+
     text: str = Field(
         "", max_length=100, description="Part of a patient's name or id, or of a scan's name"
     )
@@ -54,11 +56,15 @@ class Search(BaseModel):
 
 
 class Worklist(BaseModel):
+    """One page of jobs, and the total number of jobs that match."""
+
     total: int
     jobs: list[JobStatus]
 
 
 class Fleet(BaseModel):
+    """The gateway, the site's workers and the latest jobs."""
+
     gateway: str
     megapixels_per_s: float | None
     """The gateway's own speed, if it has labelled a slab itself."""
@@ -78,29 +84,35 @@ class Fleet(BaseModel):
 async def submit(
     request: Request,
     response: Response,
-    here: Here,
-    visit: Submitter,
+    context: ContextDep,
+    access: Submitter,
     urgent: Urgent = False,
     series: Series = None,
     base64: Base64 = False,
 ) -> JobStatus:
-    """Send a zip, a DICOM or NIfTI file, or a folder's files as a form. `Content-Disposition` may name the scan.
+    """Submit a zip, a DICOM or NIfTI file, or a folder's files as a form.
 
-    When this answers, the scan is on the gateway's disk and in its journal.
+    `Content-Disposition` may name the scan. By the time of the response, the scan is on the
+    gateway's disk and in its journal.
     """
-    async with received(request, here, here.settings.max_upload_gb * 1e9, base64=base64) as upload:
-        job = await to_thread.run_sync(_take_in, here, upload, urgent, series, limiter=here.reading)
-    await to_thread.run_sync(visit.did, "sent", job.id)
+    async with received(
+        request, context, context.settings.max_upload_gb * 1e9, base64=base64
+    ) as upload:
+        job = await to_thread.run_sync(
+            _take_in, context, upload, urgent, series, limiter=context.reading
+        )
+    await to_thread.run_sync(access.record, "sent", job.id)
     response.headers["Location"] = f"/jobs/{job.id}"
-    return here.statuses([job])[0]
+    return context.statuses([job])[0]
 
 
-def _take_in(here: Context, upload: Upload, urgent: bool, series: str | None) -> Job:
-    with upload.named_in_errors(path := upload.as_scan()):
+def _take_in(context: Context, upload: Upload, urgent: bool, series: str | None) -> Job:
+    """Check that the upload is a usable CT scan, and move it into a new job."""
+    path = upload.as_scan()
+    with upload.named_in_errors(path):
         volume = read_scan(path, series=series)
-        prepare(
-            volume, here.gateway.models.current.manifest.preprocessing
-        )  # which refuses what is not CT
+        # This is called only for its checks, which refuse a scan that is not CT.
+        prepare(volume, context.gateway.models.current.manifest.preprocessing)
     job = Job(
         name=upload.name,
         input=path.name,
@@ -109,7 +121,7 @@ def _take_in(here: Context, upload: Upload, urgent: bool, series: str | None) ->
         series=series,
     )
     del volume  # Windows does not move an open file
-    with here.data.adding(job) as folder:
+    with context.data.adding(job) as folder:
         path.replace(folder / job.input)
     log("received", job=job.id)
     return job
@@ -117,41 +129,46 @@ def _take_in(here: Context, upload: Upload, urgent: bool, series: str | None) ->
 
 @router.get("/jobs")
 def worklist(
-    here: Here,
-    visit: Reader,
+    context: ContextDep,
+    access: Reader,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
 ) -> Worklist:
-    """Scans with no result, then those with no grade, then the most involved; unfinished and replaced ones last."""
-    return search(Search(offset=offset, limit=limit), here, visit)
+    """List the jobs in worklist order.
+
+    Scans with no result come first, then those with no grade, then the rest from the most involved
+    down. Unfinished and replaced jobs come last.
+    """
+    return search(Search(offset=offset, limit=limit), context, access)
 
 
 @router.post("/jobs/search")
-def search(wanted: Search, here: Here, visit: Reader) -> Worklist:
-    """The worklist, narrowed. It is a POST so that no name stands in a URL."""
-    jobs, total = here.journal.worklist(
+def search(wanted: Search, context: ContextDep, access: Reader) -> Worklist:
+    """Search the worklist. This is a POST so that no patient's name appears in a URL."""
+    jobs, total = context.journal.worklist(
         wanted.text.strip().encode(errors="replace").decode(),
         wanted.offset,
         wanted.limit,
         ended=wanted.ended,
     )
-    visit.saw("searched" if wanted.text else "listed")
-    return Worklist(total=total, jobs=here.statuses(jobs))
+    access.record_throttled("searched" if wanted.text else "listed")
+    return Worklist(total=total, jobs=context.statuses(jobs))
 
 
 @router.get("/jobs/{job}")
-def status(here: Here, visit: Reader, job: TheJob) -> JobStatus:
-    visit.saw("saw", job.id)
-    return here.statuses([job])[0]
+def status(context: ContextDep, access: Reader, job: JobDep) -> JobStatus:
+    """Get the job's status."""
+    access.record_throttled("saw", job.id)
+    return context.statuses([job])[0]
 
 
 @router.get("/jobs/{job}/trend")
-def trend(here: Here, visit: Reader, job: TheJob) -> list[JobStatus]:
-    """The results of this job's patient, by study date, less those that were replaced."""
-    jobs = here.journal.trend(job) if job.finding else []
+def trend(context: ContextDep, access: Reader, job: JobDep) -> list[JobStatus]:
+    """List the results of this job's patient by study date, except those that were replaced."""
+    jobs = context.journal.trend(job) if job.finding else []
     for other in jobs:
-        visit.saw("saw", other.id)
-    return here.statuses(
+        access.record_throttled("saw", other.id)
+    return context.statuses(
         sorted(
             jobs, key=lambda j: (j.finding.study_date, j.finding.study_time) if j.finding else ()
         )
@@ -159,13 +176,13 @@ def trend(here: Here, visit: Reader, job: TheJob) -> list[JobStatus]:
 
 
 @router.get("/jobs/{job}/files/{name}", response_class=FileResponse)
-def result_file(here: Here, visit: Reader, job: TheJob, name: str) -> FileResponse:
-    """A file of the result folder."""
-    folder = here.data.result(job.id)
+def result_file(context: ContextDep, access: Reader, job: JobDep, name: str) -> FileResponse:
+    """Download a file of the job's result."""
+    folder = context.data.result(job.id)
     path = folder / name
     if job.state not in ENDED or name not in files.file_names(folder) or not path.exists():
         raise HTTPException(404, f"The job has no {name}{'' if job.state in ENDED else ' yet'}.")
-    visit.saw(f"fetched {name}", job.id)
+    access.record_throttled(f"fetched {name}", job.id)
     return FileResponse(
         path,
         media_type=MEDIA_TYPES[path.suffix[1:]],
@@ -176,57 +193,61 @@ def result_file(here: Here, visit: Reader, job: TheJob, name: str) -> FileRespon
 
 
 @router.post("/jobs/{job}/cancel", status_code=202)
-def cancel(here: Here, visit: Submitter, job: TheJob) -> None:
-    """The job ends as `cancelled`, with a "Not analysed" picture for the PACS. Its scan is kept, for a redo."""
-    here.gateway.cancel(job.id)
-    visit.did("cancelled", job.id)
+def cancel(context: ContextDep, access: Submitter, job: JobDep) -> None:
+    """Cancel the job. Its scan is kept, so that it can be redone.
+
+    The job ends as `cancelled`, with a "Not analysed" picture for the PACS.
+    """
+    context.gateway.cancel(job.id)
+    access.record("cancelled", job.id)
 
 
 @router.post("/jobs/{job}/redo", status_code=201)
 def redo(
     response: Response,
-    here: Here,
-    visit: Submitter,
-    job: TheJob,
+    context: ContextDep,
+    access: Submitter,
+    job: JobDep,
     urgent: Urgent = False,
     series: Series = None,
 ) -> JobStatus:
-    """A new job for the same scan, with today's model. It supersedes this one."""
-    again = intake.redo(here.data, job.id, urgent=urgent, series=series)
-    visit.did("redid", job.id)
-    visit.did("sent", again.id)
+    """Create a job that measures the same scan with the current model and supersedes this one."""
+    again = intake.redo(context.data, job.id, urgent=urgent, series=series)
+    access.record("redid", job.id)
+    access.record("sent", again.id)
     response.headers["Location"] = f"/jobs/{again.id}"
-    status = here.statuses([again])[0]
-    return status if "read" in visit.caller.scopes else status.model_copy(update={"scan": ""})
+    status = context.statuses([again])[0]
+    return status if "read" in access.caller.scopes else status.model_copy(update={"scan": ""})
 
 
 @router.delete("/jobs/{job}", status_code=204)
-def delete(here: Here, visit: Administrator, job: TheJob) -> None:
-    """Removes the job and those that it replaced: their scans, their results and the copies in the results folder.
+def delete(context: ContextDep, access: Administrator, job: JobDep) -> None:
+    """Delete the job and the jobs that it replaced.
 
-    What the PACS has taken stays there.
+    This removes their scans, their results and the copies in the results folder. Objects that the
+    PACS has accepted stay there.
     """
-    here.viewer.forget()
-    removed = here.data.remove(
+    context.viewer.forget()
+    removed = context.data.remove(
         job.id, lambda it: it.copied or it.withdrawn or bool(it.delivery_error), keep_copies=False
     )
     if not removed:
         raise HTTPException(409, "The job is still being delivered. Try again in a moment.")
     for other in removed:
-        visit.did("deleted", other.id)
+        access.record("deleted", other.id)
 
 
 @router.get("/fleet", tags=["fleet"])
-def fleet(here: Here, visit: Reader) -> Fleet:
-    """The site's workers, and where the latest jobs ran and why."""
-    live_status = here.live_status()
-    visit.saw("listed")
+def fleet(context: ContextDep, access: Reader) -> Fleet:
+    """List the site's workers, and where the latest jobs ran and why."""
+    live_status = context.live_status()
+    access.record_throttled("listed")
     return Fleet(
-        gateway=here.gateway.name,
-        megapixels_per_s=here.gateway.megapixels_per_s,
+        gateway=context.gateway.name,
+        megapixels_per_s=context.gateway.megapixels_per_s,
         model=live_status.model,
         cloud_up=live_status.cloud_up,
         cloud_policy=live_status.fleet.cloud if live_status.fleet else None,
         workers=live_status.fleet.workers if live_status.fleet else (),
-        jobs=here.statuses(here.journal.recent(RECENT_JOBS)[: -RECENT_JOBS - 1 : -1]),
+        jobs=context.statuses(context.journal.recent(RECENT_JOBS)[: -RECENT_JOBS - 1 : -1]),
     )

@@ -1,13 +1,12 @@
 """People sign in with a password, and carry their token in a cookie that scripts can't read."""
 
-from collections.abc import Iterable
 from secrets import token_urlsafe
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 
-from pandfog_edge.web.auth.guard import Anyone, address_of, cookie_name, require_own_page
-from pandfog_edge.web.context import Context, Here
+from pandfog_edge.web.auth.guard import Authenticated, address_of, cookie_name, require_own_page
+from pandfog_edge.web.context import Context, ContextDep
 
 SESSION_S = 8 * 3600
 SHORTEST_PASSWORD = 12
@@ -16,6 +15,8 @@ router = APIRouter(tags=["access"])
 
 
 class Session(BaseModel):
+    """The person who is signed in, if there is one."""
+
     name: str | None = None
     scopes: tuple[str, ...] = ()
     """Empty until a one-time password is replaced."""
@@ -34,12 +35,10 @@ class NewPassword(BaseModel):
 
 
 @router.get("/login")
-def session(request: Request, here: Here) -> Session:
-    """Who is signed in, if anyone."""
-    caller, openid = (
-        here.accounts.caller(request.cookies.get(cookie_name(request), "")),
-        bool(here.settings.openid),
-    )
+def session(request: Request, context: ContextDep) -> Session:
+    """Get the person who is signed in, if there is one."""
+    caller = context.accounts.caller(request.cookies.get(cookie_name(request), ""))
+    openid = bool(context.settings.openid)
     return (
         Session(name=caller.name, scopes=caller.scopes, openid=openid)
         if caller
@@ -48,38 +47,48 @@ def session(request: Request, here: Here) -> Session:
 
 
 @router.post("/login", dependencies=[Depends(require_own_page)])
-def sign_in(login: Login, request: Request, response: Response, here: Here) -> Session:
+def sign_in(login: Login, request: Request, response: Response, context: ContextDep) -> Session:
+    """Sign in with a name and a password, and receive a session cookie."""
     name = login.name.strip().lower()
     return begin_session(
-        request, response, here, name, _verified(request, here, name, login.password)
+        request, response, context, name, _verified(request, context, name, login.password)
     )
 
 
 @router.post("/password")
 def change_password(
-    change: NewPassword, request: Request, response: Response, here: Here, visit: Anyone
+    change: NewPassword,
+    request: Request,
+    response: Response,
+    context: ContextDep,
+    access: Authenticated,
 ) -> Session:
-    """It ends the person's other sessions."""
-    _verified(request, here, visit.caller.name, change.old)
-    if change.new == change.old or not (account := here.accounts.get(visit.caller.name)):
+    """Change the caller's password, and end their other sessions."""
+    _verified(request, context, access.caller.name, change.old)
+    account = context.accounts.get(access.caller.name)
+    if change.new == change.old or not account:
         raise HTTPException(422, "The new password must differ from the old one.")
-    here.accounts.set_password(account.name, change.new)
-    visit.did("changed password")
-    return begin_session(request, response, here, account.name, account.scopes)
+    context.accounts.set_password(account.name, change.new)
+    access.record("changed password")
+    return begin_session(request, response, context, account.name, account.scopes)
 
 
 @router.post("/logout", status_code=204)
-def sign_out(request: Request, response: Response, here: Here, visit: Anyone) -> None:
-    """It ends a program's token too."""
-    here.accounts.withdraw(visit.token)
+def sign_out(
+    request: Request, response: Response, context: ContextDep, access: Authenticated
+) -> None:
+    """Revoke the caller's session, or a program's token."""
+    context.accounts.withdraw(access.token)
     response.delete_cookie(cookie_name(request))
 
 
 def begin_session(
-    request: Request, response: Response, here: Context, name: str, scopes: Iterable[str]
+    request: Request, response: Response, context: Context, name: str, scopes: tuple[str, ...]
 ) -> Session:
-    here.accounts.grant(token := token_urlsafe(), name, scopes := tuple(scopes), SESSION_S)
-    here.audit.note(name, address_of(request), "signed in")
+    """Issue a session token, record the sign-in, and set the cookie on the response."""
+    token = token_urlsafe()
+    context.accounts.grant(token, name, scopes, SESSION_S)
+    context.audit.note(name, address_of(request), "signed in")
     response.set_cookie(
         cookie_name(request),
         token,
@@ -87,10 +96,11 @@ def begin_session(
         samesite="strict",
         secure=request.url.scheme == "https",
     )
-    return Session(name=name, scopes=scopes, openid=bool(here.settings.openid))
+    return Session(name=name, scopes=scopes, openid=bool(context.settings.openid))
 
 
-def _verified(request: Request, here: Context, name: str, password: str) -> tuple[str, ...]:
-    if (scopes := here.verify(address_of(request), name, "person", password)) is None:
+def _verified(request: Request, context: Context, name: str, password: str) -> tuple[str, ...]:
+    """Return the person's scopes, or raise a 403 error if the name or the password is wrong."""
+    if (scopes := context.verify(address_of(request), name, "person", password)) is None:
         raise HTTPException(403, "The name or the password is wrong.")
     return scopes

@@ -1,4 +1,4 @@
-"""Signing in with the hospital's OpenID Connect provider: the code flow with PKCE, on Authlib."""
+"""Sign-in through the hospital's OpenID Connect provider, using the code flow with PKCE."""
 
 from secrets import token_urlsafe
 
@@ -15,7 +15,7 @@ from pandfog.errors import one_line
 from pandfog.fog.settings import OpenId
 from pandfog_edge.telemetry import log_error
 from pandfog_edge.web.auth.guard import address_of
-from pandfog_edge.web.context import Here
+from pandfog_edge.web.context import ContextDep
 from pandfog_edge.web.routes.login import begin_session
 
 PATH = "/login/openid"
@@ -23,6 +23,7 @@ PENDING_S = 600
 
 
 def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
+    """Add the routes that redirect to the provider and handle its callback."""
     provider = OAuth().register(
         "hospital",
         client_id=settings.client_id,
@@ -45,17 +46,21 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
 
     @app.get(PATH, include_in_schema=False)
     async def leave(request: Request) -> Response:
+        """Redirect the browser to the provider."""
         try:
-            away: Response = await provider.authorize_redirect(request, request.url_for("arrive"))
+            redirect: Response = await provider.authorize_redirect(
+                request, request.url_for("arrive")
+            )
         except (httpx2.HTTPError, ValueError) as error:
             log_error("provider unreachable", error)
             raise HTTPException(
                 502, "The hospital's sign-in service does not answer. Use a password."
             ) from error
-        return away
+        return redirect
 
     @app.get(f"{PATH}/callback", include_in_schema=False)
-    async def arrive(request: Request, here: Here) -> Response:
+    async def arrive(request: Request, context: ContextDep) -> Response:
+        """Handle the provider's callback, and start a session with the user's groups' scopes."""
         try:
             claims = (await provider.authorize_access_token(request))["userinfo"]
         except (AuthlibBaseError, JoseError, httpx2.HTTPError, KeyError, ValueError) as error:
@@ -64,21 +69,19 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
                 403, "The hospital's sign-in did not succeed. Start again from the page."
             ) from error
         groups = claims.get(settings.groups_claim) or ()
-        scopes = {
-            s
-            for g in ([groups] if isinstance(groups, str) else groups)
-            for s in settings.groups.get(str(g), ())
-        }
-        # With a space in it, this is no local account's name.
-        name = one_line(
-            f"{claims.get('preferred_username') or claims.get('email') or ''} (OpenID {claims['sub']})"
-        )
+        scopes: set[str] = set()
+        for group in [groups] if isinstance(groups, str) else groups:
+            scopes.update(settings.groups.get(str(group), ()))
+        username = claims.get("preferred_username") or claims.get("email") or ""
+        # The name contains a space, so it can't be the name of a local account.
+        name = one_line(f"{username} (OpenID {claims['sub']})")
         if not scopes:
-            await run_in_threadpool(here.audit.note, name, address_of(request), "failed to sign in")
+            await run_in_threadpool(
+                context.audit.note, name, address_of(request), "failed to sign in"
+            )
             raise HTTPException(
                 403, "You are in no group that may use this gateway. Ask its administrator."
             )
-        await run_in_threadpool(
-            begin_session, request, home := RedirectResponse("/", 303), here, name, sorted(scopes)
-        )
+        home = RedirectResponse("/", 303)
+        await run_in_threadpool(begin_session, request, home, context, name, tuple(sorted(scopes)))
         return home

@@ -1,4 +1,4 @@
-"""DICOMweb's STOW-RS. Images are gathered into studies as the DICOM node's are."""
+"""DICOMweb STOW-RS. Its images are grouped into studies like those from the DICOM listener."""
 
 from mmap import ACCESS_READ, mmap
 from typing import Annotated
@@ -12,8 +12,8 @@ from pandfog.errors import OutputError
 from pandfog.scans.headers import CT_CLASSES, not_a_ct_slice
 from pandfog.scans.tags import text
 from pandfog_edge.telemetry import log_error
-from pandfog_edge.web.auth.guard import Submitter, Visit
-from pandfog_edge.web.context import Context, Here
+from pandfog_edge.web.auth.guard import Access, Submitter
+from pandfog_edge.web.context import Context, ContextDep
 from pandfog_edge.web.uploads import BINARY, Upload, received
 
 NOT_SUPPORTED, OUT_OF_RESOURCES, OTHER_STUDY, CANNOT_UNDERSTAND = 0x0122, 0xA700, 0xA900, 0xC000
@@ -32,45 +32,49 @@ class DicomJson(Response):
 
 
 @router.post("/studies", response_class=DicomJson, openapi_extra=BODY)
-async def store(request: Request, here: Here, visit: Submitter) -> DicomJson:
-    """Each study becomes a job once nothing more of it has come for `gateway.quiet_s`."""
-    return await store_in_study(request, here, visit, "")
+async def store(request: Request, context: ContextDep, access: Submitter) -> DicomJson:
+    """Store instances. A study becomes a job once none has arrived for `gateway.quiet_s`."""
+    return await store_in_study(request, context, access, "")
 
 
 @router.post("/studies/{study}", response_class=DicomJson, openapi_extra=BODY)
 async def store_in_study(
     request: Request,
-    here: Here,
-    visit: Submitter,
+    context: ContextDep,
+    access: Submitter,
     study: Annotated[str, Path(pattern=r"^[0-9.]{1,64}$")],
 ) -> DicomJson:
+    """Store instances of one study, and refuse those that belong to another."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/related"):
         raise HTTPException(415, 'STOW-RS takes multipart/related; type="application/dicom".')
-    async with received(request, here, here.settings.max_upload_gb * 1e9) as upload:
-        return await to_thread.run_sync(_store, here, visit, upload, study, limiter=here.reading)
+    async with received(request, context, context.settings.max_upload_gb * 1e9) as upload:
+        return await to_thread.run_sync(
+            _store, context, access, upload, study, limiter=context.reading
+        )
 
 
-def _store(here: Context, visit: Visit, upload: Upload, study: str) -> DicomJson:
+def _store(context: Context, access: Access, upload: Upload, study: str) -> DicomJson:
+    """Store each part, and return the response that lists the stored and the failed instances."""
     stored: list[Dataset] = []
     failed: list[Dataset] = []
     for part in upload.parts:
         item = Dataset()
         try:
             header = pydicom.dcmread(part.path, defer_size="64 KB")
-            item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = (
-                header.SOPClassUID,
-                header.SOPInstanceUID,
-            )
+            # Both UIDs are read first, so that a file that lacks either is listed with neither.
+            uids = header.SOPClassUID, header.SOPInstanceUID
+            item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = uids
             if study and text(header, "StudyInstanceUID") != study:
                 item.FailureReason = OTHER_STUDY
             elif header.SOPClassUID not in CT_CLASSES and not_a_ct_slice(header):
                 item.FailureReason = NOT_SUPPORTED
             else:
+                # The file may be large, so it is mapped rather than read.
                 with (
                     part.path.open("rb") as file,
                     mmap(file.fileno(), 0, access=ACCESS_READ) as mapped,
-                ):  # it may be large
-                    visit.saw("sent", here.studies.receive(header, mapped))
+                ):
+                    access.record_throttled("sent", context.studies.receive(header, mapped))
         except Exception as error:  # pydicom's errors share no base class
             log_error("image refused", error)
             item.FailureReason = (

@@ -1,4 +1,7 @@
-"""The gateway as a W3C Web Thing: its description, and its announcement by DNS-SD."""
+"""The gateway as a W3C Web Thing: its description, and its announcement by DNS-SD.
+
+The Web of Things interface is from Singh et al. 2021, doi:10.1002/spe.3011.
+"""
 
 import socket
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from fastapi.responses import JSONResponse
 from pandfog.fog.settings import Web
 from pandfog.results.report import NOTICE
 from pandfog_edge.web.auth.guard import TOKEN_PATH
-from pandfog_edge.web.context import Here
+from pandfog_edge.web.context import ContextDep
 
 PATH, SERVICE = "/.well-known/wot", "_wot._tcp.local."
 FILE = {"type": "string", "contentEncoding": "base64"}
@@ -27,8 +30,8 @@ class ThingDescription(JSONResponse):
 
 
 @router.get(PATH, response_class=ThingDescription)
-async def describe(request: Request, here: Here) -> ThingDescription:
-    """A Thing Description 1.1."""
+async def describe(request: Request, context: ContextDep) -> ThingDescription:
+    """Get the gateway's Thing Description, in version 1.1 of the standard."""
     base = str(request.base_url)
 
     def form(path: str, scope: str, **more: Any) -> dict[str, Any]:
@@ -39,6 +42,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
         } | more
 
     def reading(description: str, path: str, **more: Any) -> dict[str, Any]:
+        """Describe a read-only property."""
         return (
             OBJECT
             | {
@@ -52,6 +56,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
     def action(
         description: str, path: str, scope: str, method: str = "POST", **more: Any
     ) -> dict[str, Any]:
+        """Describe an action on one job."""
         return {
             "description": description,
             "uriVariables": JOB_ID,
@@ -59,6 +64,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
         } | more
 
     def upload(description: str, path: str, answer: str, **more: Any) -> dict[str, Any]:
+        """Describe an action whose input is a file in base64."""
         sending = form(
             f"{path}?base64=true",
             "submit",
@@ -84,8 +90,8 @@ async def describe(request: Request, here: Here) -> ThingDescription:
                 {"htv": "http://www.w3.org/2011/http#"},
             ],
             "@type": "Thing",
-            "id": f"urn:pandfog:gateway:{here.gateway.name}",
-            "title": f"PANDFOG gateway {here.gateway.name}",
+            "id": f"urn:pandfog:gateway:{context.gateway.name}",
+            "title": f"PANDFOG gateway {context.gateway.name}",
             "description": NOTICE,
             "version": {"instance": version("pandfog")},
             "base": base,
@@ -96,7 +102,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
                 {"rel": "alternate", "href": base, "type": "text/html"},
             ],
             "properties": {
-                "worklist": reading("The jobs that most need a look", "jobs"),
+                "worklist": reading("The jobs, with those that most need attention first", "jobs"),
                 "job": reading("One job's status", "jobs/{job}", uriVariables=JOB_ID),
                 "report": reading(
                     "One job's figures", "jobs/{job}/files/report.json", uriVariables=JOB_ID
@@ -112,13 +118,13 @@ async def describe(request: Request, here: Here) -> ThingDescription:
                     synchronous=False,
                 ),
                 "labelSlice": upload(
-                    "One slice in, its four-class mask out",
+                    "Segment one slice into a four-class mask",
                     "slices",
                     "image/png",
                     safe=True,
                     idempotent=True,
                 ),
-                "cancel": action("Call a job off", "jobs/{job}/cancel", "submit"),
+                "cancel": action("Cancel a job", "jobs/{job}/cancel", "submit"),
                 "redo": action(
                     "Measure a job's scan again", "jobs/{job}/redo", "submit", output=OBJECT
                 ),
@@ -128,7 +134,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
             },
             "events": {
                 "jobEnded": {
-                    "description": "A job has ended, well or not",
+                    "description": "A job has ended, with or without a result",
                     "data": OBJECT,
                     "forms": listening,
                 }
@@ -139,6 +145,7 @@ async def describe(request: Request, here: Here) -> ThingDescription:
 
 @contextmanager
 def announced(name: str, settings: Web, port: int) -> Iterator[None]:
+    """Announce the gateway by DNS-SD for the duration of the `with` block."""
     from ifaddr import get_adapters
     from zeroconf import InterfaceChoice, ServiceInfo, Zeroconf
 

@@ -1,4 +1,4 @@
-"""OAuth 2 client credentials, for programs, on Authlib."""
+"""The OAuth 2 client credentials grant, with which programs get tokens. It is built on Authlib."""
 
 from secrets import token_urlsafe
 from typing import Any
@@ -18,7 +18,7 @@ from starlette.concurrency import run_in_threadpool
 
 from pandfog_edge.web.auth.accounts import SCOPES
 from pandfog_edge.web.auth.guard import TOKEN_PATH, address_of
-from pandfog_edge.web.context import Context, Here
+from pandfog_edge.web.context import Context, ContextDep
 
 TOKEN_S = 3600
 FORM = {
@@ -37,15 +37,22 @@ router = APIRouter(tags=["access"])
         "requestBody": {"content": {"application/x-www-form-urlencoded": {"schema": FORM}}}
     },
 )
-async def token(request: Request, here: Here) -> JSONResponse:
-    """Trade a program's id and secret, in the form or by HTTP Basic, for a token. Errors are OAuth's own."""
+async def token(request: Request, context: ContextDep) -> JSONResponse:
+    """Exchange a program's id and secret, sent in the form or by HTTP Basic, for a token.
+
+    Errors are in OAuth's own format.
+    """
     asked = _Request(request, dict(parse_qsl((await request.body()).decode(errors="replace"))))
-    return await run_in_threadpool(_Server(here, address_of(request)).create_token_response, asked)
+    return await run_in_threadpool(
+        _Server(context, address_of(request)).create_token_response, asked
+    )
 
 
 class _Request(OAuth2Request[Any, Any]):
+    """Adapts a token request to Authlib's interface."""
+
     def __init__(self, request: Request, form: dict[str, str]) -> None:
-        # Authlib wants to see https. The settings allow plain HTTP on loopback only.
+        # Authlib requires an https URL. The settings allow plain HTTP on loopback only.
         super().__init__("POST", f"https://gateway{TOKEN_PATH}", headers=request.headers)
         self.payload = BasicOAuth2Payload(form)
 
@@ -59,17 +66,21 @@ class _Request(OAuth2Request[Any, Any]):
 
 
 class _Client(ClientMixin):
-    """Whether it exists is found out with its secret, so that neither answer is quicker."""
+    """A program that asks for a token.
 
-    def __init__(self, here: Context, address: str, name: str) -> None:
-        self._here, self._address, self._name = here, address, name.lower()
+    Its existence is checked together with its secret, so that timing does not reveal which was
+    wrong.
+    """
+
+    def __init__(self, context: Context, address: str, name: str) -> None:
+        self._context, self._address, self._name = context, address, name.lower()
         self._scopes: tuple[str, ...] | None = None
 
     def get_client_id(self) -> str:
         return self._name
 
     def check_client_secret(self, client_secret: str) -> bool:
-        self._scopes = self._here.verify(self._address, self._name, "program", client_secret)
+        self._scopes = self._context.verify(self._address, self._name, "program", client_secret)
         return bool(self._scopes)
 
     def check_endpoint_auth_method(self, method: str, endpoint: str) -> bool:
@@ -89,21 +100,23 @@ class _Grant(ClientCredentialsGrant[Any, Any]):
 
 
 class _Server(AuthorizationServer[_Client, Any, JSONResponse]):
-    def __init__(self, here: Context, address: str) -> None:
+    """An Authlib authorization server that stores its tokens in the gateway's accounts."""
+
+    def __init__(self, context: Context, address: str) -> None:
         super().__init__(SCOPES)
-        self._here, self._address = here, address
+        self._context, self._address = context, address
         self.register_grant(_Grant)
         self.register_token_generator(
             "default", BearerTokenGenerator(lambda **_: token_urlsafe(), None, TOKEN_S)
         )
 
     def query_client(self, client_id: str) -> _Client:
-        return _Client(self._here, self._address, client_id)
+        return _Client(self._context, self._address, client_id)
 
     def save_token(self, token: dict[str, Any], request: OAuth2Request[Any, Any]) -> None:
         name = request.client.get_client_id()
-        self._here.accounts.grant(token["access_token"], name, token["scope"].split(), TOKEN_S)
-        self._here.audit.note_look(name, self._address, "signed in")
+        self._context.accounts.grant(token["access_token"], name, token["scope"].split(), TOKEN_S)
+        self._context.audit.note_look(name, self._address, "signed in")
 
     def create_oauth2_request(self, request: _Request) -> _Request:
         return request
@@ -112,4 +125,4 @@ class _Server(AuthorizationServer[_Client, Any, JSONResponse]):
         return JSONResponse(body, status or 200, dict(headers))
 
     def send_signal(self, name: str, *args: Any, **kwargs: Any) -> None:
-        """Nothing listens."""
+        """Ignore Authlib's signals, which nothing subscribes to."""
