@@ -1,4 +1,4 @@
-"""A moto server that notes each request: whose key signed it, what IAM would call it, and its size."""
+"""A moto server that logs each request: the key that signed it, its IAM action and its size."""
 
 import io
 import json
@@ -26,7 +26,9 @@ def serve(port_file):
 
 
 def recording(moto):
-    log = Path(os.environ[LOG_VARIABLE]).open("a", buffering=1)  # noqa: SIM115 - for the server's life
+    """Wrap moto's WSGI application so that it logs each signed request."""
+    # The log stays open for as long as the server runs.
+    log = Path(os.environ[LOG_VARIABLE]).open("a", buffering=1)  # noqa: SIM115
 
     def application(environ, start_response):
         signed = re.search(
@@ -35,14 +37,12 @@ def recording(moto):
         if not signed:
             return moto(environ, start_response)
         key, region, service = signed.groups()
-        length = environ.get("CONTENT_LENGTH")
-        body = (
-            environ["wsgi.input"].read(int(length))
-            if length
-            else environ["wsgi.input"].read()
-            if environ.get("HTTP_TRANSFER_ENCODING")
-            else b""
-        )
+        if length := environ.get("CONTENT_LENGTH"):
+            body = environ["wsgi.input"].read(int(length))
+        elif environ.get("HTTP_TRANSFER_ENCODING"):
+            body = environ["wsgi.input"].read()
+        else:
+            body = b""
         environ["wsgi.input"] = io.BytesIO(body)
         answer = list(moto(environ, start_response))
         for number, (action, resource, context) in enumerate(
@@ -54,25 +54,18 @@ def recording(moto):
                 "resource": resource,
                 "context": context,
                 "at": time.time(),
+                "billed": number == 0,
+                "bytes_in": len(body),
+                "bytes_out": sum(map(len, answer)),
             }
-            log.write(
-                json.dumps(
-                    call
-                    | {
-                        "billed": number == 0,
-                        "bytes_in": len(body),
-                        "bytes_out": sum(map(len, answer)),
-                    }
-                )
-                + "\n"
-            )
+            log.write(json.dumps(call) + "\n")
         return answer
 
     return application
 
 
 def requests(environ, body, service, region):
-    """What IAM is asked for one call."""
+    """Yield each action, resource and condition context that IAM would check for one call."""
     if service == "s3":
         yield from s3_requests(environ, body)
         return
@@ -87,10 +80,8 @@ def requests(environ, body, service, region):
 
 
 def s3_requests(environ, body):
-    method, query = (
-        environ["REQUEST_METHOD"],
-        parse_qs(environ["QUERY_STRING"], keep_blank_values=True),
-    )
+    method = environ["REQUEST_METHOD"]
+    query = parse_qs(environ["QUERY_STRING"], keep_blank_values=True)
     bucket, _, key = unquote(environ["RAW_URI"].partition("?")[0]).lstrip("/").partition("/")
     arn = f"arn:aws:s3:::{bucket}"
     if "delete" in query:

@@ -1,8 +1,9 @@
-"""What AWS would bill for an idle site and for a scan in the cloud, and how fast the built functions start.
+"""What AWS would bill for an idle site and a cloud scan, and how fast the functions start.
 
-python benchmarks/cost.py [--idle SECONDS]
+    python benchmarks/cost.py [--idle SECONDS]
 
-Requests and bytes are counted at moto. Durations are those of the built bundles under awslambdaric, on one core each.
+Requests and bytes are counted at moto. Durations are those of the built bundles under awslambdaric,
+on one core each.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from pandfog_infra.loopback import stack as loopback
 
 MONTH_S, SLICES, STARTS = 730 * 3600, 300, 5
 LAMBDA_POLLS_PER_S = 5 / 20
-"""Lambda keeps up to five long polls open on each queue. The stand-in's own polls are not counted."""
+"""Lambda keeps up to five long polls open on each queue. The loopback polls are not counted."""
 HEADER_BYTES, LAMBDA_LOG_BYTES = 500, 350
 """Allowances: an answer's HTTP headers, and the three lines that Lambda logs about each call."""
 TARGETS = {"idle": 3.0, "scan": 0.001, BROKER.name: 0.7, INFERENCE.name: 1.5}
@@ -67,7 +68,7 @@ class Metered(loopback.LoopbackStack):
         one_core(self.children[function.name].process.pid)
 
     def bill(self, during):
-        """Dollars and counts by item, for what happens while `during` runs."""
+        """Call `during`, and return its dollars and counts by item, and its seconds."""
         logs = {f: self.children[f.name].log for f in (BROKER, INFERENCE)}
         began, sizes = time.time(), {f: log.stat().st_size for f, log in logs.items()}
         during()
@@ -144,7 +145,7 @@ def show(title, usd, counts, scale=1.0):
 
 
 def idle_site(stack, data, seconds):
-    """Four boxes: the gateway, which is a worker too, and three more."""
+    """Price an idle site of four devices: a gateway that is also a worker, and three workers."""
     for number in range(3):
         stack.start_worker(f"worker-{number}")
     stack.wait_for_fleet(data, 4)
@@ -159,7 +160,7 @@ def idle_site(stack, data, seconds):
         ),
     ):
         usd[item], counts[item] = count * price, count
-    return show("One more idle site with four boxes, for a month", usd, counts, MONTH_S / took_s)
+    return show("One more idle site with four devices, for a month", usd, counts, MONTH_S / took_s)
 
 
 def cloud_scan(stack, data):
@@ -173,22 +174,21 @@ def cloud_scan(stack, data):
 
     def measure():
         job_id = take_in(data, scan).id
-        assert set(
-            stack.wait_for(
-                "the job", lambda: (j := data.journal.get(job_id)).delivered and j
-            ).slabs_by
-        ) == {names.CLOUD}
+        stack.wait_for("the job", lambda: data.journal.get(job_id).delivered)
+        assert set(data.journal.get(job_id).slabs_by) == {names.CLOUD}
         time.sleep(1.5)
         measure.job = data.job(job_id)
 
     usd, counts, _ = stack.bill(measure)
-    return show(
-        f"A scan of {SLICES} slices, all in the cloud, with a cold start", usd, counts
-    ), measure.job
+    total = show(f"A scan of {SLICES} slices, all in the cloud, with a cold start", usd, counts)
+    return total, measure.job
 
 
 def cold_starts(stack, job_folder):
-    """From starting the process to its first answer. The slab is a whole one, from the middle of the scan."""
+    """Time each function from the start of its process to its first answer.
+
+    The slab is a whole one, from the middle of the scan.
+    """
     job, slab, s3 = "0" * 32, 9, stack.client("s3")
     prefix = names.job_prefix(loopback.SITE, job)
     for key in (METADATA_KEY, chunk_key(slab)):
@@ -222,11 +222,11 @@ def cold_starts(stack, job_folder):
                 times_s.append(time.perf_counter() - began)
         medians[function.name] = median(times_s)
         print(
-            f"Cold start of {function.name}: {median(times_s):.2f} s (target {TARGETS[function.name]})"
+            f"Cold start of {function.name}: {median(times_s):.2f} s "
+            f"(target {TARGETS[function.name]})"
         )
-    assert not SlabResult.from_bytes(
-        s3.get_object(Bucket=loopback.BUCKET, Key=prefix + result_key(slab))["Body"].read()
-    ).error
+    stored = s3.get_object(Bucket=loopback.BUCKET, Key=prefix + result_key(slab))
+    assert not SlabResult.from_bytes(stored["Body"].read()).error
     return medians
 
 

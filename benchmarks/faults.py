@@ -1,10 +1,11 @@
-"""Scans through two gateways and two workers, as real processes on the loopback stack, while things break (Linux).
+"""Send scans through two gateways and two workers while faults are injected (Linux).
 
-It exits non-zero unless every accepted scan is delivered with exactly the masks that `pandfog.segment` gives.
+The agents are real processes on the loopback stack. The benchmark exits non-zero unless every
+accepted scan is delivered with exactly the masks that `pandfog.segment` gives.
 
     python benchmarks/faults.py [--quick] [--seed N] [--sabotage verification|journal]
 
-`--sabotage` breaks one safeguard in the gateways, to show that this then fails.
+`--sabotage` breaks one safeguard in the gateways, to show that the benchmark then fails.
 """
 
 import argparse
@@ -38,7 +39,7 @@ IN_FLIGHT = 4
 
 
 class Chaos:
-    """Each fault is a context manager: broken inside, mended after."""
+    """The faults. Each is a context manager that breaks something, and repairs it on exit."""
 
     def __init__(self, stack, uplink, gateways, rng):
         self.stack, self.uplink, self.gateways, self.rng = stack, uplink, gateways, rng
@@ -48,7 +49,8 @@ class Chaos:
 
     @contextmanager
     def killed(self, names):
-        (child := self.child(names)).kill()
+        child = self.child(names)
+        child.kill()
         yield
         child.start()
 
@@ -85,14 +87,16 @@ class Chaos:
 
     @contextmanager
     def freeze_worker(self):
-        (process := self.child(WORKERS).process).send_signal(signal.SIGSTOP)
+        process = self.child(WORKERS).process
+        process.send_signal(signal.SIGSTOP)
         yield
         process.send_signal(signal.SIGCONT)
 
     @contextmanager
     def unplug_worker(self):
-        """It still hears the broker, but reaches no gateway."""
-        (flag := self.stack.folder / f"{self.rng.choice(WORKERS)}.unplugged").touch()
+        """Cut a worker off from the gateways, while it still hears the broker."""
+        flag = self.stack.folder / f"{self.rng.choice(WORKERS)}.unplugged"
+        flag.touch()
         yield
         flag.unlink()
 
@@ -116,7 +120,7 @@ class Chaos:
 
     @contextmanager
     def damage_results(self):
-        """With what a stale or misdirected result would be: sound labels, made from another input."""
+        """Replace a result with valid labels from another input, as if it were misdirected."""
 
         def foreign(content):
             result = SlabResult.from_bytes(content)
@@ -127,7 +131,7 @@ class Chaos:
         yield
 
     def spoil(self, pattern, change):
-        """One file of a job that is being computed, as soon as there is one."""
+        """Apply `change` to one file of a job that is being computed, as soon as there is one."""
         deadline = monotonic() + 10
         while monotonic() < deadline:
             data = self.rng.choice(self.gateways)
@@ -148,18 +152,18 @@ FAULTS = [
 
 
 def run_agent(settings):
-    """An agent, with the hooks for `unplug_worker` and `--sabotage`."""
+    """Run an agent with the hooks for `unplug_worker` and `--sabotage`."""
     from pandfog_edge.fog import lan_client
     from pandfog_infra.loopback.agent import run
 
     request = lan_client._request
 
-    def through_the_cable(*arguments):
+    def request_unless_unplugged(*arguments):
         if Path(settings).with_suffix(".unplugged").exists():
             raise lan_client.UnreachableError
         return request(*arguments)
 
-    lan_client._request = through_the_cable
+    lan_client._request = request_unless_unplugged
     if os.environ["SABOTAGE"] == "verification":
         from pandfog_edge.jobs.job_files import JobFiles
 
@@ -179,8 +183,8 @@ def run_agent(settings):
     run(settings)
 
 
-def wreak(chaos, hold_s, stop, done):
-    """Round after round of every fault, two at a time."""
+def inject_faults(chaos, hold_s, stop, done):
+    """Start two threads that inject every fault repeatedly until `stop` is set, and return them."""
 
     def hold(name):
         with getattr(chaos, name)():
@@ -215,7 +219,7 @@ def make_scans(folder, count):
     return scans
 
 
-def wrong(data, job_id, expected):
+def problem_with(data, job_id, expected):
     job = data.journal.get(job_id)
     if not job or job.state != "done" or not job.delivered:
         return f"lost: {job and (job.state, job.error)}"
@@ -239,12 +243,8 @@ def main():
         "PYTHONPATH": str(Path(__file__).resolve().parent),
     }
     loopback.AGENT = "faults:run_agent"
-    rng, started, injected, stop = (
-        random.Random(arguments.seed),
-        monotonic(),
-        Counter(),
-        threading.Event(),
-    )
+    rng, started = random.Random(arguments.seed), monotonic()
+    injected, stop = Counter(), threading.Event()
     with (
         TemporaryDirectory() as name,
         loopback.LoopbackStack(Path(name), SitePolicy(target_s=0.7), heartbeat_s=1) as stack,
@@ -257,7 +257,7 @@ def main():
         scans, jobs = make_scans(Path(name), 3 if arguments.quick else 8), []
         for data in gateways:
             stack.wait_for_fleet(data, len(WORKERS))
-        lanes = wreak(Chaos(stack, uplink, gateways, rng), hold_s, stop, injected)
+        lanes = inject_faults(Chaos(stack, uplink, gateways, rng), hold_s, stop, injected)
 
         def wait_until_undelivered(at_most):
             deadline = monotonic() + patience_s
@@ -268,9 +268,9 @@ def main():
             return True
 
         try:
-            while (len(jobs) < count or len(injected) < len(FAULTS)) and wait_until_undelivered(
-                IN_FLIGHT - 1
-            ):
+            while len(jobs) < count or len(injected) < len(FAULTS):
+                if not wait_until_undelivered(IN_FLIGHT - 1):
+                    break
                 data, path = rng.choice(gateways), rng.choice(list(scans))
                 jobs.append((data, take_in(data, path, urgent=rng.random() < 0.1).id, scans[path]))
         finally:
@@ -278,17 +278,17 @@ def main():
             for thread in lanes:
                 thread.join()
         wait_until_undelivered(0)
-        problems = [
-            (job, problem)
-            for data, job, expected in jobs
-            if (problem := wrong(data, job, expected))
-        ]
+        problems = []
+        for data, job, expected in jobs:
+            if problem := problem_with(data, job, expected):
+                problems.append((job, problem))
         slabs = sum((Counter(data.journal.get(job).slabs_by) for data, job, _ in jobs), Counter())
     print(f"faults: {dict(sorted(injected.items()))}\nslabs by: {dict(sorted(slabs.items()))}")
     for job, problem in problems:
         print(f"{job}: {problem}")
     print(
-        f"{len(jobs)} scans, {len(problems)} lost or wrong, {injected.total()} faults, {monotonic() - started:.0f} s"
+        f"{len(jobs)} scans, {len(problems)} lost or wrong, {injected.total()} faults, "
+        f"{monotonic() - started:.0f} s"
     )
     return bool(problems) or len(jobs) < count
 

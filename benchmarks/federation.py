@@ -1,8 +1,10 @@
-"""Federated against central training, with the same steps and as many examples a step.
+"""Compare federated with central training, at the same steps and examples per step.
 
-The coordinator, the sites and the secure sum are the product's, in one process. Finished runs in FOLDER are reused.
+It runs the product's coordinator, sites and secure sum in one process. Finished runs in FOLDER are
+reused.
 
     python benchmarks/federation.py xray FOLDER [--seeds 0 1 2]
+
     python benchmarks/federation.py ct FOLDER [--seeds 0]
 """
 
@@ -37,7 +39,7 @@ WITHIN_POINTS, CURVE_EVERY = 2, 5
 
 
 def federate(folder, rows, plan, count=None, on_round=lambda sites, kept: None):
-    """Returns each site's folder."""
+    """Run a federation in this process, and return each site's folder."""
     folder.mkdir(parents=True, exist_ok=True)
     homes = write_site_manifests(folder, split_by_site(rows, count, plan.recipe.training.seed))
     coordinator, sites = Coordinator(plan, folder, None, timeout_s=1, say=print), sites_in(homes)
@@ -62,9 +64,8 @@ def xray(folder, seed):
     held_out = load_examples(test, recipe)
 
     def on_round(sites, kept):
-        if kept == CURVE_EVERY * (
-            len(curve) + 1
-        ):  # until the end, all sites have the same last layer
+        # Until the end, all sites have the same last layer, so any one of them can be scored.
+        if kept == CURVE_EVERY * (len(curve) + 1):
             curve.append(accuracy(sites["site-1"].learner.network(), held_out))
 
     homes = federate(
@@ -108,11 +109,9 @@ def ct(folder, seed):
         figures[name] = figures.pop(f"{name}, all volumes")
         figures[f"{name}, lungs"] = groups[-1].estimates["lung_dice"].value
     for name, home in homes.items():
-        if own := [
-            score(row, load_bundle(home / MODEL))
-            for row in rows
-            if (row.split, row.site) == ("test", name)
-        ]:
+        tests = [row for row in rows if (row.split, row.site) == ("test", name)]
+        if tests:
+            own = [score(row, load_bundle(home / MODEL)) for row in tests]
             figures[f"own bundle, {name}"] = summarise(own)[0].estimates["lesion_dice"].value
     return figures
 
@@ -125,7 +124,8 @@ def main():
     arguments, runs = parser.parse_args(), []
     keep_freed_memory()
     for seed in arguments.seeds:
-        if not (saved := arguments.folder / f"{arguments.kind}-{seed}" / "figures.json").exists():
+        saved = arguments.folder / f"{arguments.kind}-{seed}" / "figures.json"
+        if not saved.exists():
             saved.write_text(
                 json.dumps({"xray": xray, "ct": ct}[arguments.kind](saved.parent, seed))
             )

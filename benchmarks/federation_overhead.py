@@ -1,7 +1,8 @@
-"""What federation adds to a round with two minutes of training: `pandfog federate local` on the CT collections.
+"""Measure what federation adds to a round with two minutes of training.
 
-The four sites, their SuperNodes, the SuperLink and the coordinator share this machine's cores. A round's training lasts
-from the first site's first step until the last site's last; all else in the round is overhead.
+It runs `pandfog federate local` on the CT collections. The four sites, their SuperNodes, the
+SuperLink and the coordinator share this machine's cores. A round's training lasts from the first
+site's first step until the last site's last step, and the rest of the round is overhead.
 
     python benchmarks/federation_overhead.py [--steps-a-round 160]
 """
@@ -28,27 +29,16 @@ def main():
     steps = ROUNDS * parser.parse_args().steps_a_round
     with TemporaryDirectory() as name:
         options = f"--steps={steps}", f"--rounds={ROUNDS}", "--set=training.site_share=0,0"
-        command = [
-            sys.executable,
-            "-m",
-            "pandfog_cli",
-            "federate",
-            "local",
-            SHARED_DATA / "ct/manifest.csv",
-            "-o",
-            name,
-        ]
+        manifest = SHARED_DATA / "ct/manifest.csv"
+        command = [sys.executable, "-m", "pandfog_cli", "federate", "local", manifest, "-o", name]
         seen, rounds, table = {}, [], Path(name, "rounds.csv")
         with subprocess.Popen([*command, *options]) as federation:
             while len(rounds) < ROUNDS:
                 assert federation.poll() is None
                 sleep(0.1)
                 for home in Path(name).glob("sites/*"):
-                    log = (
-                        (home / f"{home.name}.log").read_text()
-                        if (home / f"{home.name}.log").exists()
-                        else ""
-                    )
+                    path = home / f"{home.name}.log"
+                    log = path.read_text() if path.exists() else ""
                     for mark in (BEGUN, ENDED):
                         seen.setdefault((log.count(mark), mark, home.name), monotonic())
                 rounds = (
@@ -57,13 +47,13 @@ def main():
             federation.terminate()
     shares = []
     for number, row in enumerate(rounds, 1):
-        begun, ended = (
-            [at for key, at in seen.items() if key[:2] == (number, mark)] for mark in (BEGUN, ENDED)
-        )
+        begun = [at for key, at in seen.items() if key[:2] == (number, BEGUN)]
+        ended = [at for key, at in seen.items() if key[:2] == (number, ENDED)]
         training_s = max(ended) - min(begun)
         shares.append(float(row["seconds"]) / training_s - 1)
         print(
-            f"Round {number}: {training_s:.0f} s of training in {float(row['seconds']):.0f} s: {shares[-1]:.0%} more"
+            f"Round {number}: {training_s:.0f} s of training in {float(row['seconds']):.0f} s: "
+            f"{shares[-1]:.0%} more"
         )
     return max(shares) > TARGET
 

@@ -1,9 +1,12 @@
-"""Paper 1's measures on the loopback stack, where all boxes and the cloud share this machine's cores.
+"""Take the measures of the PANDFOG paper (docs/papers.md) on the loopback stack.
+
+All agents and the cloud share this machine's cores.
 
     python benchmarks/fog.py [SCAN] [--runs 7]
 
-Adjudication: the broker's load, decision and store. Latency: from handing a scan in to its result. Jitter: the
-standard deviation of that. Execution: from the first offer to the result. Bytes: what the gateway moved for a scan.
+Adjudication is the time that the broker takes to load, decide and store. Latency runs from
+submitting a scan to its result, and jitter is its standard deviation. Execution runs from the first
+offer to the result. Bytes are what the gateway moved for a scan.
 """
 
 import argparse
@@ -80,18 +83,18 @@ def timed(step):
 
 
 def measure(scan, workers, runs):
-    """In-process runs alternate with those through the fog, so that both meet the same machine."""
+    """Measure one set-up. In-process runs alternate with fog runs, so both see the same load."""
     with (
         TemporaryDirectory() as name,
         LoopbackStack(Path(name), SitePolicy(), heartbeat_s=30) as stack,
     ):
-        data, rounds = start(stack, workers, port := free_port()), []
+        port, rounds = free_port(), []
+        data = start(stack, workers, port)
         for _ in range(runs + 1):
             before, started = moved_bytes(port), time()
             job_id = take_in(data, scan).id
-            job = stack.wait_for(
-                "the result", lambda job_id=job_id: (j := data.journal.get(job_id)).delivered and j
-            )
+            stack.wait_for("the result", lambda job_id=job_id: data.journal.get(job_id).delivered)
+            job = data.journal.get(job_id)
             assert job.state == "done", job.error
             offered_at = datetime.fromisoformat(
                 events(stack.children["gateway"], "computing")[-1]["timestamp"]
@@ -127,12 +130,10 @@ def measure(scan, workers, runs):
 
 
 def adjudication_ms(workers):
-    """A new scan of 19 slabs with five others under way, with the load and the store."""
+    """Time the load, decision and store for a new scan of 19 slabs with five others under way."""
     with TemporaryDirectory() as name, LoopbackStack(Path(name), SitePolicy()) as stack:
-        table, site = (
-            ScheduleTable(stack.client("dynamodb"), TABLE),
-            Site("big", SitePolicy(), CloudSpeed()),
-        )
+        table = ScheduleTable(stack.client("dynamodb"), TABLE)
+        site = Site("big", SitePolicy(), CloudSpeed())
         stack.wait_for(
             "the functions",
             lambda: all(
@@ -184,7 +185,8 @@ def main():
     parser.add_argument("--runs", type=int, default=7)
     arguments = parser.parse_args()
     print(
-        "set-up        adjudication  latency  jitter  execution  LAN MB  S3 MB  SQS kB  / segment()  / segment().save()"
+        "set-up        adjudication  latency  jitter  execution  LAN MB  S3 MB  SQS kB"
+        "  / segment()  / segment().save()"
     )
     ratios, idle_mb = {}, 0
     for set_up, workers in SET_UPS.items():
@@ -196,15 +198,15 @@ def main():
             f" {ratios[set_up]:12.2f} {m['latency'] / m['saved']:19.2f}",
             flush=True,
         )
-    print(
-        f"Adjudication with 50 workers: {(many_ms := adjudication_ms(50)):.1f} ms at the median (target {TARGET_MS})"
-    )
+    many_ms = adjudication_ms(50)
+    print(f"Adjudication with 50 workers: {many_ms:.1f} ms at the median (target {TARGET_MS})")
     print(
         f"Two workers: {ratios['two workers']:.2f} times a warm segment() (target {TARGET_RATIO})"
     )
     print(f"An idle worker, after its scans: {idle_mb:.0f} MB (target {TARGET_MB})")
     print(
-        "The wait for a series to complete, gateway.quiet_s, comes on top for the DICOM node and the watched folder."
+        "The wait for a series to complete, gateway.quiet_s, comes on top "
+        "for the DICOM node and the watched folder."
     )
     return many_ms > TARGET_MS or ratios["two workers"] > TARGET_RATIO or idle_mb > TARGET_MB
 

@@ -1,6 +1,7 @@
-"""Glowworm search beside random search, with as many evaluations, on the Peaks function over -3..3.
+"""Compare glowworm search with random search on the Peaks function over -3..3.
 
-With --xray, also on squeezenet's hyperparameters, by validation loss.
+Both get the same number of evaluations. With --xray, they are also compared on squeezenet's
+hyperparameters, by validation loss.
 
     python benchmarks/glowworm_peaks.py [--xray]
 """
@@ -27,12 +28,12 @@ def peaks(place):
 
 
 def nearest(places):
-    """For each peak, how far off the nearest place is."""
+    """Return the distance from each peak to the nearest of these places."""
     return np.linalg.norm(6 * places[:, None] - 3 - PEAKS, axis=2).min(axis=0)
 
 
 def found_by_swarm(seed):
-    """By where the glowworms end. Also gives the number of evaluations."""
+    """Return each peak's distance to the nearest final glowworm, and the evaluation count."""
     tried = []
     flight = Swarm(100).fly(lambda p: tried.append(1) or peaks(p), 2, np.random.default_rng(seed))
     *_, (places, _) = islice(flight, 120)
@@ -48,7 +49,8 @@ def main():
     for name, distances in (("glowworm", swarm), ("random", random)):
         share = np.mean(distances < FOUND_WITHIN)
         print(
-            f"{name:9} finds {share:.0%} of the peaks within {FOUND_WITHIN}; median miss {np.median(distances):.3f}"
+            f"{name:9} finds {share:.0%} of the peaks within {FOUND_WITHIN}; "
+            f"median miss {np.median(distances):.3f}"
         )
     if "--xray" in sys.argv:
         from pandfog.process.memory import keep_freed_memory

@@ -1,4 +1,4 @@
-"""A built bundle under awslambdaric, AWS's own runtime client, with Lambda's Runtime API on loopback."""
+"""Run a built function under awslambdaric, AWS's runtime client, with a loopback Runtime API."""
 
 import json
 import os
@@ -24,7 +24,7 @@ HANDLER_CHILD = f"{__name__}:serve_queue"
 
 
 def build(folder, names, sites):
-    """Each function's bundle for this CPU, and the runtime client, in folders of their names."""
+    """Build each function for this CPU and install the runtime client, each in its own folder."""
     for name in names:
         function_code.build(FUNCTIONS[name], folder / name, sites, platform=THIS_MACHINE)
     target = ["--target", folder / CLIENT, "--python", sys.executable, "--compile-bytecode"]
@@ -32,15 +32,11 @@ def build(folder, names, sites):
 
 
 class Runtime:
-    """One copy of a function. It starts with its first event, and again after it dies, as in Lambda."""
+    """One copy of a function. As in Lambda, it starts on its first event and after it dies."""
 
     def __init__(self, folder, name, variables, output=None):
-        self._folder, self._function, self._variables, self._output = (
-            folder,
-            FUNCTIONS[name],
-            variables,
-            output,
-        )
+        self._folder, self._function = folder, FUNCTIONS[name]
+        self._variables, self._output = variables, output
         self.process = None
 
     def __enter__(self):
@@ -72,9 +68,9 @@ class Runtime:
         raise RuntimeError("the runtime died")
 
     def _start(self):
-        """With no site-packages: only the standard library, the client and the bundle can be imported."""
+        """Start the client without site-packages, so that only the bundle supplies libraries."""
         task = self._folder / self._function.name
-        lambda_s = {
+        lambda_variables = {
             "AWS_LAMBDA_RUNTIME_API": f"127.0.0.1:{self._server.server_port}",
             "AWS_LAMBDA_FUNCTION_NAME": self._function.name,
             "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(self._function.memory_mb),
@@ -83,7 +79,7 @@ class Runtime:
         }
         command = [sys.executable, "-S", "-B", "-m", CLIENT, self._function.handler]
         self.process = subprocess.Popen(
-            command, cwd=task, env=self._variables | lambda_s, stdout=self._output
+            command, cwd=task, env=self._variables | lambda_variables, stdout=self._output
         )
 
     def _listen(self):
@@ -115,9 +111,11 @@ class Runtime:
             def reply(self, status, body, headers):
                 content = json.dumps(body).encode()
                 self.send_response(status)
-                for name, value in (
-                    headers | {"Content-Type": "application/json", "Content-Length": len(content)}
-                ).items():
+                headers = headers | {
+                    "Content-Type": "application/json",
+                    "Content-Length": len(content),
+                }
+                for name, value in headers.items():
                     self.send_header(name, str(value))
                 self.end_headers()
                 self.wfile.write(content)
@@ -131,7 +129,7 @@ class Runtime:
 
 
 def serve_queue(folder, name, queue_url):
-    """As a child of the loopback stack: an event source mapping and its function. Prints each call's duration."""
+    """Run a function on a queue, as a child of the loopback stack. Print each call's duration."""
     with Runtime(Path(folder), name, dict(os.environ)) as runtime:
 
         def timed(event, context):
@@ -139,15 +137,8 @@ def serve_queue(folder, name, queue_url):
             try:
                 return runtime(event)
             finally:
-                print(
-                    json.dumps(
-                        {
-                            "message": "REPORT",
-                            "at": began,
-                            "duration_s": time.time() - began,
-                            "cold": cold,
-                        }
-                    )
-                )
+                took_s = time.time() - began
+                report = {"message": "REPORT", "at": began, "duration_s": took_s, "cold": cold}
+                print(json.dumps(report))
 
         poll(name, queue_url, timed)

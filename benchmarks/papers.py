@@ -1,9 +1,12 @@
-"""Paper 1's experiment on the compact network, at a size for one core: lesion Dice on each site's test patients.
+"""Repeat the experiment of the PANDFOG paper (docs/papers.md) on the compact network.
 
-python benchmarks/papers.py FOLDER [--steps 700] [--only NAME...]
+It is sized for one core, and reports lesion Dice on each site's test patients.
 
-Runs are kept in FOLDER, and a second call goes on from them. Where a site is left out, the ways to normalise for an
-unseen site are compared too, on that site's *train* patients, so that the choice owes nothing to the test patients.
+    python benchmarks/papers.py FOLDER [--steps 700] [--only NAME...]
+
+Runs are kept in FOLDER, and a second call resumes them. Where a site is left out, the methods of
+normalising for an unseen site are compared too. That uses the site's *train* patients, so that the
+choice does not depend on the test patients.
 """
 
 import argparse
@@ -79,7 +82,10 @@ def experiment(folder, rows, sites, recipe):
 
 
 def recalibrate(learner, sampler):
-    """Site steps fade out, which leaves the sites' statistics behind the kernels. This takes them afresh."""
+    """Recompute each site's batch statistics.
+
+    Site-specific steps fade out during training, so the statistics lag behind the kernels.
+    """
     for site, batch in sampler.draw(0).items():
         network = learner.network(site)
         network.train(momentum=0.0)
@@ -90,7 +96,7 @@ def recalibrate(learner, sampler):
 
 
 def normalisations(learner, sites, scans):
-    """Lesion Dice on the grid, with no clean-up."""
+    """Return each normalisation's lesion Dice on the network's grid, with no clean-up."""
     pooled, by_site = learner.network(), [learner.network(site) for site in sites]
     kept, parts = learner.state[POOLED], [learner.state[part_of(site)] for site in sites]
     mean = {
@@ -137,7 +143,7 @@ def distance(network, other):
 
 
 def centred(plane):
-    """One size for all, so that the network is compiled once."""
+    """Crop or pad a plane to one fixed size, so that the network is compiled only once."""
     padded = np.pad(plane, ((ROWS, ROWS), (COLUMNS, COLUMNS), (0, 0)))
     top, left = (len(padded) - ROWS) // 2, (padded.shape[1] - COLUMNS) // 2
     return padded[top : top + ROWS, left : left + COLUMNS]
@@ -160,12 +166,10 @@ def main():
     ]
     for name in options.only:
         sites, changes = RUNS[name]
-        if not (saved := options.folder / name / "figures.json").exists():
-            saved.write_text(
-                json.dumps(
-                    experiment(saved.parent, rows, sites, load_recipe("compact", small + changes))
-                )
-            )
+        saved = options.folder / name / "figures.json"
+        if not saved.exists():
+            recipe = load_recipe("compact", small + changes)
+            saved.write_text(json.dumps(experiment(saved.parent, rows, sites, recipe)))
         for what, values in json.loads(saved.read_text()).items():
             print(
                 f"{name:22}{what:16}",

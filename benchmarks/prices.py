@@ -1,7 +1,8 @@
 """AWS list prices in US dollars, for us-east-1, without the free tier.
 
-As public price guides gave them between July 2025 and June 2026; Lambda's and S3's are from older or undated ones.
-No price was found for AWS IoT's credentials provider, and none is counted.
+They come from public price guides dated July 2025 to June 2026, except that Lambda's and S3's come
+from older or undated ones. No price was found for AWS IoT's credentials provider, and none is
+counted.
 """
 
 SQS_REQUEST, FIFO_REQUEST = 0.40e-6, 0.50e-6

@@ -1,7 +1,7 @@
 """How far the figures move when one chest is made noisier, sharper, thicker or is reformatted.
 
-The real DICOM scans are held to 2 points. `--labelled` adds the labelled training volumes, for the range of
-involvement behind `pandfog compare`'s smallest meaningful change.
+The real DICOM scans must stay within 2 points. `--labelled` adds the labelled training volumes,
+which cover the range of involvement behind `pandfog compare`'s smallest meaningful change.
 
     python benchmarks/robustness.py [--labelled]
 """
@@ -19,7 +19,7 @@ TARGET_POINTS = 2.0
 
 
 def thicker(voxels, affine, axis, thickness_mm):
-    """Neighbouring planes averaged."""
+    """Average neighbouring planes along an axis, to about this thickness."""
     count = max(2, round(thickness_mm / np.linalg.norm(affine[:3, axis])))
     moved = np.moveaxis(voxels, axis, 0)
     merged = moved[: len(moved) // count * count].reshape(-1, count, *moved.shape[1:]).mean(axis=1)
@@ -30,7 +30,7 @@ def thicker(voxels, affine, axis, thickness_mm):
 
 
 def reformatted(voxels, affine, axis):
-    """3 mm coronal or sagittal planes, stored as such."""
+    """Reformat a volume as 3 mm coronal or sagittal planes, stored in that orientation."""
     voxels, affine = thicker(voxels, affine, axis, 3)
     order = [1 - axis, 2, axis]
     return voxels.transpose(order), affine[:, [*order, 3]]
@@ -57,7 +57,7 @@ def involvement(voxels, affine):
 
 
 def shifts(path):
-    """Involved percent of the right lung, the left and both, and how each variant moves them."""
+    """Return the involved percent of the right, left and both lungs, and each variant's shift."""
     scan = voxels_of(path)
     original = involvement(*scan)
     return original, {

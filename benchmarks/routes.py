@@ -1,6 +1,7 @@
-"""The ways into a gateway and into the Lambda handlers.
+"""The ingest routes of a gateway and of the Lambda handlers.
 
-Each gives a function that sends a scan and waits for its result, and the processes that do the work.
+Each is a context manager. It yields a function that sends a scan and waits for its result, and the
+ids of the processes that do the work.
 """
 
 import json
@@ -23,19 +24,21 @@ from pandfog_infra.functions import FUNCTIONS
 from pandfog_infra.loopback.stack import BUCKET, LoopbackStack
 
 QUIET_S = 0.4
-"""The watched folder and the DICOM node wait this long for more. It is left out of their times."""
+"""How long the watched folder and the DICOM node wait for more. Their times leave it out."""
 
 
 def until_delivered(data, send, quiet_s=0.0):
     known, started = {job.id for job in data.journal.recent(1)}, perf_counter()
     send()
-    while not (
-        jobs := [job for job in data.journal.recent(1) if job.id not in known and job.delivered]
-    ):
+
+    def delivered():
+        return [job for job in data.journal.recent(1) if job.id not in known and job.delivered]
+
+    while not (jobs := delivered()):
         sleep(0.02)
     seconds = perf_counter() - started - quiet_s
     assert jobs[0].state == "done", jobs[0].error
-    data.delete(jobs[0])
+    data.remove(jobs[0].id, keep_copies=False)
     return seconds
 
 
@@ -45,7 +48,8 @@ def watched_folder(folder):
     with WebGateway(folder, watch="inbox", quiet_s=QUIET_S) as gateway:
 
         def send(scan):
-            shutil.copytree(scan, hidden := folder / "inbox/.copying", copy_function=os.link)
+            hidden = folder / "inbox/.copying"
+            shutil.copytree(scan, hidden, copy_function=os.link)
             return until_delivered(
                 gateway.data, lambda: hidden.rename(hidden.with_name(str(next(names)))), QUIET_S
             )
@@ -55,26 +59,16 @@ def watched_folder(folder):
 
 @contextmanager
 def dicom_node(folder):
-    """DCMTK sends, from the same cores."""
+    """Send with DCMTK's storescu, which shares the gateway's cores."""
     node = {
         "listen": "127.0.0.1",
         "port": free_port(),
         "senders": [{"ae_title": "CT", "host": "127.0.0.1"}],
     }
-    storescu = Path(shutil.which("dcmdump")).with_name(
-        "storescu"
-    )  # pynetdicom has a script of that name
-    command = [
-        storescu,
-        "-xs",
-        "+sd",
-        "-aet",
-        "CT",
-        "-aec",
-        "PANDFOG",
-        "127.0.0.1",
-        str(node["port"]),
-    ]
+    # It is found beside dcmdump, because pynetdicom also installs a script named storescu.
+    storescu = Path(shutil.which("dcmdump")).with_name("storescu")
+    titles = ["-aet", "CT", "-aec", "PANDFOG"]
+    command = [storescu, "-xs", "+sd", *titles, "127.0.0.1", str(node["port"])]
     with WebGateway(folder, dicom=node, quiet_s=QUIET_S) as gateway:
 
         def send(scan):
@@ -104,11 +98,12 @@ def web_api(folder):
 
 @contextmanager
 def fog(folder, workers=1):
-    """A gateway, moto, the broker, and a worker or else the inference function."""
+    """Run a gateway, moto, the broker, and a worker or else the inference function."""
     with LoopbackStack(folder, SitePolicy(target_s=600), heartbeat_s=30) as stack:
         if workers:
             stack.start_worker("worker", cores=os.cpu_count())
-        stack.wait_for_fleet(data := stack.start_gateway("gateway", last_resort=False), workers)
+        data = stack.start_gateway("gateway", last_resort=False)
+        stack.wait_for_fleet(data, workers)
         pids = [
             stack.children[name].process.pid
             for name in ("gateway", "worker" if workers else "inference")
@@ -122,15 +117,15 @@ def inference_function(folder):
 
 @contextmanager
 def inbox_function(folder):
-    """From the end of the upload to moto's S3, until the input is deleted."""
+    """Time the inbox function from the end of the upload to moto's S3 until it has answered."""
     with LoopbackStack(folder, SitePolicy()) as stack:
         s3, sqs = stack.client("s3"), stack.client("sqs")
         s3.create_bucket(Bucket="drops")
         s3.put_bucket_versioning(Bucket="drops", VersioningConfiguration={"Status": "Enabled"})
-        queue = sqs.create_queue(QueueName="inbox", Attributes={"VisibilityTimeout": "900"})[
-            "QueueUrl"
-        ]
-        (sites := folder / "inbox-sites.json").write_text('{"north": {}}')
+        created = sqs.create_queue(QueueName="inbox", Attributes={"VisibilityTimeout": "900"})
+        queue = created["QueueUrl"]
+        sites = folder / "inbox-sites.json"
+        sites.write_text('{"north": {}}')
         environment = InboxEnvironment(
             fleet="f", bucket=BUCKET, inbox_bucket="drops", sites_file=sites
         )
@@ -138,11 +133,8 @@ def inbox_function(folder):
         log = stack.children["inbox"].log
 
         def send(scan):
-            key, content, answered = (
-                "inbox/north/scan.zip",
-                zipped(scan).read_bytes(),
-                log.read_text().count("answered"),
-            )
+            key, content = "inbox/north/scan.zip", zipped(scan).read_bytes()
+            answered = log.read_text().count("answered")
             version = s3.put_object(Bucket="drops", Key=key, Body=content)["VersionId"]
             notice = {
                 "bucket": {"name": "drops"},
@@ -160,8 +152,11 @@ def inbox_function(folder):
 
 @contextmanager
 def python(folder):
-    """A user's process, which has called `segment` before."""
-    loop = "import sys, pandfog\nfor scan in sys.stdin: pandfog.segment(scan.strip()).save(sys.argv[1]); print(flush=True)"
+    """Call `segment` in a long-running Python process, as a user's program would."""
+    loop = (
+        "import sys, pandfog\n"
+        "for scan in sys.stdin: pandfog.segment(scan.strip()).save(sys.argv[1]); print(flush=True)"
+    )
     command = [sys.executable, "-c", loop, folder / "out"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -177,8 +172,9 @@ def python(folder):
 
 
 def zipped(scan):
-    """Stored, not deflated: its images are compressed."""
-    if not (path := scan.with_suffix(".zip")).exists():
+    """Zip a scan's folder without compression, since its images are already compressed."""
+    path = scan.with_suffix(".zip")
+    if not path.exists():
         with zipfile.ZipFile(path, "w") as archive:
             for file in sorted(scan.iterdir()):
                 archive.write(file, file.name)

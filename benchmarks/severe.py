@@ -1,9 +1,12 @@
-"""Severe disease: fill a lobe-sized region of a real scan with fluid, then a whole lung, and see what is measured.
+"""Simulate severe disease in a real scan, and see what is measured.
 
-python benchmarks/severe.py [--model BUNDLE] [--manifest CSV --split val]
+A lobe-sized region is filled with fluid, and then a whole lung.
 
-The lung that is filled is the labels', and on slices without labels the model's own outline of the unaltered scan.
-The fluid is featureless but for noise, which is the hardest case: real consolidation mostly shows its airways.
+    python benchmarks/severe.py [--model BUNDLE] [--manifest CSV --split val]
+
+The lung to fill comes from the labels. On slices without labels, it comes from the model's outline
+of the unaltered scan. The fluid has no features except noise, which is the hardest case: real
+consolidation mostly shows its airways.
 """
 
 import argparse
@@ -21,7 +24,10 @@ FLUID_HU, NOISE_HU, LOBE_SHARE = 35, 12, 0.4
 
 
 def fillings(scan, side, model=None):
-    """For no filling, a lower lobe and the whole lung: the share of that lung that is now opaque, and the report."""
+    """Fill nothing, a lower lobe and the whole lung, in turn.
+
+    For each, yield its name, the percent of that lung that is now opaque, and the report.
+    """
     geometry = scan.volume.geometry
     step_mm, row_mm, _ = geometry.axial_spacing_mm
     hu = np.stack([scan.volume.axial(z) for z in range(geometry.axial_shape[0])])
@@ -35,9 +41,8 @@ def fillings(scan, side, model=None):
     fluid = np.random.default_rng(0).normal(FLUID_HU, NOISE_HU, hu.shape).astype(np.int16)
     yield "none", 100 * (opaque & lung).sum() / lung.sum(), plain.report
     for name, region in (("lobe", lobe), ("lung", lung)):
-        report = pandfog.segment(
-            upright(np.where(region, fluid, hu), row_mm, step_mm), model=model
-        ).report
+        filled = upright(np.where(region, fluid, hu), row_mm, step_mm)
+        report = pandfog.segment(filled, model=model).report
         yield name, 100 * (region | (opaque & lung)).sum() / lung.sum(), report
 
 

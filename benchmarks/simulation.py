@@ -1,8 +1,10 @@
-"""A clinic's peak hour in SimPy, under the real adjudication and under paper 1's least-loaded dispatch.
+"""Simulate a clinic's peak hour in SimPy, under two placement policies.
 
-One laptop and three Pis five times slower; scans of 60 to 600 slices arriving at random; a 10 Mbit/s uplink. Both
-policies have the same cloud, uplink, target time and message delays. Least-loaded dispatch gives a whole scan to the
-box with the least work waiting, or to the cloud if that box would miss the target and the cloud is sooner.
+One is the real adjudication, and the other is the least-loaded dispatch of the PANDFOG paper
+(docs/papers.md). The clinic has one laptop, three Pis that are five times slower, and a 10 Mbit/s
+uplink. Scans of 60 to 600 slices arrive at random. Both policies have the same cloud, uplink,
+target time and message delays. Least-loaded dispatch gives a whole scan to the worker with the
+least work waiting, or to the cloud if that worker would miss the target and the cloud is sooner.
 
     python benchmarks/simulation.py
 """
@@ -49,19 +51,14 @@ class Scan:
 
 
 class Clinic:
-    """The boxes, the uplink and the cloud. Each slab takes its predicted time, give or take a fifth."""
+    """The workers, the uplink and the cloud. Each slab takes its predicted time, within 20 %."""
 
     def __init__(self, load, seed):
-        self.world, self.arrivals, self.jitter = (
-            simpy.Environment(),
-            random.Random(seed),
-            random.Random(seed),
-        )
-        self.boxes = {name: simpy.PriorityResource(self.world) for name in SPEEDS}
-        self.uplink, self.functions = (
-            simpy.PriorityResource(self.world),
-            simpy.Resource(self.world, SITE.cloud.concurrency),
-        )
+        self.world = simpy.Environment()
+        self.arrivals, self.jitter = random.Random(seed), random.Random(seed)
+        self.workers = {name: simpy.PriorityResource(self.world) for name in SPEEDS}
+        self.uplink = simpy.PriorityResource(self.world)
+        self.functions = simpy.Resource(self.world, SITE.cloud.concurrency)
         self.scans, self.times_s, self.slabs_by, self.warm_at = {}, [], Counter(), None
         self.world.process(self.arrive(load))
 
@@ -89,12 +86,12 @@ class Clinic:
     def take(self, seconds):
         return self.world.timeout(seconds * self.jitter.uniform(0.8, 1.2))
 
-    def compute(self, box, scan, slab, rank):
-        with self.boxes[box].request(rank) as turn:
+    def compute(self, worker, scan, slab, rank):
+        with self.workers[worker].request(rank) as turn:
             yield turn
             if slab in scan.waiting:
-                yield self.take(SLAB_MEGAPIXELS / SPEEDS[box])
-                self.finish(scan, slab, box)
+                yield self.take(SLAB_MEGAPIXELS / SPEEDS[worker])
+                self.finish(scan, slab, worker)
 
     def upload(self, scan, slab, rank):
         with self.uplink.request(rank) as turn:
@@ -137,19 +134,18 @@ class Clinic:
 class LeastLoaded(Clinic):
     def on_arrival(self, scan):
         backlog_s = {
-            name: (len(box.queue) + box.count) * SLAB_MEGAPIXELS / SPEEDS[name]
-            for name, box in self.boxes.items()
+            name: (len(worker.queue) + worker.count) * SLAB_MEGAPIXELS / SPEEDS[name]
+            for name, worker in self.workers.items()
         }
-        box = min(backlog_s, key=backlog_s.get)  # the laptop wins a tie
-        edge_s = backlog_s[box] + len(scan.waiting) * SLAB_MEGAPIXELS / SPEEDS[box]
-        cloud_s = (
-            len(self.uplink.queue) + len(scan.waiting)
-        ) * SLAB_BYTES / UPLINK_BYTES_PER_S + SITE.cloud.cold_start_s
+        chosen = min(backlog_s, key=backlog_s.get)  # the laptop wins a tie
+        edge_s = backlog_s[chosen] + len(scan.waiting) * SLAB_MEGAPIXELS / SPEEDS[chosen]
+        uploads = len(self.uplink.queue) + len(scan.waiting)
+        cloud_s = uploads * SLAB_BYTES / UPLINK_BYTES_PER_S + SITE.cloud.cold_start_s
         rank, slabs = self.world.now, sorted(scan.waiting)
         if edge_s > SITE.policy.target_s and cloud_s < edge_s:
             self.later(2 * HOP_S, *(self.upload(scan, slab, rank) for slab in slabs))
         else:
-            self.later(2 * HOP_S, *(self.compute(box, scan, slab, rank) for slab in slabs))
+            self.later(2 * HOP_S, *(self.compute(chosen, scan, slab, rank) for slab in slabs))
 
     def on_upload(self, scan, slab):
         self.later(2 * HOP_S, self.invoke(scan, slab))
@@ -231,11 +227,13 @@ class Adjudicated(Clinic):
         self.later(2 * HOP_S, *steps)
 
     def broker_usd(self):
-        """Each message: sent, received and deleted; 30 ms at 512 MB; an item under 1 KB read and written."""
-        function, table = (
-            prices.LAMBDA_REQUEST + 0.03 * 0.5 * prices.ARM_GB_S,
-            prices.TABLE_READ + prices.TABLE_WRITE_KB,
-        )
+        """Return the broker's cost so far.
+
+        Each message is sent, received and deleted. It takes 30 ms of a 512 MB function, which reads
+        and writes one item of under 1 KB.
+        """
+        function = prices.LAMBDA_REQUEST + 0.03 * 0.5 * prices.ARM_GB_S
+        table = prices.TABLE_READ + prices.TABLE_WRITE_KB
         return (
             self.heard * (3 * prices.FIFO_REQUEST + function + table)
             + self.answers * 3 * prices.SQS_REQUEST
@@ -251,22 +249,25 @@ def p95_s(policy, load, seeds=SEEDS):
 def main():
     ours, theirs = p95_s(Adjudicated, 0.7), p95_s(LeastLoaded, 0.7)
     print(
-        f"At 70 % load, 95th percentile: {ours:.1f} s against {theirs:.1f} s; ratio {ours / theirs:.2f} (target 0.5)"
+        f"At 70 % load, 95th percentile: {ours:.1f} s against {theirs:.1f} s; "
+        f"ratio {ours / theirs:.2f} (target 0.5)"
     )
     for load in (0.2, 0.7, 0.9, 1.0, 1.1, 1.5, 3.0):
         clinic = Adjudicated(load, 0).run()
         share = clinic.slabs_by[CLOUD] / clinic.slabs_by.total()
         print(
-            f"load {load:4.0%}: cloud {share:5.1%}, 95th percentile {np.percentile(clinic.times_s, 95):5.0f} s",
+            f"load {load:4.0%}: cloud {share:5.1%}, "
+            f"95th percentile {np.percentile(clinic.times_s, 95):5.0f} s",
             flush=True,
         )
     idle, quiet = Adjudicated(1e-9, 0).run(), Adjudicated(0.02, 0).run()
     a_scan = (quiet.broker_usd() - idle.broker_usd()) / len(quiet.times_s)
-    # 20 s long polls: five agents', and five by Lambda on the site's queue.
+    # Five agents each keep a 20 s long poll open, and Lambda keeps five on the site's queue.
     polling = 730 * 180 * 5 * (prices.SQS_REQUEST + prices.FIFO_REQUEST)
     month = 730 * idle.broker_usd() + polling + 30 * 100 * a_scan
     print(
-        f"The broker for 1,000 sites of five boxes and 100 scans a day: ${1000 * month:,.0f} a month"
+        "The broker for 1,000 sites of five devices and 100 scans a day: "
+        f"${1000 * month:,.0f} a month"
     )
     return bool(ours > 0.5 * theirs)
 

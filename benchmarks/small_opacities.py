@@ -1,4 +1,4 @@
-"""Whether opacities of 6 mm are found in thin slices wherever they lie, with the shortcut and without.
+"""Check that 6 mm opacities are found in thin slices, with and without slice subsampling.
 
 Balls are painted into clear lung of the thin chest, at random heights between its slices.
 
@@ -19,12 +19,9 @@ DIAMETER_MM, APART_MM, BALLS, DENSITIES_HU = 6, 25, 40, (-550, -400, -200, 0)
 
 
 def clear_places(result, count):
-    """In voxels, each with 8 mm of clear lung about it."""
-    spacing_mm, rng, places = (
-        np.linalg.norm(result.affine[:3, :3], axis=0),
-        np.random.default_rng(0),
-        [],
-    )
+    """Return random voxel positions that each have 8 mm of clear lung around them."""
+    spacing_mm = np.linalg.norm(result.affine[:3, :3], axis=0)
+    rng, places = np.random.default_rng(0), []
     clear = ((result.lungs > 0) & (result.lesions == 0)).view("u1")
     deep = np.argwhere(
         ndimage.minimum_filter(clear, np.rint(16 / spacing_mm).astype(int), mode="constant")
@@ -36,15 +33,13 @@ def clear_places(result, count):
 
 
 def found(voxels, affine, places, hu, **options):
-    """For each place, whether a ball there is marked."""
+    """Paint a ball at each place, and return whether the model marks each one."""
     spacing_mm, painted, balls = np.linalg.norm(affine[:3, :3], axis=0), voxels.copy(), []
     for place in places:
         near = np.indices((21, 21, 21)).reshape(3, -1).T + np.rint(place).astype(int) - 10
-        balls.append(
-            ball := tuple(
-                near[np.linalg.norm((near - place) * spacing_mm, axis=1) <= DIAMETER_MM / 2].T
-            )
-        )
+        distances_mm = np.linalg.norm((near - place) * spacing_mm, axis=1)
+        ball = tuple(near[distances_mm <= DIAMETER_MM / 2].T)
+        balls.append(ball)
         painted[ball] = np.maximum(
             painted[ball], hu + np.random.default_rng(0).normal(0, 30, len(ball[0]))
         )
@@ -65,7 +60,8 @@ def main():
             for every in (False, True)
         )
         print(
-            f"{hu:5} HU: of {len(places)}, the shortcut finds {fast.sum()}, and every slice {full.sum()}",
+            f"{hu:5} HU: of {len(places)}, subsampling finds {fast.sum()}, "
+            f"and every slice {full.sum()}",
             flush=True,
         )
         missed += np.count_nonzero(~fast)

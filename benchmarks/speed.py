@@ -1,8 +1,9 @@
-"""The whole `pandfog segment` command beside the conversion yardstick and lungmask's network, on one DICOM series.
+"""Time the whole `pandfog segment` command against a baseline and lungmask, on one series.
 
-The yardstick is a Python process in which SimpleITK reads the series and writes it as .nii.gz. The two take turns. The
-series is covid-chest made thin, unless you give one. `--lungmask` names a Python that has torch and lungmask; only the
-forward passes of its network are timed, once, with random weights, at its own size of 256 x 256.
+The baseline is a Python process in which SimpleITK reads the DICOM series and writes it as .nii.gz.
+The two take turns. The series is covid-chest made thin, unless you give one. `--lungmask` names a
+Python that has torch and lungmask. Only the forward passes of its network are timed, once, with
+random weights, at its own size of 256 x 256.
 
     python benchmarks/speed.py [SERIES_FOLDER] [--runs 5] [--lungmask PYTHON]
 """
@@ -19,7 +20,7 @@ from time import perf_counter
 from builders.scans import thin_chest
 
 TARGET, LUNGMASK_TARGET, HELP_S, ONE_SLICE_S = 0.31, 1 / 50, 0.2, 1.0
-YARDSTICK = """
+BASELINE = """
 import sys, SimpleITK as sitk
 reader = sitk.ImageSeriesReader()
 reader.SetFileNames(reader.GetGDCMSeriesFileNames(sys.argv[1]))
@@ -29,7 +30,9 @@ LUNGMASK = """
 import importlib.util, sys, time, torch
 sys.path += importlib.util.find_spec("lungmask").submodule_search_locations
 from resunet import UNet
-network = UNet(n_classes=3, padding=True, depth=5, up_mode="upsample", batch_norm=True, residual=False).eval()
+network = UNet(
+    n_classes=3, padding=True, depth=5, up_mode="upsample", batch_norm=True, residual=False
+).eval()
 batches, started = torch.rand(int(sys.argv[1]), 1, 256, 256).split(20), time.perf_counter()
 with torch.inference_mode():
     for batch in batches:
@@ -49,27 +52,27 @@ def main():
     parser.add_argument("series", nargs="?", type=Path)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--lungmask", metavar="PYTHON")
-    arguments, pandfog = (
-        parser.parse_args(),
-        shutil.which("pandfog", path=Path(sys.executable).parent),
-    )
+    arguments = parser.parse_args()
+    pandfog = shutil.which("pandfog", path=Path(sys.executable).parent)
     with TemporaryDirectory() as out:
-        files = sorted((series := arguments.series or thin_chest(Path(out, "series"))).iterdir())
+        series = arguments.series or thin_chest(Path(out, "series"))
+        files = sorted(series.iterdir())
         commands = {
-            "yardstick": (sys.executable, "-c", YARDSTICK, series, f"{out}/converted.nii.gz"),
+            "baseline": (sys.executable, "-c", BASELINE, series, f"{out}/converted.nii.gz"),
             "segment": (pandfog, "segment", series, "-o", f"{out}/result"),
             "one slice": (pandfog, "segment", files[len(files) // 2], "-o", f"{out}/slice"),
             "--help": (pandfog, "--help"),
         }
-        _, *rounds = (
-            {name: seconds(*command) for name, command in commands.items()}
-            for _ in range(arguments.runs + 1)
-        )
+        rounds = []
+        for _ in range(arguments.runs + 1):
+            rounds.append({name: seconds(*command) for name, command in commands.items()})
+    del rounds[0]  # the first round only warms the caches
     medians = {}
     for name in commands:
-        medians[name] = median(times := [times[name] for times in rounds])
+        times = [one_round[name] for one_round in rounds]
+        medians[name] = median(times)
         print(f"{name:10} {medians[name]:.2f} s (from {min(times):.2f} to {max(times):.2f})")
-    ratio, share = median(times["segment"] / times["yardstick"] for times in rounds), 0
+    ratio, share = median(times["segment"] / times["baseline"] for times in rounds), 0
     print(f"ratio      {ratio:.3f} (target {TARGET} or less), on {len(files)} slices")
     if arguments.lungmask:
         theirs = float(
@@ -77,7 +80,8 @@ def main():
         )
         share = medians["segment"] / theirs
         print(
-            f"lungmask   {theirs:.0f} s, {1 / share:.0f} times as long (target {1 / LUNGMASK_TARGET:.0f})"
+            f"lungmask   {theirs:.0f} s, {1 / share:.0f} times as long "
+            f"(target {1 / LUNGMASK_TARGET:.0f})"
         )
     return (
         ratio > TARGET

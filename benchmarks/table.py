@@ -1,10 +1,11 @@
-"""Time and peak memory of every way in, beside the floor (Linux).
+"""Measure the time and peak memory of every ingest route and command (Linux).
 
-The floor is measured in the same run: pydicom's parse of each header, the codec's time for each slice, and ONNX
-Runtime's for each slice that the network is given, all divided by the cores. The scans are three patients' ten slices,
-gone through there and back at 1.25 mm, so every slice holds lung.
+Each time is compared with a floor, a lower bound that is measured in the same run. It is pydicom's
+time to parse each header, the codec's time for each slice, and ONNX Runtime's time for each slice
+that the network is given, all divided by the cores. The scans repeat ten slices of each of three
+patients, forwards and backwards at 1.25 mm, so every slice holds lung.
 
-    python benchmarks/table.py [--slices 1 30 300 3000] [--only python "web API" ...] [--keep FOLDER]
+    python benchmarks/table.py [--slices 1 30 300 3000] [--only "web API" ...] [--keep FOLDER]
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import timeit
 from contextlib import nullcontext
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -47,7 +49,7 @@ SOURCES = {
         lambda coded: imagecodecs.jpeg2k_decode(coded, numthreads=1),
     ),
 }
-DOORS = {
+ROUTES = {
     "Python": (routes.python, (RAW, JPEG, J2K, NIFTI)),
     "watched folder": (routes.watched_folder, (JPEG,)),
     "DICOM node": (routes.dicom_node, (JPEG,)),
@@ -77,7 +79,7 @@ def peak_mb(status):
 
 
 def command(*arguments, cores=None):
-    """Seconds and peak memory."""
+    """Run a `pandfog` command, and return its seconds and its peak memory in MB."""
     started, pin = perf_counter(), cores and (lambda: os.sched_setaffinity(0, cores))
     done = subprocess.run(
         [sys.executable, "-c", MEASURED, *arguments], capture_output=True, text=True, preexec_fn=pin
@@ -108,7 +110,7 @@ class Table:
         return path
 
     def _floor(self, kind, slices):
-        """In seconds of one core."""
+        """Return the floor for a scan, in seconds of one core."""
         bundle = load_bundle()
         count, *plane = prepare(
             pandfog.read_scan(self.scan(kind, min(slices, 30))), bundle.manifest.preprocessing
@@ -126,65 +128,63 @@ class Table:
             + seconds(lambda: (pydicom.dcmread(io.BytesIO(content)), SOURCES[kind][2](coded)))
         )
 
-    def add(self, way, kind, slices, time_s, memory_mb, floor_s, *, warm=True):
-        self.rows.append((way, kind, slices, time_s, time_s / floor_s, memory_mb, warm))
+    def add(self, label, kind, slices, time_s, memory_mb, floor_s, *, warm=True):
+        self.rows.append((label, kind, slices, time_s, time_s / floor_s, memory_mb, warm))
         print(
-            f"| {way} | {kind} | {slices:,} | {time_s:.2f} | {floor_s:.2f} | {time_s / floor_s:.1f} |",
-            f"{memory_mb:.0f} |",
+            f"| {label} | {kind} | {slices:,} | {time_s:.2f} | {floor_s:.2f} |",
+            f"{time_s / floor_s:.1f} | {memory_mb:.0f} |",
             flush=True,
         )
 
-    def door(self, way, sizes):
-        door, kinds = DOORS[way]
-        with TemporaryDirectory(dir=self.folder) as name, door(Path(name)) as (send, pids):
+    def route(self, label, sizes):
+        route, kinds = ROUTES[label]
+        with TemporaryDirectory(dir=self.folder) as name, route(Path(name)) as (send, pids):
             send(self.scan(JPEG, 30))
-            for slices, kind in ((slices, kind) for slices in sizes for kind in kinds):
-                if way != "inbox function" or slices <= INBOX_MAX_SLICES:
-                    scan, floor_s = (
-                        self.scan(kind, slices),
-                        self.floor(kind, slices) / available_cores(),
-                    )
+            for slices, kind in product(sizes, kinds):
+                if label != "inbox function" or slices <= INBOX_MAX_SLICES:
+                    scan = self.scan(kind, slices)
+                    floor_s = self.floor(kind, slices) / available_cores()
                     for pid in pids:
                         Path(f"/proc/{pid}/clear_refs").write_text("5")
                     time_s = median(send(scan) for _ in range(repeats(slices)))
                     memory_mb = max(
                         peak_mb(Path(f"/proc/{pid}/status").read_text()) for pid in pids
                     )
-                    self.add(way, kind, slices, time_s, memory_mb, floor_s)
+                    self.add(label, kind, slices, time_s, memory_mb, floor_s)
 
-    def command(self, way, sizes):
+    def command(self, label, sizes):
         out, cores = self.folder / "out", available_cores()
-        if way in ("command", "one core"):
-            pinned = {min(os.sched_getaffinity(0))} if way == "one core" else None
+        if label in ("command", "one core"):
+            pinned = {min(os.sched_getaffinity(0))} if label == "one core" else None
             for slices in sizes:
                 runs = [
                     command("segment", self.scan(JPEG, slices), "-o", out, cores=pinned)
                     for _ in range(repeats(slices))
                 ]
                 self.add(
-                    way,
+                    label,
                     JPEG,
                     slices,
                     *np.median(runs, axis=0),
                     self.floor(JPEG, slices) / (1 if pinned else cores),
                     warm=False,
                 )
-        elif way == "batch":
+        elif label == "batch":
             scans = [(kind, FROM_SLICES) for kind in (RAW, JPEG, J2K, NIFTI)]
             with TemporaryDirectory(dir=self.folder) as out:
                 measured = command("segment", *(self.scan(*scan) for scan in scans), "-o", out)
             self.add(
-                way,
+                label,
                 "one of each",
                 4 * FROM_SLICES,
                 *measured,
                 sum(self.floor(*scan) for scan in scans) / cores,
             )
-        elif way == "evaluate":
+        elif label == "evaluate":
             for slices in (slices for slices in sizes if 1 < slices <= FROM_SLICES):
                 measured = command("evaluate", self.manifest(slices, "test", copies=3))
                 self.add(
-                    way,
+                    label,
                     f"{NIFTI}, 3 scans",
                     3 * slices,
                     *measured,
@@ -194,7 +194,10 @@ class Table:
             self.training()
 
     def training(self, steps=(10, 110)):
-        """The difference of two runs. A crop's floor is three passes of the served network: one forward, two back."""
+        """Time training as the difference between two runs.
+
+        A crop's floor is three passes of the served network: one forward and two backward.
+        """
         runs = []
         for count in steps:
             with TemporaryDirectory(dir=self.folder) as out:
@@ -205,27 +208,28 @@ class Table:
         self.add("train", "crops", crops, runs[1][0] - runs[0][0], runs[1][1], floor_s)
 
     def manifest(self, slices, split, copies=1):
-        """With the model's own outlines as labels."""
+        """Write a manifest whose labels are the model's own outlines."""
         scan, labels = self.scan(NIFTI, slices), self.folder / f"labels-{slices}"
         pandfog.segment(scan).save(labels)
         rows = [
             f"a,{n},{split},{scan},{labels}/lesions.nii.gz,{labels}/lungs.nii.gz"
             for n in range(copies)
         ]
-        (path := self.folder / "manifest.csv").write_text(
-            "\n".join(["site,patient,split,image,lesion,lung", *rows])
-        )
+        path = self.folder / "manifest.csv"
+        path.write_text("\n".join(["site,patient,split,image,lesion,lung", *rows]))
         return path
 
     def misses(self):
-        times = {(way, kind, slices): time_s for way, kind, slices, time_s, *_ in self.rows}
-        for way, kind, slices, time_s, ratio, memory_mb, warm in self.rows:
+        times = {(label, kind, slices): time_s for label, kind, slices, time_s, *_ in self.rows}
+        for label, kind, slices, time_s, ratio, memory_mb, warm in self.rows:
+            case = f"{label}, {kind}, {slices}"
             if warm and slices >= FROM_SLICES and ratio > FLOOR_TARGET:
-                yield f"{way}, {kind}, {slices}: {ratio:.1f} times its floor (target {FLOOR_TARGET})"
-            if way == "command" and memory_mb > MEMORY_LIMITS_MB.get(slices, np.inf):
-                yield f"{way}, {slices}: {memory_mb:.0f} MB (target {MEMORY_LIMITS_MB[slices]})"
-            if (growth := time_s / times.get((way, kind, slices / 10), np.inf)) > GROWTH_TARGET:
-                yield f"{way}, {kind}, {slices}: {growth:.1f} times a tenth of it (target {GROWTH_TARGET})"
+                yield f"{case}: {ratio:.1f} times its floor (target {FLOOR_TARGET})"
+            if label == "command" and memory_mb > MEMORY_LIMITS_MB.get(slices, np.inf):
+                yield f"{label}, {slices}: {memory_mb:.0f} MB (target {MEMORY_LIMITS_MB[slices]})"
+            growth = time_s / times.get((label, kind, slices / 10), np.inf)
+            if growth > GROWTH_TARGET:
+                yield f"{case}: {growth:.1f} times a tenth of it (target {GROWTH_TARGET})"
 
 
 def repeats(slices):
@@ -236,18 +240,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slices", type=int, nargs="+", default=[1, 30, 300, 3000])
     parser.add_argument(
-        "--only", nargs="+", choices=[*COMMANDS, *DOORS], default=[*COMMANDS, *DOORS]
+        "--only", nargs="+", choices=[*COMMANDS, *ROUTES], default=[*COMMANDS, *ROUTES]
     )
     parser.add_argument(
         "--keep", type=Path, help="make the scans here, or find them; they take 5 GB"
     )
     arguments = parser.parse_args()
-    print("| Way in | Format | Slices | Time, s | Floor, s | Ratio | Peak, MB |")
+    print("| Route | Format | Slices | Time, s | Floor, s | Ratio | Peak, MB |")
     with nullcontext(arguments.keep) if arguments.keep else TemporaryDirectory() as name:
         table = Table(Path(name).absolute())
-        for way in arguments.only:
-            (table.door if way in DOORS else table.command)(way, arguments.slices)
-    print(*(misses := list(table.misses())), sep="\n")
+        for label in arguments.only:
+            (table.route if label in ROUTES else table.command)(label, arguments.slices)
+    misses = list(table.misses())
+    print(*misses, sep="\n")
     return bool(misses)
 
 

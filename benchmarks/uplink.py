@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that stands for a clinic's uplink: it can be cut, throttled or listened to."""
+"""A TCP relay on loopback that simulates a clinic's uplink. It can cut, throttle or record."""
 
 import socket
 import socketserver
@@ -11,11 +11,9 @@ class Uplink(socketserver.ThreadingTCPServer):
     daemon_threads, block_on_close = True, False
 
     def __init__(self, endpoint):
-        self.target, self.cut, self.bytes_per_s = (
-            ("127.0.0.1", int(endpoint.rpartition(":")[2])),
-            False,
-            None,
-        )
+        self.target = ("127.0.0.1", int(endpoint.rpartition(":")[2]))
+        self.cut = False
+        self.bytes_per_s = None
         self.recorded = None
         """Set to a bytearray to keep all that passes."""
         self._one_at_a_time = threading.Lock()

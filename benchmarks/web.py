@@ -1,6 +1,8 @@
-"""The web API: paper 2's three measures for one slice, a long worklist, the first image, and many uploads at once.
+"""Measure the web API: one slice, a long worklist, the first image and concurrent uploads.
 
-python benchmarks/web.py
+The three measures for one slice are those of Singh et al. 2021, doi:10.1002/spe.3011.
+
+    python benchmarks/web.py
 """
 
 import shutil
@@ -55,7 +57,7 @@ def one_slice(gateway, client, folder):
 
 
 def first_image(gateway, job):
-    """From following the link, with the scan not yet opened by the gateway."""
+    """Time from a click on a job's link to its first image, with the scan not yet opened."""
     with chromium() as browser:
         page = browser.new_page()
         page.context.add_cookies(
@@ -95,9 +97,13 @@ def long_worklist(gateway, client, job):
 
 
 def many_uploads(folder, padding_mb):
-    """Each is one short scan, and a file that is no DICOM. Returns the gateway's peak memory."""
+    """Send many uploads at once, and return the gateway's peak memory in MB.
+
+    Each upload is one short scan and a padding file that is not DICOM.
+    """
     folder.mkdir()
-    with (padding := folder / "padding").open("wb") as file:
+    padding = folder / "padding"
+    with padding.open("wb") as file:
         file.truncate(padding_mb * 10**6)
     scan = sorted((SHARED_DATA / "dicom/covid-slab").iterdir())
     with WebGateway(folder) as gateway, ThreadPoolExecutor(UPLOADS) as pool:
@@ -109,9 +115,8 @@ def many_uploads(folder, padding_mb):
                     *(("files", (path.name, path.read_bytes())) for path in scan),
                     ("files", ("padding", file)),
                 ]
-                return statuses(
-                    client, client.post("/jobs", files=files).raise_for_status().json()["job"]
-                )[-1]["state"]
+                job = client.post("/jobs", files=files).raise_for_status().json()["job"]
+                return statuses(client, job)[-1]["state"]
 
         sent = [pool.submit(send) for _ in range(UPLOADS)]
         while not all(upload.done() for upload in sent):
@@ -124,11 +129,11 @@ def many_uploads(folder, padding_mb):
 
 def main():
     with TemporaryDirectory() as name:
-        with WebGateway(folder := Path(name)) as gateway:
+        folder = Path(name)
+        with WebGateway(folder) as gateway:
             client = gateway.program("benchmark", "read", "submit")
-            job = measured(
-                client, Path(shutil.make_archive(folder / "chest", "zip", CHEST)).read_bytes()
-            )["job"]
+            archive = Path(shutil.make_archive(folder / "chest", "zip", CHEST))
+            job = measured(client, archive.read_bytes())["job"]
             figures = [
                 *one_slice(gateway, client, folder),
                 *first_image(gateway, job),
@@ -144,7 +149,8 @@ def main():
             many_uploads(folder / str(padding), padding) for padding in PADDINGS_MB
         )
     print(
-        f"Peak memory, {UPLOADS} uploads at once: {small_mb:.0f} MB; {large_mb:.0f} with {PADDINGS_MB[1]} MB more each"
+        f"Peak memory, {UPLOADS} uploads at once: {small_mb:.0f} MB; "
+        f"{large_mb:.0f} with {PADDINGS_MB[1]} MB more each"
     )
     return large_mb > 1.25 * small_mb or any(
         target_s and seconds > target_s for _, seconds, target_s in figures

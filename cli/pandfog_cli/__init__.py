@@ -1,1 +1,4 @@
-"""The `pandfog` command. Each command imports what it needs in its body, so that `--help` is quick."""
+"""The `pandfog` command.
+
+Each command imports its heavy modules in its body, so that `--help` is quick.
+"""

@@ -1,4 +1,4 @@
-"""Commands that need more than the plain install say so."""
+"""A clear error for commands that need an optional extra which is not installed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ from pandfog.process.memory import keep_freed_memory
 
 @contextmanager
 def extra(name: str, *in_children: str) -> Iterator[None]:
-    """`in_children` are modules that only the command's other processes import."""
+    """Turn a failed import in the block into an error that says which extra to install.
+
+    `in_children` are modules that only the command's child processes import.
+    """
     if name in ("train", "federated"):
         keep_freed_memory()  # before JAX starts its threads
     try:

@@ -1,4 +1,4 @@
-"""Handing scans to a gateway on this box, and following them until they are back."""
+"""Submitting scans to the gateway on this machine, and following them until they finish."""
 
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -21,7 +21,7 @@ from pandfog_edge.status import JobStatus, Status, read_status
 from pandfog_edge.wakeup import CommandWakeups
 
 REFRESH_S = 0.25
-"""The gateway wakes this command at each step. It looks anyway after this long."""
+"""The longest wait between status reads. The gateway also wakes this command at each step."""
 
 
 def run_scans(
@@ -34,7 +34,10 @@ def run_scans(
     timeout_s: float | None = None,
     check: Callable[[], None] = lambda: None,
 ) -> None:
-    """Submit every scan, show where each runs, and copy out its result. `check` raises to give up."""
+    """Submit every scan, show where each runs, and copy out its result.
+
+    `check` is called after each status read, and may raise to stop the wait.
+    """
     pending: dict[str, int] = {}
     for index, scan in enumerate(scans):
         try:
@@ -73,6 +76,7 @@ def run_scans(
 
 
 def view(status: Status, *, delivery: bool = False) -> RenderableType:
+    """Render the gateway's state, workers and jobs. `delivery` adds job ids and delivery state."""
     if not status.gateway_running:
         headline = "The gateway is not running."
     elif status.cloud_up is None:
@@ -92,9 +96,8 @@ def view(status: Status, *, delivery: bool = False) -> RenderableType:
         for worker in (status.fleet.workers if status.fleet else ())
     ]
     jobs = status.jobs
-    if delivery or any(
-        job.state not in ENDED for job in jobs
-    ):  # a screen may show only the first few
+    # Active jobs come first, because the screen may show only the first few.
+    if delivery or any(job.state not in ENDED for job in jobs):
         jobs = sorted(
             jobs,
             key=lambda job: (job.state == "computing", not job.delivered, job.received_at),
@@ -129,6 +132,7 @@ def _row(job: JobStatus, delivery: bool) -> dict[str, object]:
 def _collect(
     data: DataFolder, job: JobStatus, scan: str, index: int, destination: Destination
 ) -> None:
+    """Copy a finished job's files to its destination folder, and record the outcome."""
     folder, result = destination.folders[index], data.result(job.job)
     try:
         if job.state == "done" or any(result.glob("*.dcm")):

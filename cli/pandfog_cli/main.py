@@ -1,4 +1,4 @@
-"""The list of commands, and how a refusal is shown."""
+"""The command's entry point: it registers the commands and prints their errors."""
 
 import sys
 from typing import Annotated
@@ -20,9 +20,8 @@ from pandfog_cli.commands import (
     training,
 )
 
-typer.core.HAS_RICH = (
-    False  # or the release that Flower pins loads rich for `--help`, and escapes its brackets
-)
+# Otherwise the Typer release that Flower pins loads rich for `--help`, and escapes its brackets.
+typer.core.HAS_RICH = False
 app = typer.Typer(
     rich_markup_mode=None,
     add_completion=False,
@@ -31,17 +30,24 @@ app = typer.Typer(
 )
 
 for command in (
-    *(measurement.segment, measurement.compare, demo.demo, demo.up),
-    *(agent.agent, agent.submit, agent.status, agent.doctor, agent.access),
-    *(
-        training.manifest,
-        training.train,
-        training.tune,
-        evaluation.evaluate,
-        training.export,
-        classification.classify,
-    ),
-    *(cloud.enroll, cloud.revoke, cloud.publish),
+    measurement.segment,
+    measurement.compare,
+    demo.demo,
+    demo.up,
+    agent.agent,
+    agent.submit,
+    agent.status,
+    agent.doctor,
+    agent.access,
+    training.manifest,
+    training.train,
+    training.tune,
+    evaluation.evaluate,
+    training.export,
+    classification.classify,
+    cloud.enroll,
+    cloud.revoke,
+    cloud.publish,
 ):
     app.command()(command)
 app.add_typer(federation.federate, name="federate")
@@ -65,6 +71,7 @@ def pandfog(
 
 
 def main() -> None:
+    """Run the command line. A `PandfogError` is printed as one message, with exit status 1."""
     tune_interpreter()
     silence_pydicom()
     try:

@@ -12,7 +12,7 @@ Model = Annotated[
 Series = Annotated[str | None, typer.Option(help="The DICOM series to use, by its number or UID.")]
 Settings = Annotated[
     Path,
-    typer.Option("--settings", "-s", envvar="PANDFOG_SETTINGS", help="The box's settings file."),
+    typer.Option("--settings", "-s", envvar="PANDFOG_SETTINGS", help="The agent's settings file."),
 ]
 Manifest = Annotated[
     Path, typer.Argument(help="A CSV of labelled CT scans or X-rays; see docs/training.md.")
@@ -23,13 +23,14 @@ RunFolder = Annotated[
 RecipeName = Annotated[
     str | None,
     typer.Option(
-        help="A built-in recipe, or a TOML file. By default compact; fine-tune with --from; squeezenet for X-rays."
+        help="A built-in recipe, or a TOML file. The default is compact, or fine-tune with --from, "
+        "or squeezenet for X-rays."
     ),
 ]
-Steps = Annotated[int | None, typer.Option(min=1, help="In place of the recipe's number of steps.")]
+Steps = Annotated[int | None, typer.Option(min=1, help="Override the recipe's number of steps.")]
 Changes = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the recipe's value."),
+    typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Override one value of the recipe."),
 ]
 Start = Annotated[
     str | None, typer.Option("--from", help="Start from this bundle, or from 'shipped'.")
@@ -41,7 +42,8 @@ NO_LICENCE = "unspecified"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fleet = Annotated[str, typer.Option(help="The fleet, as in cdk.json.")]
 Region = Annotated[
-    str | None, typer.Option(envvar="AWS_REGION", help="The AWS region; else your profile's.")
+    str | None,
+    typer.Option(envvar="AWS_REGION", help="The AWS region. By default, your profile's."),
 ]
 SCANS_HELP = "DICOM folders, zips or files, or NIfTI files."
 DEFAULT_SETTINGS = Path("pandfog.toml")

@@ -24,7 +24,11 @@ from pandfog.storage.ownership import require_writable
 
 
 class Destination:
-    """One scan writes into `out`; several into a subfolder each, with a summary."""
+    """The output folder of a command, and the outcome of each scan that is written there.
+
+    A single scan is written into `out`. Several scans get a subfolder each, and a summary when the
+    `with` block ends. The command then exits with status 1 if any scan was refused.
+    """
 
     def __init__(self, scans: Sequence[str], out: Path, *, deidentify: bool = False) -> None:
         self._out, self.is_batch = out.expanduser(), len(scans) > 1
@@ -56,7 +60,11 @@ class Destination:
         error: str | None = None,
         remark: str = "",
     ) -> None:
-        """`shown_as` and `error` are for the terminal, where the outcome itself must name no one."""
+        """Keep the outcome of the scan at `index`, and print it.
+
+        `shown_as` and `error` replace the scan's name and error on the terminal. They are needed
+        when the stored outcome is de-identified.
+        """
         self._outcomes[index] = outcome
         scan = one_line(shown_as or outcome.scan)
         if report := outcome.report:
@@ -65,22 +73,17 @@ class Destination:
             )
             figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
             print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
-            for note in filter(
-                None, (report.severity.withheld, report.source.choice, *report.warnings)
-            ):
-                print(f"  {note}")
+            for note in (report.severity.withheld, report.source.choice, *report.warnings):
+                if note:
+                    print(f"  {note}")
         else:
             stale = (
                 f" {outcome.folder} still holds an earlier result."
                 if files.holds_result(outcome.folder)
                 else ""
             )
-            print(
-                one_line(
-                    f"error: {f'{scan}: ' if self.is_batch else ''}{error or outcome.error}{stale}"
-                ),
-                file=sys.stderr,
-            )
+            prefix = f"{scan}: " if self.is_batch else ""
+            print(one_line(f"error: {prefix}{error or outcome.error}{stale}"), file=sys.stderr)
 
     def __enter__(self) -> Destination:
         return self
@@ -95,14 +98,16 @@ class Destination:
                 if not (self._deidentify and other.scan)
             ]
             write_summary(self._out, [*outcomes, *others])
-            slices = [
+            series_of_single_slices = [
                 o.report.source.identity.series_uid
                 for o in outcomes
                 if o.report and o.report.source.shape[2] == 1
+                if o.report.source.identity.series_uid
             ]
-            if len(uids := list(filter(None, slices))) > len(set(uids)):
+            if len(series_of_single_slices) > len(set(series_of_single_slices)):
                 print(
-                    "Some of these files are slices of one series. To measure them together, give their folder."
+                    "Some of these files are slices of one series. "
+                    "To measure them together, give their folder."
                 )
             print(
                 f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}"
@@ -112,6 +117,7 @@ class Destination:
 
 
 def _fingerprint(scan: str) -> str:
+    """Return the scan's fingerprint, or an empty string if the scan can't be read."""
     with suppress(PandfogError, OSError):
         return fingerprint(require_exists(scan))
     return ""

@@ -10,7 +10,7 @@ LOG_EVERY_S = 30
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function to call with how much is done, and a remark."""
+    """Yield a function that takes the amount done so far and a remark, and shows them."""
     if total == 1:
         yield lambda done, remark: None
         return
@@ -18,13 +18,12 @@ def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     from rich.console import Console
 
     console, logged_at = Console(stderr=True), -float(LOG_EVERY_S)
-    remark = bars.TextColumn("{task.fields[remark]}", markup=False)
     columns = (
         bars.TextColumn(title),
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
         bars.TimeRemainingColumn(),
-        remark,
+        bars.TextColumn("{task.fields[remark]}", markup=False),
     )
     with bars.Progress(
         *columns,

@@ -13,6 +13,7 @@ Rows = Sequence[Mapping[str, object]]
 
 
 def table(rows: Rows) -> Table:
+    """Make a table whose columns are the first row's keys. Numbers are aligned right."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name in rows[0] if rows else ():
         numeric = any(isinstance(row[name], int | float) for row in rows)
@@ -25,7 +26,7 @@ def table(rows: Rows) -> Table:
 
 
 def console() -> Console:
-    """Lines are not folded where they go to a file or a pipe."""
+    """Return a plain console, which does not fold lines that go to a file or a pipe."""
     plain = Console(markup=False, highlight=False, emoji=False)
     if not plain.is_terminal:
         plain.width = 400
@@ -37,10 +38,6 @@ def print_table(rows: Rows) -> None:
 
 
 def _cell(value: object) -> str:
-    return (
-        ""
-        if value is None
-        else f"{value:.1f}"
-        if isinstance(value, float)
-        else one_line(str(value))
-    )
+    if value is None:
+        return ""
+    return f"{value:.1f}" if isinstance(value, float) else one_line(str(value))

@@ -1,4 +1,4 @@
-"""What the stack tells each function. It arrives as JSON in one variable, and is checked at start."""
+"""Each function's settings, which arrive as JSON in one variable and are checked at start."""
 
 import os
 from functools import cached_property
@@ -16,12 +16,18 @@ SITES_FILE = "sites.json"
 
 
 class Environment(BaseModel, frozen=True):
+    """The settings that every function has."""
+
     fleet: Name
     sites_file: Path = Path(SITES_FILE)
-    """The sites that it serves. They ship beside the code, as all of a function's variables share 4 kB."""
+    """The file that lists the function's sites.
+
+    It ships beside the code, because all of a function's environment variables share 4 kB.
+    """
 
     @classmethod
     def read(cls) -> Self:
+        """Read and validate the settings in this process's environment."""
         return cls.model_validate_json(os.environ[VARIABLE])
 
     @cached_property
@@ -29,6 +35,7 @@ class Environment(BaseModel, frozen=True):
         return SITES.validate_json(self.sites_file.read_bytes())
 
     def variables(self) -> dict[str, str]:
+        """Return the environment variables that give a function these settings."""
         return {
             VARIABLE: self.model_dump_json(exclude_defaults=True),
             "POWERTOOLS_METRICS_NAMESPACE": metrics_namespace(self.fleet),
@@ -38,7 +45,7 @@ class Environment(BaseModel, frozen=True):
 class BrokerEnvironment(Environment, frozen=True):
     table: str
     queue_url_prefix: str
-    """A queue's URL is this, then its name."""
+    """A queue's URL is this prefix followed by the queue's name."""
     cloud: CloudSpeed = CloudSpeed()
 
 

@@ -1,7 +1,8 @@
-"""For a sender with no gateway: a file in `inbox/SITE/` gets a result folder, or `error.json`, in `results/SITE/`.
+"""The inbox function, which measures scans from senders that have no gateway.
 
-The bucket keeps versions, so a file is not lost when another is dropped under its name. Names and causes may say who
-the patient is, and are never logged.
+A file in `inbox/SITE/` gets a result folder, or `error.json`, in `results/SITE/`. The bucket keeps
+versions, so a file is not lost when another is dropped under its name. File names and error texts
+may identify the patient, and are never logged.
 """
 
 import hashlib
@@ -36,7 +37,7 @@ from pandfog_functions.metrics import Metric
 from pandfog_functions.records import Batch, Record, count, drop, logger
 
 NAME_BYTES = 700
-"""Of a file's name, what its results' key can hold."""
+"""How many bytes of a file's name fit in the S3 key of its results."""
 TOO_LARGE_FIX = "Send the chest series alone, or send the scan through a gateway."
 
 silence_pydicom()
@@ -44,6 +45,8 @@ silence_pydicom()
 
 @dataclass(frozen=True)
 class Dropped:
+    """One version of a file that was uploaded to a site's inbox."""
+
     site: str
     name: str
     version: str
@@ -56,10 +59,12 @@ class Dropped:
 
     @property
     def id(self) -> str:
+        """A short identifier that is safe to log."""
         return hashlib.sha256(self.version.encode()).hexdigest()[:12]
 
     @property
     def tries_prefix(self) -> str:
+        """The prefix of the markers that count unfinished attempts on this file."""
         return f"{names.TRIES_PREFIX}{self.id}/"
 
     @property
@@ -69,6 +74,7 @@ class Dropped:
 
 
 def handler(event: dict[str, Any], context: object) -> dict[str, Any]:
+    """Measure the files named in a batch of S3 notifications. Return a partial batch response."""
     batch = Batch(event, context)
     for record in batch.records:
         with batch.attempt(record):
@@ -78,7 +84,10 @@ def handler(event: dict[str, Any], context: object) -> dict[str, Any]:
 
 
 def _dropped_files(record: Record) -> list[Dropped]:
-    """S3's test message has no records, and the console's folders are no files."""
+    """Return the files in an S3 notification.
+
+    S3's test message has no records, and the folders that the console makes are skipped.
+    """
     environment, files = _environment(), []
     try:
         for notice in json.loads(record["body"]).get("Records", []):
@@ -99,6 +108,7 @@ def _dropped_files(record: Record) -> list[Dropped]:
 
 
 def _answer(file: Dropped) -> None:
+    """Write a file's result or refusal to the bucket, and then delete the file."""
     inbox = _bucket(_environment().inbox_bucket)
     version: dict[str, Any] = {"Bucket": inbox.name, "Key": file.key, "VersionId": file.version}
     try:
@@ -114,11 +124,13 @@ def _answer(file: Dropped) -> None:
     scan.parent.mkdir(parents=True)
     try:
         with body:
-            if not (refusal := _refusal_unread(inbox, file)):
+            refusal = _refusal_before_reading(inbox, file)
+            if not refusal:
                 bundle = _bundle(_bucket(_environment().bucket).published_model())
                 with scan.open("wb") as copy:
                     shutil.copyfileobj(body, copy, 2**20)
-                # The mark outlasts the call only if the file kills it. Throttles and outages leave none.
+                # This marker is left behind only if the file kills the function. Throttling and
+                # outages leave none, so they don't count as attempts.
                 mark: dict[str, Any] = {
                     "Bucket": inbox.name,
                     "Key": file.tries_prefix + uuid4().hex,
@@ -128,9 +140,8 @@ def _answer(file: Dropped) -> None:
                 inbox.client.delete_object(**mark, VersionId=marked["VersionId"])
         if refusal:
             save_refusal(out, str(refusal).replace(f"{scan.parent}/", ""), None)
-        for path in filter(
-            Path.exists, (out / name for name in file_names(out))
-        ):  # the report is last, and says "complete"
+        # The report is uploaded last, because its presence means that the result is complete.
+        for path in filter(Path.exists, (out / name for name in file_names(out))):
             inbox.put(file.results_prefix + path.name, path.read_bytes())
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -142,36 +153,39 @@ def _answer(file: Dropped) -> None:
 
 
 def _answer_missing(inbox: Bucket, file: Dropped) -> None:
-    """S3 may tell of a file twice. But one that is gone with no answer was removed by someone else."""
-    if {file.results_prefix + name for name in (REPORT, ERROR)}.isdisjoint(
-        inbox.keys(file.results_prefix)
-    ):
-        reason = str(
-            NotAScanError(
-                "The file was removed from the inbox before it was measured", "Drop it again."
-            )
+    """Report a file that was removed before it was measured.
+
+    S3 may send a notification twice, so nothing is done if the file already has an answer.
+    """
+    answers = {file.results_prefix + name for name in (REPORT, ERROR)}
+    if answers.isdisjoint(inbox.keys(file.results_prefix)):
+        error = NotAScanError(
+            "The file was removed from the inbox before it was measured", "Drop it again."
         )
-        inbox.put(file.results_prefix + ERROR, error_json(reason))
+        inbox.put(file.results_prefix + ERROR, error_json(str(error)))
         logger.warning("removed unanswered", site=file.site, file=file.id)
         count(Metric.INBOX_REFUSALS)
 
 
-def _refusal_unread(inbox: Bucket, file: Dropped) -> PandfogError | None:
+def _refusal_before_reading(inbox: Bucket, file: Dropped) -> PandfogError | None:
+    """Return an error if the file is too large, or has killed the function too often."""
     if file.size > INBOX_MAX_BYTES:
         return ScanTooLargeError(
-            f"The file has {file.size / 1e6:,.0f} MB, past the inbox's limit of {INBOX_MAX_BYTES / 1e6:.0f}",
+            f"The file has {file.size / 1e6:,.0f} MB, "
+            f"past the inbox's limit of {INBOX_MAX_BYTES / 1e6:.0f}",
             TOO_LARGE_FIX,
         )
     if len(inbox.keys(file.tries_prefix)) >= INBOX_TRIES:
         return ScanError(
-            f"The function crashed, or ran out of memory or time, in each of {INBOX_TRIES} tries on this file",
+            "The function crashed, or ran out of memory or time, "
+            f"in each of {INBOX_TRIES} tries on this file",
             TOO_LARGE_FIX,
         )
     return None
 
 
 def _measure(scan: Path, out: Path, bundle: Bundle) -> PandfogError | None:
-    """What is wrong with the file, if anything."""
+    """Measure a scan and save its result in `out`. Return the error if that fails."""
     try:
         volume = read_scan(scan)
         if (slices := volume.geometry.axial_shape[0]) > INBOX_MAX_SLICES:
@@ -190,7 +204,7 @@ def _measure(scan: Path, out: Path, bundle: Bundle) -> PandfogError | None:
 
 
 def _local_name(name: str) -> str:
-    """The last part of a key, as a file's name: its end says whether it is NIfTI."""
+    """Make a safe file name from the last part of a key. Its suffix says whether it is NIfTI."""
     return (
         name.rpartition("/")[2]
         .replace("\0", "")
@@ -211,6 +225,7 @@ def _bucket(name: str) -> Bucket:
 
 @lru_cache(maxsize=1)
 def _bundle(sha256: str | None) -> Bundle:
+    """Load the published model with this hash, or the shipped model if there is none."""
     models = _bucket(_environment().bucket)
     return (
         proven_bundle(sha256, lambda: models.get(names.model_key(sha256)))

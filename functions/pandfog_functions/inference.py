@@ -1,4 +1,4 @@
-"""The cloud's worker: labels slabs that a gateway has put in S3, and puts the results beside them."""
+"""The inference function: it labels slabs that a gateway has put in S3."""
 
 from functools import cache, lru_cache
 from typing import Any
@@ -18,6 +18,7 @@ from pandfog_functions.records import Batch, count, logger
 
 
 def handler(event: dict[str, Any], context: object) -> dict[str, Any]:
+    """Label the slabs named in a batch of SQS messages. Return a partial batch response."""
     batch = Batch(event, context)
     for invoke, record in batch.messages(TO_FUNCTION):
         with batch.attempt(record):
@@ -27,6 +28,7 @@ def handler(event: dict[str, Any], context: object) -> dict[str, Any]:
 
 
 def _label(invoke: Invoke, index: int) -> None:
+    """Label one slab, and put the result or the error beside it in S3."""
     prefix = names.job_prefix(invoke.site, invoke.job)
     try:
         bundle = _bundle(invoke.model)

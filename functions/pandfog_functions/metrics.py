@@ -4,8 +4,10 @@ from enum import StrEnum
 
 
 class Metric(StrEnum):
+    """The names of the CloudWatch metrics."""
+
     GATEWAY_OFFERS = "GatewayOffers"
-    """By site. An idle gateway offers nothing once a heartbeat, which counts."""
+    """Counted by site. An idle gateway sends an empty offer at each heartbeat, which counts too."""
     DROPPED_MESSAGES = "DroppedMessages"
     FAILED_MESSAGES = "FailedMessages"
     CLOUD_SLABS = "CloudSlabs"

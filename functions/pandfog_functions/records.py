@@ -1,4 +1,4 @@
-"""From an SQS event to messages, and back to a partial batch response."""
+"""Reading the messages in an SQS event, and reporting which of them failed."""
 
 import traceback
 from collections.abc import Iterator
@@ -19,13 +19,18 @@ Record = dict[str, Any]
 
 
 class Batch:
+    """The records of one SQS event, and which of them have failed."""
+
     def __init__(self, event: dict[str, Any], context: object) -> None:
         self.records: list[Record] = event["Records"]
         self._failed: list[Record] = []
         logger.append_keys(request_id=getattr(context, "aws_request_id", None))
 
     def messages[M](self, expected: TypeAdapter[M]) -> Iterator[tuple[M, Record]]:
-        """The usable ones. The rest are counted and acknowledged, so that they block nothing."""
+        """Yield each usable message with its record.
+
+        The other records are counted and acknowledged, so that they don't block the queue.
+        """
         for record in self.records:
             message = parse(expected, record["body"], time() - sent_at(record))
             if isinstance(message, str):
@@ -35,7 +40,7 @@ class Batch:
 
     @contextmanager
     def attempt(self, *records: Record) -> Iterator[None]:
-        """If the block raises, these records come again, and the batch's others do not.
+        """If the block raises, mark these records as failed, so that SQS redelivers only them.
 
         The error's text is not logged, since it may hold a file's name or a patient's.
         """
@@ -52,6 +57,7 @@ class Batch:
             self._failed += records
 
     def response(self) -> dict[str, Any]:
+        """Return the partial batch response that Lambda expects."""
         return {
             "batchItemFailures": [
                 {"itemIdentifier": record["messageId"]} for record in self._failed
@@ -60,14 +66,17 @@ class Batch:
 
 
 def sent_at(record: Record) -> float:
+    """Return when SQS received the record, in seconds since the epoch."""
     return int(record["attributes"]["SentTimestamp"]) / 1000
 
 
 def drop(why: str, record: Record) -> None:
+    """Log and count a record that will not be processed."""
     logger.warning("message dropped", why=why, queue=record["eventSourceARN"])
     count(Metric.DROPPED_MESSAGES)
 
 
 def count(metric: Metric, value: int = 1, **dimensions: str) -> None:
+    """Add to a CloudWatch metric, by printing it in the embedded metric format."""
     with single_metric(metric.value, MetricUnit.Count, value, default_dimensions=dimensions):
         pass

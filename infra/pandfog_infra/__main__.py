@@ -1,4 +1,4 @@
-"""The CDK app: `python -m pandfog_infra`, as `cdk.json` has it."""
+"""The CDK app, which `cdk.json` runs as `python -m pandfog_infra`."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pandfog_infra.config import TierConfig
 
 
 def synthesise() -> str:
+    """Synthesise the stacks that the context describes, and return the assembly's folder."""
     # The CDK command line hands the context over; without it, this reads the same file.
     alone = "CDK_OUTDIR" not in os.environ
     context = _context_in(Path("cdk.json")) if alone else None

@@ -1,4 +1,4 @@
-"""The operator's way into AWS: their own credentials, and a deployed stack's outputs."""
+"""The operator's access to AWS: a session with their credentials, and a stack's outputs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +13,10 @@ QUEUE_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT = "JobQueue", "JobDefinition", "Log
 
 
 @contextmanager
-def aws_errors(doing: str) -> Iterator[None]:
+def aws_session(doing: str, region: str | None) -> Iterator[boto3.Session]:
+    """Yield a session, and turn AWS errors in the block into a `FogError` that names `doing`."""
     try:
-        yield
+        yield boto3.Session(region_name=region)
     except (BotoCoreError, ClientError) as error:
         raise FogError(
             f"{doing} failed: {error}", "Check your AWS credentials, and --region."
@@ -23,6 +24,7 @@ def aws_errors(doing: str) -> Iterator[None]:
 
 
 def stack_outputs(session: boto3.Session, stack: str, *wanted: str) -> list[str]:
+    """Return a deployed stack's outputs in the order given. Raise `FogError` if any is missing."""
     fix = (
         "Check --region, --fleet and --stack, or deploy it: docs/cloud.md says what cdk.json needs."
     )

@@ -1,4 +1,4 @@
-"""Giving a box its identity in AWS IoT and its own queue, and taking them away."""
+"""Giving a device its identity in AWS IoT and its own queue, and taking them away."""
 
 import json
 from collections.abc import Callable
@@ -24,7 +24,7 @@ DETACH_TRIES = 15
 
 
 class Devices:
-    """The boxes of one site."""
+    """The enrolled devices of one site."""
 
     def __init__(self, session: boto3.Session, fleet: str, site: str) -> None:
         self._session, self._fleet, self._site = session, fleet, site
@@ -32,27 +32,26 @@ class Devices:
         self._policy = names.site_identity(fleet, site)
 
     def names(self) -> list[str]:
+        """Return the names of the site's devices. Raise `FogError` if there is no such site."""
         prefix, pages = self._thing(""), self._iot.get_paginator("list_things").paginate()
         things = (thing["thingName"] for page in pages for thing in page["things"])
-        if not (
-            found := sorted(
-                thing.removeprefix(prefix) for thing in things if thing.startswith(prefix)
-            )
-        ):
-            self._site_queue()  # in the wrong region, "none" would pass for "all revoked"
+        found = sorted(thing.removeprefix(prefix) for thing in things if thing.startswith(prefix))
+        if not found:
+            self._site_queue()  # in the wrong region, an empty list would look like "all revoked"
         return found
 
     def enroll(self, agent: str, stack: str, deliver: Callable[[dict[str, Any]], None]) -> None:
-        """Hands `deliver` the box's [cloud] settings. Its key is made here, and AWS never sees it.
+        """Register a device, and pass its [cloud] settings to `deliver`.
 
-        Should any step fail, the earlier ones are undone.
+        Its private key is made here, and AWS never sees it. If any step fails, the earlier ones are
+        undone.
         """
         (bucket,), thing = stack_outputs(self._session, stack, BUCKET_OUTPUT), self._thing(agent)
         site_queue = self._site_queue()
         if self._exists(thing):
             raise FogError(
                 f"{self._site} already has a box named {agent}",
-                "Choose another name, or revoke that box.",
+                "Choose another name, or revoke that device.",
             )
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, agent)])
@@ -66,21 +65,19 @@ class Devices:
             )
             self._iot.attach_thing_principal(thingName=thing, principal=made["certificateArn"])
             self._iot.attach_policy(policyName=self._policy, target=made["certificateArn"])
+            endpoint = self._iot.describe_endpoint(endpointType="iot:CredentialProvider")
             device = {
-                "endpoint": self._iot.describe_endpoint(endpointType="iot:CredentialProvider")[
-                    "endpointAddress"
-                ],
+                "endpoint": endpoint["endpointAddress"],
                 "certificate": made["certificatePem"],
                 "key": key.private_bytes(
                     Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()
                 ).decode(),
             }
-            region = self._session.region_name
             deliver(
                 {
                     "fleet": self._fleet,
                     "site": self._site,
-                    "region": region,
+                    "region": self._session.region_name,
                     "bucket": bucket,
                     "device": device,
                 }
@@ -91,10 +88,15 @@ class Devices:
             raise
 
     def revoke(self, agent: str) -> None:
-        """The certificate stops working first. The thing goes last, so that a run that was cut off can be repeated."""
-        if not self._exists(thing := self._thing(agent)):
+        """Delete a device's certificates, queue and thing.
+
+        Each certificate is revoked first. The thing is deleted last, so that an interrupted call
+        can be repeated.
+        """
+        thing = self._thing(agent)
+        if not self._exists(thing):
             raise FogError(
-                f"{self._site} has no box named {agent}",
+                f"{self._site} has no device named {agent}",
                 f"It has: {', '.join(self.names()) or 'none'}.",
             )
         for arn in self._iot.list_thing_principals(thingName=thing)["principals"]:
@@ -109,10 +111,10 @@ class Devices:
         self._once_detached(self._iot.delete_thing, thingName=thing)
 
     def _site_queue(self) -> str:
+        """Return the URL of the site's queue. Raise `FogError` if the site is not deployed."""
+        name = names.site_queue(self._fleet, self._site)
         try:
-            return self._sqs.get_queue_url(QueueName=names.site_queue(self._fleet, self._site))[
-                "QueueUrl"
-            ]
+            return self._sqs.get_queue_url(QueueName=name)["QueueUrl"]
         except self._sqs.exceptions.QueueDoesNotExist as error:
             raise FogError(
                 f"The fleet {self._fleet} has no site {self._site} in {self._session.region_name}",
@@ -129,7 +131,7 @@ class Devices:
             return False
 
     def _once_detached(self, delete: Callable[..., object], **what: str) -> None:
-        """Detaching takes AWS IoT some seconds."""
+        """Retry a deletion until it succeeds, because detaching takes AWS IoT some seconds."""
         for _ in range(DETACH_TRIES):
             with suppress(
                 self._iot.exceptions.DeleteConflictException,
@@ -142,15 +144,13 @@ class Devices:
 
 
 def create_agent_queue(sqs: SQSClient, name: str, sibling_url: str) -> None:
-    """In the account and region of the queue at `sibling_url`."""
-    sibling = sqs.get_queue_attributes(QueueUrl=sibling_url, AttributeNames=["QueueArn"])[
-        "Attributes"
-    ]["QueueArn"]
+    """Create an agent's queue, in the account and region of the queue at `sibling_url`."""
+    sibling = sqs.get_queue_attributes(QueueUrl=sibling_url, AttributeNames=["QueueArn"])
     tls_only = {
         "Effect": "Deny",
         "Principal": "*",
         "Action": "sqs:*",
-        "Resource": f"{sibling.rpartition(':')[0]}:{name}",
+        "Resource": f"{sibling['Attributes']['QueueArn'].rpartition(':')[0]}:{name}",
         "Condition": {"Bool": {"aws:SecureTransport": "false"}},
     }
     try:
@@ -165,5 +165,5 @@ def create_agent_queue(sqs: SQSClient, name: str, sibling_url: str) -> None:
         )
     except sqs.exceptions.QueueDeletedRecently as error:
         raise FogError(
-            "A box of that name was revoked less than a minute ago", "Wait, and try again."
+            "A device of that name was revoked less than a minute ago", "Wait, and try again."
         ) from error

@@ -1,4 +1,7 @@
-"""Each function's code and libraries, as a folder for Lambda. uv fetches the target's wheels, with no Docker."""
+"""Building each function's code and libraries as a folder for Lambda.
+
+uv fetches the wheels for the target platform, so Docker is not needed.
+"""
 
 import shutil
 import subprocess
@@ -20,22 +23,28 @@ PYTHON = "3.14"
 ARM64 = "aarch64-manylinux_2_28"
 LIMIT_BYTES = 250 * 2**20
 UNUSED = (
-    *(
-        "bin",
-        ".lock",
-        "*/tests",
-        "*/*/tests",
-        "**/*.pyi",
-        "numpy/f2py",
-        "numpy/_core/include",
-        "tzdata",
-        "google",
-    ),
-    *("onnxruntime/capi/libonnxruntime.so*", "onnxruntime/tools", "onnxruntime/transformers"),
-    *("onnxruntime/quantization", "pydicom/data/test_files", "pydicom/data/charset_files"),
-    *("_CharLS*", "jpeg_ls", "PIL/_avif*", "pillow.libs/libavif*"),
+    "bin",
+    ".lock",
+    "*/tests",
+    "*/*/tests",
+    "**/*.pyi",
+    "numpy/f2py",
+    "numpy/_core/include",
+    "tzdata",
+    "google",
+    "onnxruntime/capi/libonnxruntime.so*",
+    "onnxruntime/tools",
+    "onnxruntime/transformers",
+    "onnxruntime/quantization",
+    "pydicom/data/test_files",
+    "pydicom/data/charset_files",
+    "_CharLS*",
+    "jpeg_ls",
+    "PIL/_avif*",
+    "pillow.libs/libavif*",
     # An asset's hash covers its files, and these name the folder that it was built in.
-    *("*.dist-info/RECORD", "*.dist-info/direct_url.json"),
+    "*.dist-info/RECORD",
+    "*.dist-info/direct_url.json",
 )
 AWS_SERVICES = ("dynamodb", "s3", "sqs")
 CODECS = ("_shared", "_jpeg8.", "_jpeg.", "_ljpeg.", "_jpegls.", "_jpeg2k.")
@@ -44,28 +53,12 @@ CODECS = ("_shared", "_jpeg8.", "_jpeg.", "_ljpeg.", "_jpegls.", "_jpeg2k.")
 def build(
     function: Function, folder: Path, sites: Mapping[str, SitePolicy], *, platform: str = ARM64
 ) -> Path:
-    """Fill an empty folder. This works from an installed package as from a checkout."""
+    """Fill an empty folder with a function's code, libraries and list of sites.
+
+    This works both from an installed package and from a checkout.
+    """
     with as_file(files(__package__) / "pins" / f"{function.name}.txt") as pins:
-        target = [
-            "--target",
-            str(folder),
-            "--python-platform",
-            platform,
-            "--python-version",
-            PYTHON,
-        ]
-        _uv(
-            "pip",
-            "install",
-            *target,
-            "--only-binary",
-            ":all:",
-            "--no-deps",
-            "--link-mode",
-            "copy",
-            "-r",
-            str(pins),
-        )
+        _install(pins, folder, platform)
     _remove(path for pattern in UNUSED for path in folder.glob(pattern))
     _remove(path for path in folder.glob("botocore/data/*/") if path.name not in AWS_SERVICES)
     _remove(_unused_codecs(folder))
@@ -74,7 +67,7 @@ def build(
             "__pycache__", *([] if function.ships_model else ["assets"])
         )
         shutil.copytree(str(files(package)), folder / package, ignore=skipped)
-    _describe(folder)
+    _write_metadata(folder)
     (folder / SITES_FILE).write_bytes(SITES.dump_json(dict(sites)))
     _compile(folder)
     for path in (folder, *folder.rglob("*")):  # whatever the umask: Lambda runs as another user
@@ -97,7 +90,11 @@ def _remove(paths: Iterable[Path]) -> None:
 
 
 def _unused_codecs(folder: Path) -> Iterator[Path]:
-    """imagecodecs has 100 MB of them, and DICOM needs three. A binary names the libraries that it loads."""
+    """Yield the modules and libraries of imagecodecs that DICOM does not need.
+
+    It has 100 MB of codecs, and DICOM needs three. A library is kept if a needed binary contains
+    its name.
+    """
     unused, needed = set(folder.glob("imagecodecs.libs/*")), []
     for module in folder.glob("imagecodecs/*.so"):
         if module.name.startswith(CODECS):
@@ -112,16 +109,21 @@ def _unused_codecs(folder: Path) -> Iterator[Path]:
     yield from unused
 
 
-def _describe(folder: Path) -> None:
-    """Results name the release that made them."""
-    (described := folder / f"pandfog-{version('pandfog')}.dist-info").mkdir()
-    (described / "METADATA").write_text(
+def _write_metadata(folder: Path) -> None:
+    """Write the package's version, because results name the release that made them."""
+    dist_info = folder / f"pandfog-{version('pandfog')}.dist-info"
+    dist_info.mkdir()
+    (dist_info / "METADATA").write_text(
         f"Metadata-Version: 2.1\nName: pandfog\nVersion: {version('pandfog')}\n"
     )
 
 
 def _compile(folder: Path) -> None:
-    """Lambda's disk is read-only, so without bytecode each cold start compiles. Zipping loses times, hence hashes."""
+    """Compile the folder to bytecode.
+
+    Lambda's disk is read-only, so without bytecode each cold start compiles the code. The files are
+    hash-based, because zipping loses modification times.
+    """
     if ".".join(map(str, sys.version_info[:2])) == PYTHON:
         python = sys.executable
     else:
@@ -132,33 +134,30 @@ def _compile(folder: Path) -> None:
         )
         if found.returncode:
             warnings.warn(
-                f"No Python {PYTHON} was found to compile the functions, so their cold starts will be slower",
+                f"No Python {PYTHON} was found to compile the functions, "
+                "so their cold starts will be slower",
                 stacklevel=2,
             )
             return
         python = found.stdout.strip()
-    options = [
-        "-qq",
-        "-j",
-        "0",
-        "--invalidation-mode",
-        "unchecked-hash",
-        "-s",
-        str(folder),
-        "-p",
-        "/var/task",
-    ]
+    options = ["-qq", "-j0", "--invalidation-mode=unchecked-hash", f"-s{folder}", "-p/var/task"]
     subprocess.run([python, "-m", "compileall", *options, str(folder)], check=False)
 
 
-def _uv(*arguments: str) -> None:
+def _install(pins: Path, folder: Path, platform: str) -> None:
+    """Install exactly the pinned wheels for this platform into the folder."""
     done = subprocess.run(
-        [find_uv_bin(), "--quiet", *arguments, "--python", sys.executable],
+        [
+            *(find_uv_bin(), "--quiet", "pip", "install", "-r", str(pins)),
+            *("--target", str(folder), "--python-platform", platform, "--python-version", PYTHON),
+            *("--only-binary", ":all:", "--no-deps", "--link-mode", "copy"),
+            *("--python", sys.executable),
+        ],
         capture_output=True,
         text=True,
     )
     if done.returncode:
         raise FogError(
             f"A function's libraries can't be fetched: {done.stderr}",
-            "Check the way to the package index.",
+            "Check the connection to the package index.",
         )

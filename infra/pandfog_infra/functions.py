@@ -11,6 +11,8 @@ TABLE_KEY = "site"
 
 @dataclass(frozen=True, kw_only=True)
 class Function:
+    """The settings of a Lambda function and of the queue that feeds it."""
+
     name: str
     handler: str
     memory_mb: int
@@ -27,7 +29,10 @@ class Function:
 
     @property
     def visibility_timeout_s(self) -> int:
-        """As AWS advises. On a FIFO queue it is also how long a failure stalls the site."""
+        """Six times the function's timeout, as AWS advises.
+
+        On a FIFO queue it is also how long a failure stalls the site.
+        """
         return 6 * self.timeout_s
 
 

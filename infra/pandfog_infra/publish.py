@@ -9,11 +9,15 @@ from pandfog.inference.runtime import check_known_answer, proven_bundle
 
 
 def publish(bucket: Bucket, wanted: str) -> tuple[str, str | None]:
-    """Publish a bundle given by its path, its hash or as 'shipped'. Returns its hash, and the one before it."""
+    """Publish a bundle given by its path, by its hash or as 'shipped'.
+
+    Return its hash, and the hash of the model that was published before it.
+    """
     if re.fullmatch("[0-9a-f]{64}", wanted):
         bundle = proven_bundle(wanted, lambda: bucket.get(model_key(wanted)))
     else:
-        check_known_answer(bundle := load_bundle(wanted))
+        bundle = load_bundle(wanted)
+        check_known_answer(bundle)
     before = bucket.published_model()
     bucket.put(model_key(bundle.sha256), bundle.content)
     bucket.put(CURRENT_MODEL_KEY, bundle.sha256.encode())

@@ -1,10 +1,11 @@
-"""Commands for a clinic's boxes."""
+"""Commands that run and manage an agent on a clinic's machine."""
 
+from getpass import getuser
 from typing import Annotated
 
 import typer
 
-from pandfog.errors import FogError
+from pandfog.errors import FogError, SettingsError, list_problems
 from pandfog_cli.options import DEFAULT_SETTINGS, SCANS_HELP, Json, Out, Series, Settings
 
 RECENT_JOBS = 15
@@ -19,7 +20,7 @@ def agent(
         bool, typer.Option("--systemd", help="Print a systemd unit for these settings, and exit.")
     ] = False,
 ) -> None:
-    """Run this box as a gateway, a worker or both, until SIGTERM or Ctrl-C."""
+    """Run this machine as a gateway, a worker or both, until SIGTERM or Ctrl-C."""
     from pandfog.fog.settings import load_settings
     from pandfog_edge import examples
 
@@ -43,7 +44,7 @@ def submit(
         float | None, typer.Option("--timeout", min=0, help="Stop waiting after this many seconds.")
     ] = None,
 ) -> None:
-    """Hand scans to this box's gateway, and wait for their results."""
+    """Submit scans to this machine's gateway, and wait for their results."""
     from pandfog.fog.settings import load_settings
     from pandfog_cli.jobs import run_scans
     from pandfog_cli.outcomes import Destination
@@ -91,7 +92,7 @@ def status(
 
 
 def doctor(settings: Settings = DEFAULT_SETTINGS) -> None:
-    """Check this box's settings, disk, model, cloud and PACS, and say how to mend what is wrong."""
+    """Check this agent's settings, disk, model, cloud and PACS, and say how to fix problems."""
     from pandfog.fog.settings import load_settings
     from pandfog_edge.doctor import examine
 
@@ -105,23 +106,24 @@ def doctor(settings: Settings = DEFAULT_SETTINGS) -> None:
 def access(
     name: Annotated[
         str | None,
-        typer.Argument(help="The account to make, or to give a new secret. None: list them."),
+        typer.Argument(help="The account to create or give a new secret. Omit it to list all."),
     ] = None,
     scopes: Annotated[
-        str | None, typer.Option(help="Of read, submit and admin. Else as before, or read,submit.")
+        str | None,
+        typer.Option(
+            help="Any of read, submit and admin. By default, an account keeps its scopes, "
+            "and a new one gets read,submit."
+        ),
     ] = None,
     program: Annotated[
-        bool, typer.Option("--program", help="A client of the API, not a person.")
+        bool, typer.Option("--program", help="The account is for an API client, not a person.")
     ] = False,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the account.")] = False,
     settings: Settings = DEFAULT_SETTINGS,
 ) -> None:
     """Manage who may use this gateway's page and API."""
-    from getpass import getuser
-
     from pydantic import ValidationError
 
-    from pandfog.errors import SettingsError, list_problems
     from pandfog.fog.settings import load_settings
     from pandfog_cli.tables import print_table
     from pandfog_edge.jobs.data_folder import DataFolder
@@ -132,12 +134,11 @@ def access(
     database = open_access(DataFolder(load_settings(settings)).root)
     accounts = Accounts(database)
     if name is None:
-        print_table(
-            [
-                {"name": a.name, "kind": a.kind, "scopes": ", ".join(a.scopes)}
-                for a in accounts.all()
-            ]
-        )
+        rows = [
+            {"name": account.name, "kind": account.kind, "scopes": ", ".join(account.scopes)}
+            for account in accounts.all()
+        ]
+        print_table(rows)
         return
     if remove:
         if not accounts.remove(name):

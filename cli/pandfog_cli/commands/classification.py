@@ -1,12 +1,13 @@
 """The command that classifies chest X-rays."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pandfog.errors import ScanError, UnreadableError
+from pandfog.errors import ScanError, UnreadableError, one_line
 from pandfog_cli.options import Json
 
 
@@ -20,10 +21,7 @@ def classify(
     ],
     as_json: Json = False,
 ) -> None:
-    """Give chest X-rays' class probabilities, by a model of your own."""
-    import json
-
-    from pandfog.errors import one_line
+    """Print the class probabilities of chest X-rays, using a model that you trained."""
     from pandfog.xray.classifier import NOTICE, Classifier, classify
     from pandfog_cli.tables import print_table
 
@@ -36,21 +34,21 @@ def classify(
             print(f"error: {error}", file=sys.stderr)
     if as_json:
         rows = [
-            {"image": i} | (answers[i].model_dump() if i in answers else {"error": errors[i]})
-            for i in images
+            {"image": image}
+            | (answers[image].model_dump() if image in answers else {"error": errors[image]})
+            for image in images
         ]
         print(json.dumps(rows, indent=2))
     elif answers:
         print_table(
             [
-                {"image": i} | {k: f"{p:.3f}" for k, p in a.probabilities.items()}
-                for i, a in answers.items()
+                {"image": image} | {label: f"{p:.3f}" for label, p in answer.probabilities.items()}
+                for image, answer in answers.items()
             ]
         )
-        for line in (
-            *(f"{i}: {warning}" for i, answer in answers.items() for warning in answer.warnings),
-            NOTICE,
-        ):
-            print(one_line(line))
+        for image, answer in answers.items():
+            for warning in answer.warnings:
+                print(one_line(f"{image}: {warning}"))
+        print(one_line(NOTICE))
     if errors:
         raise typer.Exit(1)

@@ -2,16 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from pandfog.errors import OutputError, SettingsError
 from pandfog.fog import DEFAULT_FLEET
 from pandfog_cli.options import Fleet, Region
-
-if TYPE_CHECKING:
-    from pandfog_infra.enrolment import Devices
 
 Site = Annotated[str, typer.Option(help="The site, as in cdk.json.")]
 StackName = Annotated[
@@ -21,7 +18,7 @@ StackName = Annotated[
 
 def enroll(
     name: Annotated[
-        str, typer.Argument(help="The box's name, unique in its site: a-z, 0-9 and '-'.")
+        str, typer.Argument(help="The device's name, unique in its site: a-z, 0-9 and '-'.")
     ],
     site: Site,
     out: Annotated[
@@ -29,70 +26,78 @@ def enroll(
         typer.Option("--out", "-o", help="The settings file to make; NAME.toml if not given."),
     ] = None,
     gateway: Annotated[
-        bool, typer.Option("--gateway", help="It takes scans, besides working on them.")
+        bool, typer.Option("--gateway", help="The device receives scans as well as computing.")
     ] = False,
     fleet: Fleet = DEFAULT_FLEET,
     stack: StackName = None,
     region: Region = None,
 ) -> None:
-    """Give a box a certificate and its own queue, and write its settings file."""
+    """Give a device a certificate and its own queue, and write its settings file."""
     import tomli_w
 
-    from pandfog_infra.account import aws_errors
+    from pandfog_infra.account import aws_session
+    from pandfog_infra.enrolment import Devices
 
     path = out or Path(f"{name}.toml")
     if os.path.lexists(path):
         raise OutputError(
-            f"{path} exists, and may hold another box's key",
+            f"{path} exists, and may hold another device's key",
             "Move it, or name another file with -o.",
         )
 
     def write(cloud: dict[str, Any]) -> None:
-        doors = {"gateway": {"watch": "inbox", "results": "results"}} if gateway else {}
+        role = {"gateway": {"watch": "inbox", "results": "results"}} if gateway else {}
         settings = tomli_w.dumps(
-            {"name": name, **doors, "worker": {}, "cloud": cloud}, multiline_strings=True
+            {"name": name, **role, "worker": {}, "cloud": cloud}, multiline_strings=True
         )
         try:
             with open(
                 path, "x", encoding="utf-8", opener=lambda file, flags: os.open(file, flags, 0o600)
             ) as private:
                 private.write(
-                    f"# Holds this box's private key. More settings: pandfog agent --example\n{settings}"
+                    "# Holds this device's private key. More settings: pandfog agent --example\n"
+                    + settings
                 )
         except OSError as error:
             raise OutputError(
                 f"{path} can't be written ({error.strerror})", "Name another file with -o."
             ) from error
 
-    with aws_errors("Enrolling"):
-        _devices(region, fleet, site, name).enroll(name, stack or fleet, write)
+    _require_names(fleet, site, name)
+    with aws_session("Enrolling", region) as session:
+        Devices(session, fleet, site).enroll(name, stack or fleet, write)
     print(
-        f"Wrote {path}, which holds a private key. Move it to the box as pandfog.toml, then run `pandfog doctor`."
+        f"Wrote {path}, which holds a private key. "
+        "Move it to the device as pandfog.toml, then run `pandfog doctor`."
     )
 
 
 def revoke(
     site: Site,
-    name: Annotated[str | None, typer.Argument(help="The box's name.")] = None,
+    name: Annotated[str | None, typer.Argument(help="The device's name.")] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Every box of the site, before you remove it.")
+        bool, typer.Option("--all", help="Revoke all devices of the site, before you remove it.")
     ] = False,
     fleet: Fleet = DEFAULT_FLEET,
     region: Region = None,
 ) -> None:
-    """End a box's access. The credentials that it holds run out within 15 minutes."""
-    from pandfog_infra.account import aws_errors
+    """End a device's access. The credentials that it holds expire within 15 minutes."""
+    from pandfog_infra.account import aws_session
+    from pandfog_infra.enrolment import Devices
 
     if bool(name) == everything:
-        raise SettingsError("Which box?", "Give its name or --all, and not both.")
-    with aws_errors("Revoking"):
-        devices = _devices(region, fleet, site, *filter(None, [name]))
-        boxes = [name] if name else devices.names()
-        for box in boxes:
-            devices.revoke(box)
-            print(f"Revoked {box}.")
+        raise SettingsError("Which device?", "Give its name or --all, and not both.")
+    _require_names(fleet, site, *filter(None, [name]))
+    with aws_session("Revoking", region) as session:
+        devices = Devices(session, fleet, site)
+        agents = [name] if name else devices.names()
+        for agent in agents:
+            devices.revoke(agent)
+            print(f"Revoked {agent}.")
     print(
-        "Credentials already given run out within 15 minutes." if boxes else f"{site} has no boxes."
+        "Credentials already given run out within 15 minutes."
+        if agents
+        else f"{site} has no devices."
     )
 
 
@@ -102,21 +107,18 @@ def publish(
         typer.Argument(help="A model bundle, 'shipped', or the SHA-256 of one published before."),
     ],
     bucket: Annotated[
-        str | None, typer.Option(help="The cloud tier's bucket; else the stack's.")
+        str | None, typer.Option(help="The cloud tier's bucket. By default, the stack's.")
     ] = None,
     fleet: Fleet = DEFAULT_FLEET,
     stack: StackName = None,
     region: Region = None,
 ) -> None:
     """Roll a model out to every site. Publishing an earlier hash rolls back."""
-    import boto3
-
     from pandfog.fog.bucket import Bucket
-    from pandfog_infra.account import BUCKET_OUTPUT, aws_errors, stack_outputs
+    from pandfog_infra.account import BUCKET_OUTPUT, aws_session, stack_outputs
     from pandfog_infra.publish import publish
 
-    with aws_errors("Publishing"):
-        session = boto3.Session(region_name=region)
+    with aws_session("Publishing", region) as session:
         bucket = bucket or stack_outputs(session, stack or fleet, BUCKET_OUTPUT)[0]
         sha256, before = publish(Bucket(session.client("s3"), bucket), bundle)
     print(f"Published {sha256}. Gateways use it for new jobs within two minutes.")
@@ -124,12 +126,9 @@ def publish(
         print(f"To roll back: pandfog publish {before or 'shipped'} --bucket {bucket}")
 
 
-def _devices(region: str | None, fleet: str, site: str, *boxes: str) -> Devices:
-    import boto3
-
+def _require_names(*names: str) -> None:
+    """Raise `SettingsError` unless each is a valid name for a fleet, a site or a device."""
     from pandfog.fog.names import require_name
-    from pandfog_infra.enrolment import Devices
 
-    for name in (fleet, site, *boxes):
+    for name in names:
         require_name(name)
-    return Devices(boto3.Session(region_name=region), fleet, site)

@@ -1,5 +1,7 @@
 """The command that scores a model."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -36,9 +38,6 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a bundle: on CT per scan and per site, with 95 % intervals; on X-rays per class."""
-    import json
-    from dataclasses import asdict
-
     from pandfog.inference.bundle import load_bundle
     from pandfog.results.folder import write_page
     from pandfog.storage.ownership import require_replaceable, require_writable
@@ -95,11 +94,9 @@ def evaluate(
             name.replace("_", " "): [str(s.estimates.get(name, "")) for s in summaries]
             for name in names
         }
+        groups = [summary.group for summary in summaries]
         print_table(
-            [
-                {"": name} | dict(zip((s.group for s in summaries), cells, strict=True))
-                for name, cells in lines.items()
-            ]
+            [{"": name} | dict(zip(groups, cells, strict=True)) for name, cells in lines.items()]
         )
         if differences:
             print(f"Lesion Dice of this model, less that of {against}:")
@@ -120,9 +117,7 @@ def evaluate(
 
 
 def _evaluate_classifier(manifest: Path, model: Path, split: str, as_json: bool) -> None:
-    import json
-    from dataclasses import asdict
-
+    """Score an X-ray classifier, and print its per-class measures and confusion matrix."""
     from pandfog.xray.classifier import CLASSES, Classifier
     from pandfog_cli.tables import print_table
     from pandfog_model.data.records import rows_of
@@ -137,12 +132,12 @@ def _evaluate_classifier(manifest: Path, model: Path, split: str, as_json: bool)
         print(json.dumps({"model": classifier.sha256, "split": split} | asdict(scores), indent=2))
         return
     print_table([{"class": label} | measures for label, measures in scores.per_class.items()])
-    answered = [
-        {f"called {name}": count for name, count in zip(CLASSES, row, strict=True)}
-        for row in scores.confusion
-    ]
+    called = [f"called {name}" for name in CLASSES]
     print_table(
-        [{"labelled": label} | counts for label, counts in zip(CLASSES, answered, strict=True)]
+        [
+            {"labelled": label} | dict(zip(called, counts, strict=True))
+            for label, counts in zip(CLASSES, scores.confusion, strict=True)
+        ]
     )
     print(
         f"Accuracy {scores.accuracy:.1f} % on {scores.images} images. "

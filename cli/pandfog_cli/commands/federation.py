@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pandfog.errors import SettingsError, list_problems, one_line
+from pandfog_cli.commands.training import chosen_recipe
 from pandfog_cli.extras import extra
 from pandfog_cli.options import (
     NO_LICENCE,
@@ -51,7 +52,7 @@ def local(
     manifest: Manifest,
     out: RunFolder,
     sites: Annotated[
-        int | None, typer.Option(min=3, max=32, help="Deal the patients to this many sites.")
+        int | None, typer.Option(min=3, max=32, help="Divide the patients among this many sites.")
     ] = None,
     recipe: RecipeName = None,
     steps: Steps = None,
@@ -64,8 +65,6 @@ def local(
     timeout_s: Timeout = TIMEOUT_S,
 ) -> None:
     """Run a coordinator and one site for each in the manifest, as processes on loopback."""
-    from pandfog_cli.commands.training import chosen_recipe
-
     chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
     with extra("federated", "flwr"):
         from pandfog_model.data.examples import read_rows
@@ -91,7 +90,8 @@ def key(
 
     private, public = make_key(name)
     print(
-        f"Keep {private}, and send {public} to the coordinator. A key that was there before is never replaced."
+        f"Keep {private}, and send {public} to the coordinator. "
+        "A key that was there before is never replaced."
     )
 
 
@@ -112,8 +112,7 @@ def coordinate(
     licence: Licence = NO_LICENCE,
     timeout_s: Timeout = TIMEOUT_S,
 ) -> None:
-    """Be the coordinator. It writes OUT/coordinator.crt, which each site needs."""
-    from pandfog_cli.commands.training import chosen_recipe
+    """Run the coordinator. It writes OUT/coordinator.crt, which each site needs."""
     from pandfog_model.federation.keys import read_public_keys
 
     sites = read_public_keys(keys)
@@ -146,7 +145,7 @@ def join(
     key: Annotated[Path, typer.Option(help="This site's private key.")],
     certificate: Annotated[Path, typer.Option(help="The coordinator's coordinator.crt.")],
 ) -> None:
-    """Be a site: train on this manifest's train split, as the coordinator plans it."""
+    """Join as a site, and train on this manifest's train split as the coordinator plans."""
     from pandfog_model.data.records import read_records
 
     read_records(manifest, ("image", "patient", "split"))
@@ -167,6 +166,7 @@ def _coordinator(
     timeout_s: float,
     **options: Any,
 ) -> Coordinator:
+    """Check the plan, train on the public data if there is any, and make the coordinator."""
     from pydantic import ValidationError
 
     from pandfog_model.federation.coordinator import Coordinator, public_start
@@ -199,6 +199,7 @@ def _say(line: str) -> None:
 
 
 def _announce(*folders: Path) -> None:
+    """Print the path of the finished bundle in each folder that has one."""
     from pandfog_model.federation.site import MODEL
 
     for bundle in (folder / MODEL for folder in folders):

@@ -1,4 +1,4 @@
-"""Commands that work in this process."""
+"""Commands that measure and compare scans in this process, with no agent."""
 
 import sys
 from pathlib import Path
@@ -59,13 +59,10 @@ def segment(
             except Exception as caught:
                 error = explained(caught)
                 occupied = isinstance(error, OccupiedError)
-                if (
-                    isinstance(error, OutputError | BundleError) and not occupied
-                ):  # the next scan would fare no better
-                    raise
-                reason = (
-                    f"Refused: {type(error).__doc__}" if deidentify else str(error)
-                )  # causes quote file names
+                if isinstance(error, OutputError | BundleError) and not occupied:
+                    raise  # the next scan would fail in the same way
+                # An error's text may quote file names, which can identify the patient.
+                reason = f"Refused: {type(error).__doc__}" if deidentify else str(error)
                 destination.record(
                     index, Outcome(name, folder, error=reason), shown_as=scan, error=str(error)
                 )
@@ -99,7 +96,10 @@ def _is_current(report: Report, model: str, series: str | None, deidentify: bool
 def _file_refusal(
     scan: str, folder: Path, error: PandfogError, reason: str, deidentify: bool
 ) -> None:
-    """A DICOM study gets a picture that says so. An earlier result in the folder is never touched."""
+    """For a DICOM study, save an image that says why it was refused.
+
+    An earlier result in the folder is never touched.
+    """
     from pandfog.image.source import Identity
     from pandfog.results.refusal import save_refusal
     from pandfog.scans.dicom import study_of
@@ -151,9 +151,9 @@ def compare(
                 "involved": side,
                 "earlier": percent(lung.earlier.involved_percent),
                 "later": percent(lung.later.involved_percent),
-                "change, points": None
-                if lung.change_points is None
-                else f"{lung.change_points:+.1f}",
+                "change, points": (
+                    None if lung.change_points is None else f"{lung.change_points:+.1f}"
+                ),
                 "noise, points": lung.smallest_change_points,
                 "": lung.verdict,
             }

@@ -1,7 +1,9 @@
 """Commands that make and bundle a model."""
 
+from collections import Counter, deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -35,7 +37,7 @@ def chosen_recipe(
     start: str | None,
     manifest: Path | None,
 ) -> tuple[AnyRecipe, Bundle | Classifier | None]:
-    """The recipe that the options describe, and the starting model."""
+    """Return the recipe that the options describe, and the starting model if there is one."""
     from pandfog.xray.classifier import Classifier, load_either
     from pandfog_model.recipe import load_recipe
     from pandfog_model.xray.manifest import lists_radiographs
@@ -59,15 +61,14 @@ def manifest(
         typer.Option("--out", "-o", help="The folder for manifest.csv and the converted scans."),
     ],
     test_share: Annotated[
-        float, typer.Option(min=0, max=0.9, help="Of each site's patients.")
+        float, typer.Option(min=0, max=0.9, help="The share of each site's patients to test on.")
     ] = 0.2,
     val_share: Annotated[
-        float, typer.Option(min=0, max=0.9, help="Of each site's patients.")
+        float,
+        typer.Option(min=0, max=0.9, help="The share of each site's patients to validate on."),
     ] = 0.0,
 ) -> None:
     """Turn public collections, as published, into a manifest for training."""
-    from collections import Counter
-
     from pandfog_cli.tables import print_table
     from pandfog_model.data.datasets.gather import MANIFEST, find_cases, gather
     from pandfog_model.data.records import SPLITS
@@ -84,13 +85,14 @@ def manifest(
     counts = Counter((record["site"], record["split"]) for record in records)
     print_table(
         [
-            {"site": site} | {s: counts[site, s] for s in SPLITS}
-            for site in sorted({c.site for c in cases})
+            {"site": site} | {split: counts[site, split] for split in SPLITS}
+            for site in sorted({case.site for case in cases})
         ]
     )
     for site in sorted({case.site for case in cases if case.patient is None}):
         print(
-            f"Whose scans some of {site}'s are is not published with them, so all of that site are in train."
+            f"Some scans of {site} are published without a patient identifier, "
+            "so all of that site are in train."
         )
     print(f"Next: pandfog train {out / MANIFEST} -o runs/mine")
 
@@ -108,8 +110,8 @@ def train(
     coordinator: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
     ] = None,
-    processes: Annotated[int, typer.Option(min=1, help="How many train together.")] = 1,
-    process: Annotated[int, typer.Option(min=0, help="Which of them this is, from 0.")] = 0,
+    processes: Annotated[int, typer.Option(min=1, help="How many processes train together.")] = 1,
+    process: Annotated[int, typer.Option(min=0, help="This process's number, from 0.")] = 0,
     cloud: Annotated[
         bool, typer.Option("--cloud", help="Train on a Spot GPU, and fetch the bundle.")
     ] = False,
@@ -121,9 +123,6 @@ def train(
     region: Region = None,
 ) -> None:
     """Train a network on a manifest's train split. The last four options go with --cloud."""
-    from collections import deque
-    from statistics import fmean
-
     from pandfog.inference.bundle import load_bundle
     from pandfog.storage.ownership import require_writable
     from pandfog.xray.classifier import Classifier
@@ -132,27 +131,24 @@ def train(
     if process >= processes or (processes > 1) != bool(coordinator) or (cloud and coordinator):
         raise SettingsError(
             "These options don't describe a set of processes",
-            "Give each the same --coordinator and --processes, and its own --process, from 0. --cloud takes none.",
+            "Give each the same --coordinator and --processes, and its own --process, from 0. "
+            "--cloud takes none.",
         )
     chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
     teaching = load_bundle(teacher) if teacher else None
     if not isinstance(chosen, Recipe) and (cloud or teacher):
         raise SettingsError("--cloud and --teacher are for CT", "Leave them out for X-rays.")
     if cloud and isinstance(chosen, Recipe) and not isinstance(first, Classifier):
-        import boto3
-
-        from pandfog_infra.account import aws_errors
+        from pandfog_infra.account import aws_session
         from pandfog_infra.batch.submit import CloudTraining
 
         require_writable(out)
-        with aws_errors("Training in the cloud"):
-            session = boto3.Session(region_name=region)
+        with aws_session("Training in the cloud", region) as session:
             remote = CloudTraining(
                 session, stack or f"{fleet}-training", lambda line: print(line, flush=True)
             )
-            print(
-                f"The bundle is {remote.finish(remote.upload(manifest, chosen, first, teaching, licence), out)}"
-            )
+            name = remote.upload(manifest, chosen, first, teaching, licence)
+            print(f"The bundle is {remote.finish(name, out)}")
         return
     with extra("train"):
         from pandfog_model.training.devices import Cluster
@@ -178,12 +174,15 @@ def tune(
     steps: Steps = None,
     changes: Changes = None,
     start: Start = None,
-    trials: Annotated[int, typer.Option(min=2, help="How many runs to spend.")] = 24,
+    trials: Annotated[int, typer.Option(min=2, help="How many training runs to try.")] = 24,
     at_random: Annotated[
         bool, typer.Option("--random", help="Search at random, not by glowworm swarm.")
     ] = False,
 ) -> None:
-    """Search for hyperparameters, scored on the val split, or else on a fifth of the train patients."""
+    """Search for hyperparameters.
+
+    Trials are scored on the val split, or on a fifth of the train patients if there is none.
+    """
     chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
     with extra("train"):
         from pandfog_model.tuning.search import Trial, tune
@@ -193,9 +192,13 @@ def tune(
             f"--set training.{k}={v}" for k, v in trial.settings.items()
         )
 
-    options: dict[str, Any] = {"trials": trials, "start": first, "at_random": at_random}
     done = tune(
-        manifest, chosen, on_trial=lambda trial: print(described(trial), flush=True), **options
+        manifest,
+        chosen,
+        trials=trials,
+        start=first,
+        at_random=at_random,
+        on_trial=lambda trial: print(described(trial), flush=True),
     )
     print(f"The best has {described(min(done, key=lambda trial: trial.loss))}")
 

@@ -1,4 +1,7 @@
-"""The broker's whole behaviour, as a pure function of its schedule, one message and the time."""
+"""The broker's whole behaviour, as a pure function of its schedule, one message and the time.
+
+The adjudication follows the PANDFOG paper (docs/papers.md).
+"""
 
 from dataclasses import dataclass, field
 
@@ -30,6 +33,8 @@ MAX_WORKERS, MAX_GATEWAYS = 200, 8
 
 @dataclass(frozen=True)
 class Site:
+    """What the broker knows about a site in advance: its policy and the cloud's speed."""
+
     name: str
     policy: SitePolicy
     cloud: CloudSpeed
@@ -37,15 +42,20 @@ class Site:
 
 @dataclass
 class Outcome:
+    """The schedule after one message, and the messages to send as a result."""
+
     schedule: Schedule
     to_agents: list[tuple[str, ToAgent]] = field(default_factory=list)
     to_function: list[Invoke] = field(default_factory=list)
 
 
 def adjudicate(schedule: Schedule, message: ToBroker, now: float, site: Site) -> Outcome:
-    """The new schedule and what to send. `schedule` is left as it was."""
+    """Apply one message, and return the new schedule and what to send. `schedule` is not changed.
+
+    Gateways are sent the list of workers when it changes, and when they ask for it.
+    """
     outcome = Outcome(Schedule.model_validate(schedule.model_dump()))
-    _forget_the_silent(outcome.schedule, now)
+    _drop_silent_agents(outcome.schedule, now)
     if isinstance(message, Heartbeat):
         _register(outcome.schedule, message, now)
     elif (
@@ -65,9 +75,12 @@ def adjudicate(schedule: Schedule, message: ToBroker, now: float, site: Site) ->
     return outcome
 
 
-def _forget_the_silent(schedule: Schedule, now: float) -> None:
+def _drop_silent_agents(schedule: Schedule, now: float) -> None:
+    """Remove agents that have not been heard from in time, and release their assignments."""
     schedule.gateways = {
-        n: g for n, g in schedule.gateways.items() if now - g.seen_at < GATEWAY_SILENCE_S
+        name: gateway
+        for name, gateway in schedule.gateways.items()
+        if now - gateway.seen_at < GATEWAY_SILENCE_S
     }
     for name in [name for name, worker in schedule.workers.items() if worker.present_until < now]:
         del schedule.workers[name]
@@ -75,6 +88,7 @@ def _forget_the_silent(schedule: Schedule, now: float) -> None:
 
 
 def _register(schedule: Schedule, heartbeat: Heartbeat, now: float) -> None:
+    """Record a worker's heartbeat. A worker that restarted or is leaving loses its assignments."""
     known = schedule.workers.pop(heartbeat.agent, None)
     if heartbeat.leaving or not known or known.boot != heartbeat.boot:
         schedule.release(heartbeat.agent)
@@ -88,16 +102,11 @@ def _register(schedule: Schedule, heartbeat: Heartbeat, now: float) -> None:
 
 
 class _Round:
-    """The answer to one offer."""
+    """The handling of one gateway's offer, which updates `outcome` in place."""
 
     def __init__(self, outcome: Outcome, offer: Offer, now: float, site: Site) -> None:
-        self.outcome, self.schedule, self.offer, self.now, self.site = (
-            outcome,
-            outcome.schedule,
-            offer,
-            now,
-            site,
-        )
+        self.outcome, self.schedule = outcome, outcome.schedule
+        self.offer, self.now, self.site = offer, now, site
         known = self.schedule.gateways.get(offer.agent)
         if not known or known.boot != offer.boot:
             known = self.schedule.gateways[offer.agent] = Gateway(boot=offer.boot, seen_at=now)
@@ -105,6 +114,7 @@ class _Round:
         self.gateway.seen_at = now
 
     def run(self) -> None:
+        """Renew leases, drop lapsed assignments, and place free slabs, job by job in rank order."""
         offered = {job.job: job for job in self.offer.jobs}
         for name, job in self.gateway.jobs.items():
             self._note_progress(job, offered.get(name))
@@ -129,19 +139,18 @@ class _Round:
         )
 
     def _note_progress(self, job: Job, offered: OfferedJob | None) -> None:
-        waiting, uploaded = (
-            (set(offered.waiting), set(offered.uploaded)) if offered else (set(), set())
-        )
+        """Remove finished slabs from the job's assignments, and renew leases on any progress."""
+        waiting = set(offered.waiting if offered else ())
+        uploaded = set(offered.uploaded if offered else ())
         for held in job.assignments:
             left = [slab for slab in held.slabs if slab in waiting]
-            uploading = held.performer == CLOUD and uploaded.intersection(left).difference(
-                held.invoked
-            )
-            if left != held.slabs or uploading:
+            newly_uploaded = uploaded.intersection(left).difference(held.invoked)
+            if left != held.slabs or (held.performer == CLOUD and newly_uploaded):
                 self.schedule.renew(held.performer, job.rank, self.now)
             held.slabs = left
 
     def _still_holds(self, held: Assignment, job: Job, offered: OfferedJob) -> bool:
+        """Return whether an assignment stays. If its lease has expired, note that on the job."""
         if not held.slabs or not self._may_take(held.performer, offered):
             return False
         if held.performer == CLOUD:
@@ -154,6 +163,7 @@ class _Round:
         return False
 
     def _may_take(self, performer: str, offered: OfferedJob) -> bool:
+        """Return whether this worker, or the cloud, is eligible for the job."""
         if performer in offered.failed_on:
             return False
         if performer == CLOUD:
@@ -162,14 +172,15 @@ class _Round:
         return worker is not None and self.offer.boot not in worker.unreachable
 
     def _assign(self, job: Job, offered: OfferedJob) -> None:
+        """Place the job's unassigned slabs, and tell the chosen workers and the gateway."""
         free = sorted(set(offered.waiting).difference(*(held.slabs for held in job.assignments)))
         if not free:
             return
         able = {name for name in (*self.schedule.workers, CLOUD) if self._may_take(name, offered)}
         lapsed = {
-            p
-            for j in self.schedule.jobs()
-            for p, at in j.lapsed.items()
+            performer
+            for other in self.schedule.jobs()
+            for performer, at in other.lapsed.items()
             if self.now - at < LAPSE_MEMORY_S
         }
         able = (able - lapsed) or able
@@ -205,6 +216,7 @@ class _Round:
             self.outcome.to_agents.append((self.offer.agent, plan))
 
     def _invoke(self, job: Job, offered: OfferedJob) -> None:
+        """Invoke the inference function once for each of the cloud's slabs that is now in S3."""
         for held in job.assignments:
             if held.performer == CLOUD:
                 ready = sorted(
@@ -219,21 +231,20 @@ class _Round:
                     self.schedule.cloud_invoked_at = self.now
 
     def _cloud_lane(self, job: Job, backlog_s: float) -> Lane:
+        """Predict the cloud's timing for this job, including upload and any cold start."""
         cloud, invoked_at = self.site.cloud, self.schedule.cloud_invoked_at
         start_s = (
             0
             if invoked_at is not None and self.now - invoked_at < CLOUD_STAYS_WARM_S
             else cloud.cold_start_s
         )
-        upload_s, run_s = (
-            job.slab_bytes / self.offer.uplink_bytes_per_s,
-            job.slab_megapixels / cloud.megapixels_per_s,
-        )
+        upload_s = job.slab_bytes / self.offer.uplink_bytes_per_s
+        run_s = job.slab_megapixels / cloud.megapixels_per_s
         first_s = backlog_s + upload_s + start_s + cloud.overhead_s + run_s
         return Lane(CLOUD, first_s, max(upload_s, run_s / cloud.concurrency))
 
     def _uplink_backlog_s(self, up_to_rank: float) -> float:
-        """All of a site's gateways share one uplink."""
+        """Return the seconds of upload ahead of this rank. A site's gateways share one uplink."""
         return sum(
             len(set(held.slabs).difference(held.invoked)) * self._cloud_lane(job, 0).each_s
             for job in self.schedule.jobs()

@@ -1,4 +1,4 @@
-"""Load, adjudicate, store, send."""
+"""The broker's Lambda handler: it loads a schedule, adjudicates, stores it and sends messages."""
 
 from collections import defaultdict
 from functools import cache
@@ -20,6 +20,8 @@ SQS_BATCH = 10
 
 
 class Broker:
+    """Connects the adjudication to DynamoDB and SQS."""
+
     def __init__(self, environment: BrokerEnvironment) -> None:
         config = Config(
             connect_timeout=1, read_timeout=2, retries={"mode": "standard", "max_attempts": 2}
@@ -29,7 +31,11 @@ class Broker:
         self._sqs = boto3.client("sqs", config=config)
 
     def serve(self, name: str, batch: list[tuple[ToBroker, float]]) -> None:
-        """A message that is stored but not sent is a lease that runs out; so sending comes last."""
+        """Adjudicate one site's messages, each given with the time when it was sent.
+
+        Sending comes last. If it fails, an assignment that was stored but not sent only leaves a
+        lease that expires.
+        """
         started, fleet = perf_counter(), self.environment.fleet
         site = Site(name, self.environment.sites[name], self.environment.cloud)
         schedule, revision = self._table.load(name)
@@ -56,6 +62,7 @@ class Broker:
                     )
 
     def _send(self, queue: str, answers: list[Message]) -> None:
+        """Send messages in batches. A missing queue or a failed entry is logged, not raised."""
         for start in range(0, len(answers), SQS_BATCH):
             bodies = enumerate(
                 answer.model_dump_json() for answer in answers[start : start + SQS_BATCH]
@@ -79,9 +86,10 @@ def _broker() -> Broker:
 
 
 def handler(event: dict[str, Any], context: object) -> dict[str, Any]:
-    """The queue that a message came through says which site speaks; nothing in the message can.
+    """Handle a batch of SQS messages from agents, and return a partial batch response.
 
-    A site's messages are stored together, so they fail together, which keeps their order.
+    The site is identified by the queue that a message came through, never by its content. A site's
+    messages are stored together, so they fail together, which keeps their order.
     """
     batch, broker = Batch(event, context), _broker()
     by_site: dict[str, list[tuple[ToBroker, Record]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Earliest predicted finish: how many of a job's slabs each worker and the cloud should take."""
+"""Deciding how many of a job's slabs each worker and the cloud take, by earliest finish time."""
 
 import heapq
 from collections import Counter
@@ -10,12 +10,18 @@ from pandfog.fog.names import CLOUD
 from pandfog.fog.policy import SitePolicy
 
 JOINING_S = 0.15
-"""What one more worker on a job costs, in messages and a TLS handshake. A scan is split only where it gains more."""
+"""The cost of adding one more worker to a job, in messages and a TLS handshake.
+
+A scan is split only where that gains more than this.
+"""
 
 
 @dataclass(frozen=True)
 class Lane:
-    """A way to get slabs done: the first would be finished after `first_s`, and one more every `each_s`."""
+    """The predicted timing of a worker or the cloud.
+
+    Its first slab would be finished after `first_s`, and one more every `each_s`.
+    """
 
     performer: str
     first_s: float
@@ -25,7 +31,10 @@ class Lane:
 def place(
     slabs: int, workers: Sequence[Lane], cloud: Lane | None, policy: SitePolicy, waited_s: float
 ) -> tuple[Counter[str], str]:
-    """Slabs by performer, and the reason. Nothing is placed where there is no one to take it."""
+    """Return the number of slabs for each performer, and the reason for that choice.
+
+    Nothing is placed if neither a worker nor the cloud is available.
+    """
     if policy.cloud == "never":
         cloud = None
     if cloud and (policy.cloud == "always" or not workers):
@@ -39,12 +48,10 @@ def place(
         return Counter(), "no worker is available"
     shares, fog_s = _fill(slabs, workers, None, inf)
     left_s = policy.target_s - waited_s
+    target = f"the target of {policy.target_s:g} s"
     if fog_s <= left_s:
-        return (
-            shares,
-            f"the fog finishes in {waited_s + fog_s:.1f} s, within the target of {policy.target_s:g} s",
-        )
-    late = f"the fog alone needs {ceil(10 * (waited_s + fog_s)) / 10} s, past the target of {policy.target_s:g} s"
+        return shares, f"the fog finishes in {waited_s + fog_s:.1f} s, within {target}"
+    late = f"the fog alone needs {ceil(10 * (waited_s + fog_s)) / 10} s, past {target}"
     if cloud is None:
         return shares, f"{late}, but the cloud may not be used"
     mixed, mixed_s = _fill(slabs, workers, cloud, left_s)
@@ -56,7 +63,10 @@ def place(
 def _fill(
     slabs: int, workers: Sequence[Lane], cloud: Lane | None, target_s: float
 ) -> tuple[Counter[str], float]:
-    """Give each slab in turn to whoever would finish it first; to the cloud only if no worker would be in time."""
+    """Give each slab to whoever would finish it first. Return the shares and the finish time.
+
+    A slab goes to the cloud only if no worker would finish it within `target_s`.
+    """
     first = min(workers, key=lambda lane: (lane.first_s, lane.performer))
     next_done = [
         (w.first_s + (0 if w is first else JOINING_S), w.performer, w.each_s) for w in workers

@@ -1,4 +1,7 @@
-"""What the broker remembers of a site. It is only a schedule: the next offers and heartbeats rebuild all of it."""
+"""What the broker remembers about a site.
+
+None of it has to survive: the next offers and heartbeats rebuild all of it.
+"""
 
 from typing import Literal
 
@@ -8,6 +11,8 @@ from pandfog.fog.messages import Member
 
 
 class Worker(BaseModel):
+    """A worker, as its last heartbeat described it."""
+
     boot: str
     megapixels_per_s: float
     unreachable: tuple[str, ...]
@@ -15,6 +20,8 @@ class Worker(BaseModel):
 
 
 class Assignment(BaseModel):
+    """Slabs of one job that are leased to a worker or to the cloud."""
+
     performer: str
     """A worker's name, or `CLOUD`."""
     slabs: list[int]
@@ -24,24 +31,30 @@ class Assignment(BaseModel):
 
 
 class Job(BaseModel):
+    """A scan that a gateway has offered. Jobs with a lower `rank` are served first."""
+
     rank: float
     began_at: float
     reason: str = ""
-    """The last that the gateway was told."""
+    """The last reason for the placement that was sent to the gateway."""
     slab_megapixels: float
     slab_bytes: float
     assignments: list[Assignment] = []
     lapsed: dict[str, float] = {}
-    """Those whose lease on this job ran out, and when. They come last for a while."""
+    """The performers whose lease on this job expired, and when. They are avoided for a while."""
 
 
 class Gateway(BaseModel):
+    """A gateway and the jobs in its last offer."""
+
     boot: str
     seen_at: float
     jobs: dict[str, Job] = {}
 
 
 class Schedule(BaseModel):
+    """The workers, gateways and assignments of one site."""
+
     format_version: Literal[1] = 1
     workers: dict[str, Worker] = {}
     gateways: dict[str, Gateway] = {}
@@ -51,7 +64,7 @@ class Schedule(BaseModel):
         return [job for gateway in self.gateways.values() for job in gateway.jobs.values()]
 
     def backlogs_s(self, up_to_rank: float = float("inf")) -> dict[str, float]:
-        """For each worker, the work that it will do before a job of this rank."""
+        """Return the seconds of work that each worker will do before a job of this rank."""
         backlogs = dict.fromkeys(self.workers, 0.0)
         for job in self.jobs():
             for held in job.assignments if job.rank <= up_to_rank else ():
@@ -62,6 +75,7 @@ class Schedule(BaseModel):
         return backlogs
 
     def members(self) -> tuple[Member, ...]:
+        """Return each worker's speed and backlog, as they are reported to gateways."""
         return tuple(
             Member(
                 agent=name,
@@ -72,12 +86,17 @@ class Schedule(BaseModel):
         )
 
     def renew(self, performer: str, from_rank: float, now: float) -> None:
-        """A performer takes its jobs by rank. So progress on one vouches for those behind it, not those ahead."""
+        """Renew a performer's leases on jobs of this rank and later.
+
+        A performer takes its jobs in rank order. Progress on one job therefore explains the wait of
+        those behind it, but not of those ahead.
+        """
         for job in self.jobs():
             for held in job.assignments:
                 if held.performer == performer and job.rank >= from_rank:
                     held.renewed_at = now
 
     def release(self, worker: str) -> None:
+        """Remove all of a worker's assignments, so that their slabs are placed again."""
         for job in self.jobs():
             job.assignments = [held for held in job.assignments if held.performer != worker]

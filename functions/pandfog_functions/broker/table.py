@@ -1,4 +1,4 @@
-"""Schedules in DynamoDB: one item a site, replaced only by whoever read the latest."""
+"""Schedules in DynamoDB."""
 
 import zlib
 from typing import TYPE_CHECKING
@@ -11,11 +11,16 @@ if TYPE_CHECKING:
 
 
 class ScheduleTable:
+    """A table with one item for each site, which is updated with optimistic locking."""
+
     def __init__(self, client: DynamoDBClient, name: str) -> None:
         self._client, self._name = client, name
 
     def load(self, site: str) -> tuple[Schedule, str]:
-        """The schedule and its revision. One that is absent, or unreadable to this release, starts afresh."""
+        """Return a site's schedule and its revision.
+
+        A schedule that is absent, or that this release can't read, is replaced by an empty one.
+        """
         item = self._client.get_item(
             TableName=self._name, Key={"site": {"S": site}}, ConsistentRead=True
         ).get("Item", {})
@@ -26,9 +31,9 @@ class ScheduleTable:
             return Schedule(), revision
 
     def store(self, site: str, schedule: Schedule, revision_read: str) -> None:
-        packed = zlib.compress(
-            schedule.model_dump_json().encode(), 1
-        )  # writes are billed by the kilobyte
+        """Write a schedule. DynamoDB refuses it if the item has changed since `revision_read`."""
+        # It is compressed because writes are billed by the kilobyte.
+        packed = zlib.compress(schedule.model_dump_json().encode(), 1)
         self._client.put_item(
             TableName=self._name,
             Item={"site": {"S": site}, "revision": {"S": uuid4().hex}, "schedule": {"B": packed}},

@@ -1,4 +1,7 @@
-"""The Batch job's entry point. It takes up the run's last checkpoint in S3, so it may be killed at any time."""
+"""The Batch job's entry point.
+
+It resumes from the run's last checkpoint in S3, so it may be killed at any time.
+"""
 
 import os
 import sys
@@ -16,27 +19,27 @@ from pandfog_model.export.bundle import export
 from pandfog_model.training.checkpoint import CHECKPOINT, load_checkpoint
 from pandfog_model.training.loop import CHECKPOINT_EVERY_S, train
 
-LINES = 200
+PROGRESS_LINES = 200
 
 
 def run_job(bucket: Bucket, run: str, scratch: Path, checkpoint_every_s: float) -> None:
+    """Download a run's request and data, train, and upload checkpoints and the final bundle."""
     prefix = run_folder.run_prefix(run)
     request = run_folder.Request.model_validate_json(bucket.get(prefix + run_folder.REQUEST))
-    (state := scratch / "state").mkdir()
-    names = {row[column] for row in request.rows for column in FILE_COLUMNS} | {
-        request.start,
-        request.teacher,
-    }
-    for name in filter(None, names):
+    state, manifest = scratch / "state", scratch / "manifest.csv"
+    state.mkdir()
+    scans = {row[column] for row in request.rows for column in FILE_COLUMNS}
+    for name in filter(None, scans | {request.start, request.teacher}):
         bucket.client.download_file(bucket.name, run_folder.DATA_PREFIX + name, str(scratch / name))
-    write_manifest(manifest := scratch / "manifest.csv", request.rows)
-    if bucket.keys(key := prefix + run_folder.STATE + CHECKPOINT):
+    write_manifest(manifest, request.rows)
+    key = prefix + run_folder.STATE + CHECKPOINT
+    if bucket.keys(key):
         bucket.client.download_file(bucket.name, key, str(state / CHECKPOINT))
         print("Going on from the last checkpoint")
     steps = request.recipe.training.steps
 
     def on_step(step: int, loss: float) -> None:
-        if step % max(1, steps // LINES) == 0:
+        if step % max(1, steps // PROGRESS_LINES) == 0:
             print(f"step {step}/{steps} loss {loss:.3f}")
 
     def on_checkpoint() -> None:

@@ -1,4 +1,7 @@
-"""This installation as a wheel, so that a cloud job runs the code that submitted it. It needs no checkout."""
+"""Packing this installation as a wheel, so that a cloud job runs the code that submitted it.
+
+No checkout is needed.
+"""
 
 import hashlib
 import io
@@ -20,7 +23,7 @@ WHEEL = b"Wheel-Version: 1.0\nGenerator: pandfog\nRoot-Is-Purelib: true\nTag: py
 
 
 def own_wheel() -> tuple[str, bytes]:
-    """Its file name and its content."""
+    """Return the wheel's file name and its content."""
     installed = distribution("pandfog")
     stem = f"pandfog-{installed.version}"
     members = {
@@ -44,4 +47,5 @@ def own_wheel() -> tuple[str, bytes]:
 
 
 def _digest(content: bytes) -> str:
+    """Return a hash in the form that a wheel's RECORD file uses."""
     return urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

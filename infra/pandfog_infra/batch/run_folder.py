@@ -17,17 +17,21 @@ pip install --quiet boto3
 python - <<'END'
 import boto3, os
 bucket = boto3.resource("s3").Bucket(os.environ["{BUCKET_VARIABLE}"])
-for item in bucket.objects.filter(Prefix="{RUNS_PREFIX}" + os.environ["{RUN_VARIABLE}"] + "/{CODE}"):
+for item in bucket.objects.filter(\
+Prefix="{RUNS_PREFIX}" + os.environ["{RUN_VARIABLE}"] + "/{CODE}"):
     bucket.download_file(item.key, os.path.basename(item.key))
 END
 pip install --quiet --constraint {PINS} "$(ls *.whl)[gpu]"
 exec python -m pandfog_infra.batch.job
 """
-"""For any image with Python. It installs the release that submitted the job, with the locked libraries."""
+"""The container's start script, which works in any image that has Python.
+
+It installs the release that submitted the job, with the locked libraries.
+"""
 
 
 class Request(BaseModel, frozen=True):
-    """Files are named by their keys under `DATA_PREFIX`."""
+    """What a job should train. Files are named by their keys under `DATA_PREFIX`."""
 
     format_version: Literal[1] = 1
     recipe: Recipe

@@ -1,4 +1,4 @@
-"""`pandfog train --cloud`: upload, submit, follow the log, fetch the bundle. Needs no JAX."""
+"""The client side of `pandfog train --cloud`, which needs no JAX."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -34,6 +34,8 @@ ENDED = ("SUCCEEDED", "FAILED")
 
 
 class CloudTraining:
+    """Uploads a training run, submits it to AWS Batch, follows its log and fetches the bundle."""
+
     def __init__(self, session: boto3.Session, stack: str, say: Callable[[str], None]) -> None:
         bucket, self._queue, self._definition, self._log_group = stack_outputs(
             session, stack, BUCKET_OUTPUT, QUEUE_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT
@@ -49,9 +51,10 @@ class CloudTraining:
         teacher: Bundle | None,
         licence: str,
     ) -> str:
-        """Returns the run's name, which the same request has again.
+        """Upload the data and the request, and return the run's name.
 
-        What goes up is voxels and spacing, under their hashes: no header, no file name, no `test` scan.
+        The same request always gets the same name. Only voxels and spacing are uploaded, under
+        their hashes. Headers, file names and `test` scans are not.
         """
         if not start and Path(recipe.network.pretrained or "").is_file():
             raise TrainingError(
@@ -78,13 +81,13 @@ class CloudTraining:
         request = run_folder.Request(
             recipe=recipe, rows=records, start=start_key, teacher=teacher_key, licence=licence
         )
-        run = hashlib.sha256(content := request.model_dump_json().encode()).hexdigest()[:24]
-        prefix = run_folder.run_prefix(run)
-        self._bucket.put(prefix + run_folder.REQUEST, content)
+        content = request.model_dump_json().encode()
+        run = hashlib.sha256(content).hexdigest()[:24]
+        self._bucket.put(run_folder.run_prefix(run) + run_folder.REQUEST, content)
         return run
 
     def finish(self, run: str, folder: Path) -> Path:
-        """Submit the run unless it is under way or done, and wait for it. Returns the bundle's path."""
+        """Submit the run unless it is under way or done, wait, and return the bundle's path."""
         prefix, owner = run_folder.run_prefix(run), folder / OWNER
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()) and not (owner.exists() and owner.read_text() == run):
@@ -95,23 +98,24 @@ class CloudTraining:
         if not self._bucket.keys(prefix + run_folder.BUNDLE):
             job = self._job_under_way(run) or self._submit(run)
             self._say(
-                f"Job {job}. It goes on if you stop this command, and the same command finds it again."
+                f"Job {job}. It goes on if you stop this command, "
+                "and the same command finds it again."
             )
             self._follow(job)
         for key in self._bucket.keys(prefix + run_folder.STATE):
             self._bucket.client.download_file(
                 self._bucket.name, key, str(folder / key.rpartition("/")[2])
             )
-        check_known_answer(
-            bundle := Bundle.from_bytes(self._bucket.get(prefix + run_folder.BUNDLE))
-        )
-        write_output(path := folder / run_folder.BUNDLE, bundle.content)
-        return path
+        bundle = Bundle.from_bytes(self._bucket.get(prefix + run_folder.BUNDLE))
+        check_known_answer(bundle)
+        write_output(folder / run_folder.BUNDLE, bundle.content)
+        return folder / run_folder.BUNDLE
 
     def _store(self, content: bytes, suffix: str) -> str:
+        """Put content in the bucket under its hash, and return its name."""
         name = hashlib.sha256(content).hexdigest() + suffix
         key, bucket = run_folder.DATA_PREFIX + name, self._bucket
-        if bucket.keys(key):  # copying it onto itself starts its time to expiry again
+        if bucket.keys(key):  # copying it onto itself restarts its time to expiry
             source = f"{bucket.name}/{key}"
             bucket.client.copy_object(
                 Bucket=bucket.name, Key=key, CopySource=source, MetadataDirective="REPLACE"
@@ -129,8 +133,9 @@ class CloudTraining:
         )
 
     def _submit(self, run: str) -> str:
+        """Upload this release's code, submit the job, and return the job's id."""
         code = run_folder.run_prefix(run) + run_folder.CODE
-        self._bucket.delete(self._bucket.keys(code))  # an earlier release's
+        self._bucket.delete(self._bucket.keys(code))  # an earlier release may have left its code
         pins = (files("pandfog_infra") / "pins" / "training.txt").read_bytes()
         for name, content in (own_wheel(), (run_folder.PINS, pins)):
             self._bucket.put(code + name, content)
@@ -142,7 +147,7 @@ class CloudTraining:
         )["jobId"]
 
     def _follow(self, job_id: str) -> None:
-        """Each attempt has a log stream of its own."""
+        """Print the job's status and log until it ends. Each attempt has its own log stream."""
         tokens: dict[str, str] = {}
         status = None
         while True:
@@ -169,10 +174,12 @@ class CloudTraining:
             sleep(POLL_S)
 
     def _new_lines(self, stream: str, tokens: dict[str, str]) -> Iterator[str]:
-        """A stream's end is where it gives back the token that it was given."""
-        with suppress(
-            self._logs.exceptions.ResourceNotFoundException
-        ):  # it is named before it exists
+        """Yield a log stream's lines since its token in `tokens`, which is updated.
+
+        At the end of a stream, CloudWatch returns the token that it was given.
+        """
+        # Batch names a stream before the stream exists.
+        with suppress(self._logs.exceptions.ResourceNotFoundException):
             while True:
                 token = tokens.get(stream)
                 after = {"nextToken": token} if token else {}

@@ -1,4 +1,4 @@
-"""Where alarms and the budget send their news."""
+"""Notifications from alarms and from the budget."""
 
 from aws_cdk import Aws, RemovalPolicy
 from aws_cdk import aws_budgets as budgets
@@ -14,11 +14,13 @@ from pandfog_infra.config import TierConfig
 
 
 class Alerts(Construct):
+    """An SNS topic, with a monthly budget and any alarms that publish to it."""
+
     def __init__(self, scope: Construct, name: str, *, config: TierConfig) -> None:
         super().__init__(scope, name)
         self._fleet = config.fleet
         self.alarm_names: list[str] = []
-        # A key of its own, since neither sender can publish to a topic under SNS's default key.
+        # Neither CloudWatch nor Budgets can publish to a topic that uses SNS's default key.
         key = kms.Key(self, "Key", enable_key_rotation=True, removal_policy=RemovalPolicy.DESTROY)
         self.topic = sns.Topic(self, "Topic", master_key=key, enforce_ssl=True)
         for service in ("cloudwatch", "budgets"):
@@ -53,9 +55,13 @@ class Alerts(Construct):
         periods: int = 1,
         silence: bool = False,
     ) -> None:
-        """On a metric that reaches the threshold; with `silence`, on one that stays below it or is missing."""
+        """Add an alarm that fires when the metric reaches the threshold.
+
+        With `silence`, it fires when the metric stays below the threshold or is missing.
+        """
         operators, missing = cloudwatch.ComparisonOperator, cloudwatch.TreatMissingData
-        self.alarm_names.append(name := f"{self._fleet}_{subject}_{kind}")
+        name = f"{self._fleet}_{subject}_{kind}"
+        self.alarm_names.append(name)
         alarm = cloudwatch.Alarm(
             scope,
             kind,
@@ -64,14 +70,17 @@ class Alerts(Construct):
             metric=metric,
             threshold=threshold,
             evaluation_periods=periods,
-            comparison_operator=operators.LESS_THAN_THRESHOLD
-            if silence
-            else operators.GREATER_THAN_OR_EQUAL_TO_THRESHOLD,
+            comparison_operator=(
+                operators.LESS_THAN_THRESHOLD
+                if silence
+                else operators.GREATER_THAN_OR_EQUAL_TO_THRESHOLD
+            ),
             treat_missing_data=missing.BREACHING if silence else missing.NOT_BREACHING,
         )
         alarm.add_alarm_action(actions.SnsAction(self.topic))
 
     def _budget(self, usd: float) -> budgets.CfnBudget:
+        """Notify when spending passes 80 % of the budget, or is forecast to pass all of it."""
         budget = budgets.CfnBudget
         return budget(
             self,

@@ -7,15 +7,16 @@ from pandfog.fog import names
 from pandfog.fog.policy import CloudSpeed
 from pandfog_functions.environment import BrokerEnvironment
 from pandfog_infra.cdk.alerts import Alerts
-from pandfog_infra.cdk.compute import CONSUME, Handler, dead_letters
+from pandfog_infra.cdk.compute import CONSUME, Handler
 from pandfog_infra.cdk.inference import Inference
-from pandfog_infra.cdk.monitoring import watch_function
 from pandfog_infra.cdk.storage import Storage
 from pandfog_infra.config import TierConfig
 from pandfog_infra.functions import BROKER
 
 
 class Broker(Construct):
+    """The broker function, with its permissions, dead-letter queue and alarms."""
+
     def __init__(
         self,
         scope: Construct,
@@ -34,25 +35,19 @@ class Broker(Construct):
             cloud=CloudSpeed(concurrency=config.concurrency),
         )
         sites = {site.name: site.policy() for site in config.sites}
-        self.dead_letters = dead_letters(self, config.fleet, BROKER)
-        self.handler = Handler(self, "Handler", spec=BROKER, environment=environment, sites=sites)
+        self.handler = Handler(
+            self, "Handler", spec=BROKER, environment=environment, sites=sites, alerts=alerts
+        )
         self.handler.allow(["dynamodb:GetItem", "dynamodb:PutItem"], [storage.table.table_arn])
         self.handler.allow(["sqs:SendMessage"], [inference.queue.queue_arn])
-        for actions, queues, reason in (
-            (
-                CONSUME,
-                names.site_queue(config.fleet, "*"),
-                "It serves every site; a list would outgrow the policy.",
-            ),
-            (
-                ["sqs:SendMessage"],
-                names.agent_queue(config.fleet, "*", "*"),
-                "Enrolment makes the boxes' queues.",
-            ),
-        ):
-            self.handler.allow(
-                actions,
-                [Stack.of(self).format_arn(service="sqs", resource=queues)],
-                wildcard=reason,
-            )
-        watch_function(self.handler, self.dead_letters, alerts)
+        stack = Stack.of(self)
+        self.handler.allow(
+            CONSUME,
+            [stack.format_arn(service="sqs", resource=names.site_queue(config.fleet, "*"))],
+            wildcard="It serves every site; a list would outgrow the policy.",
+        )
+        self.handler.allow(
+            ["sqs:SendMessage"],
+            [stack.format_arn(service="sqs", resource=names.agent_queue(config.fleet, "*", "*"))],
+            wildcard="Enrolment makes the devices' queues.",
+        )

@@ -15,13 +15,16 @@ from constructs import Construct
 from pandfog.fog.policy import SitePolicy
 from pandfog_functions.environment import Environment
 from pandfog_infra import function_code
-from pandfog_infra.cdk.nag import excuse, statement
+from pandfog_infra.cdk.alerts import Alerts
+from pandfog_infra.cdk.nag import statement, suppress_rule
 from pandfog_infra.functions import DEAD_LETTER_RETENTION_S, Function
 
 CONSUME = ("sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes")
 
 
 class Handler(Construct):
+    """A Lambda function with its own role, log group, dead-letter queue and alarms."""
+
     def __init__(
         self,
         scope: Construct,
@@ -30,15 +33,22 @@ class Handler(Construct):
         spec: Function,
         environment: Environment,
         sites: Mapping[str, SitePolicy],
+        alerts: Alerts,
     ) -> None:
         super().__init__(scope, name)
-        self.spec = spec
+        self.spec, self._alerts = spec, alerts
+        self.dead_letters = _queue(
+            scope,
+            "DeadLetters",
+            queue_name=spec.dead_letter_queue(environment.fleet),
+            retention_period=Duration.seconds(DEAD_LETTER_RETENTION_S),
+        )
         self.role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         self.log_group = log_group(self)
         self.allow(["logs:CreateLogStream", "logs:PutLogEvents"], [self.log_group.log_group_arn])
         with TemporaryDirectory() as folder:  # CDK copies it into the assembly at once
             function_code.build(spec, Path(folder), sites)
-            # Bytecode differs from one build to the next, and would make every deployment replace the code.
+            # Bytecode differs between builds, and would make every deployment replace the code.
             sources = FileSystem.fingerprint(folder, exclude=["*.pyc"])
             self.function = lambda_.Function(
                 self,
@@ -54,19 +64,47 @@ class Handler(Construct):
                 role=self.role,
                 log_group=self.log_group,
             )
-        excuse(
+        suppress_rule(
             self.function,
             "L1",
             f"Its wheels and bytecode are for Python {function_code.PYTHON}, which is tested.",
         )
+        alerts.alarm(self, spec.name, "errors", self.function.metric_errors(), 1)
+        dead = self.dead_letters.metric_approximate_number_of_messages_visible()
+        alerts.alarm(self, spec.name, "dead-letters", dead, 1)
 
-    def allow(self, actions: Sequence[str], resources: Sequence[str], **more: Any) -> None:
-        self.role.add_to_principal_policy(statement(self.role, actions, resources, **more))
-
-    def consume(
-        self, scope: Construct, queue: sqs.Queue, *, concurrency: int | None = None
+    def allow(
+        self, actions: Sequence[str], resources: Sequence[str], *, wildcard: str = ""
     ) -> None:
-        """The cap sits on the mapping, since a new account may have too little concurrency to reserve any."""
+        """Add a statement to the function's role. `wildcard` says why a resource has a `*`."""
+        self.role.add_to_principal_policy(
+            statement(self.role, actions, resources, wildcard=wildcard)
+        )
+
+    def add_queue(
+        self,
+        scope: Construct,
+        queue_name: str,
+        *,
+        alarm_subject: str,
+        alarm_age_s: int,
+        concurrency: int | None = None,
+    ) -> sqs.Queue:
+        """Make a queue that invokes the function, with an alarm on the age of its oldest message.
+
+        The caller allows the function to consume it. The limit on concurrent calls is set on the
+        event source mapping, because a new account may have too little concurrency to reserve any.
+        """
+        queue = _queue(
+            scope,
+            "Queue",
+            queue_name=queue_name,
+            visibility_timeout=Duration.seconds(self.spec.visibility_timeout_s),
+            retention_period=Duration.seconds(self.spec.retention_s),
+            dead_letter_queue=sqs.DeadLetterQueue(
+                queue=self.dead_letters, max_receive_count=self.spec.receives_before_dead
+            ),
+        )
         lambda_.EventSourceMapping(
             scope,
             "Mapping",
@@ -76,32 +114,15 @@ class Handler(Construct):
             max_concurrency=concurrency,
             report_batch_item_failures=True,
         )
+        age = queue.metric_approximate_age_of_oldest_message()
+        self._alerts.alarm(queue, alarm_subject, "old-messages", age, alarm_age_s)
+        return queue
 
 
 def log_group(scope: Construct, name: str = "Logs") -> logs.LogGroup:
+    """Make a log group that keeps logs for a month and is deleted with its stack."""
     return logs.LogGroup(
         scope, name, retention=logs.RetentionDays.ONE_MONTH, removal_policy=RemovalPolicy.DESTROY
-    )
-
-
-def dead_letters(scope: Construct, fleet: str, spec: Function) -> sqs.Queue:
-    retention = Duration.seconds(DEAD_LETTER_RETENTION_S)
-    return _queue(
-        scope, "DeadLetters", queue_name=spec.dead_letter_queue(fleet), retention_period=retention
-    )
-
-
-def feed(scope: Construct, queue_name: str, spec: Function, dead: sqs.Queue) -> sqs.Queue:
-    """A queue for a function to consume."""
-    return _queue(
-        scope,
-        "Queue",
-        queue_name=queue_name,
-        visibility_timeout=Duration.seconds(spec.visibility_timeout_s),
-        retention_period=Duration.seconds(spec.retention_s),
-        dead_letter_queue=sqs.DeadLetterQueue(
-            queue=dead, max_receive_count=spec.receives_before_dead
-        ),
     )
 
 

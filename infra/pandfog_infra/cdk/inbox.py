@@ -1,4 +1,4 @@
-"""The inbox: the one place where a scan reaches the cloud with its identity. It has a bucket and a role of its own."""
+"""The inbox, which is the only place where a scan reaches the cloud with its identity."""
 
 from typing import cast
 
@@ -11,9 +11,8 @@ from pandfog.fog import names
 from pandfog_functions.environment import InboxEnvironment
 from pandfog_infra.account import INBOX_OUTPUT
 from pandfog_infra.cdk.alerts import Alerts
-from pandfog_infra.cdk.compute import CONSUME, Handler, dead_letters, feed
-from pandfog_infra.cdk.monitoring import watch_function, watch_queue
-from pandfog_infra.cdk.nag import excuse, statement
+from pandfog_infra.cdk.compute import CONSUME, Handler
+from pandfog_infra.cdk.nag import statement, suppress_rule
 from pandfog_infra.cdk.storage import DAY, Storage, listing, objects_under, private_bucket
 from pandfog_infra.config import TierConfig
 from pandfog_infra.functions import HOUR_S, INBOX
@@ -23,11 +22,13 @@ NAMED_BY_SENDERS = "Senders choose their files' names."
 
 
 class Inbox(Construct):
+    """The inbox function, with a bucket, a queue and a role of its own."""
+
     def __init__(
         self, scope: Construct, name: str, *, config: TierConfig, storage: Storage, alerts: Alerts
     ) -> None:
         super().__init__(scope, name)
-        # Inputs have no expiry: one that is unanswered must stay.
+        # Inputs never expire, because a file must stay until it has been answered.
         expiries = [
             s3.LifecycleRule(
                 prefix=prefix, expiration=Duration.days(days), noncurrent_version_expiration=DAY
@@ -38,26 +39,29 @@ class Inbox(Construct):
             )
         ]
         self.bucket = bucket = private_bucket(self, expiries, versioned=True)
-        Stack.of(self).export_value(
-            bucket.bucket_arn
-        )  # always, as an export can't go while a group's stack has it
-        excuse(
+        # Always export it, because an export can't be removed while a group's stack imports it.
+        Stack.of(self).export_value(bucket.bucket_arn)
+        suppress_rule(
             bucket,
             "S1",
             "Access logs would keep file names, which may name patients, after the files are gone.",
         )
-        self.dead_letters = dead_letters(self, config.fleet, INBOX)
-        self.queue = feed(self, names.inbox_queue(config.fleet), INBOX, self.dead_letters)
-        self._notify()
         environment = InboxEnvironment(
             fleet=config.fleet, bucket=storage.bucket.bucket_name, inbox_bucket=bucket.bucket_name
         )
         sites = {site.name: site.policy() for site in config.sites if site.inbox}
         self.handler = handler = Handler(
-            self, "Handler", spec=INBOX, environment=environment, sites=sites
+            self, "Handler", spec=INBOX, environment=environment, sites=sites, alerts=alerts
         )
+        self.queue = handler.add_queue(
+            self,
+            names.inbox_queue(config.fleet),
+            alarm_subject=INBOX.name,
+            alarm_age_s=2 * HOUR_S,
+            concurrency=config.inbox_concurrency,
+        )
+        self._notify()
         handler.allow(CONSUME, [self.queue.queue_arn])
-        handler.consume(self, self.queue, concurrency=config.inbox_concurrency)
         for actions, prefix in (
             (["s3:GetObjectVersion", "s3:DeleteObjectVersion"], names.INBOX_PREFIX),
             (["s3:PutObject"], names.RESULTS_PREFIX),
@@ -73,12 +77,10 @@ class Inbox(Construct):
         handler.allow(["s3:ListBucket", "s3:ListBucketVersions"], [bucket.bucket_arn])
         handler.role.add_to_principal_policy(storage.reading_models(handler.role))
         handler.role.add_to_principal_policy(listing(storage.bucket, names.CURRENT_MODEL_KEY))
-        watch_function(handler, self.dead_letters, alerts)
-        watch_queue(self.queue, INBOX.name, 2 * HOUR_S, alerts)
         CfnOutput(self, "BucketName", key=INBOX_OUTPUT, value=bucket.bucket_name)
 
     def sender_policy(self, scope: Construct, site: str) -> iam.ManagedPolicy:
-        """For whoever drops this site's files: it may write them and read the results, and no more."""
+        """Make a policy that lets a site's senders upload scans and read results, and no more."""
         inbox, results = names.inbox_prefix(site), names.results_prefix(site)
         policy = iam.ManagedPolicy(
             scope, "Sender", description=f"Sends scans to the PANDFOG inbox of {site}"
@@ -90,9 +92,11 @@ class Inbox(Construct):
         return policy
 
     def _notify(self) -> None:
-        """Set on the bucket itself, where CDK would deploy a function to do it.
+        """Send a notification of each new file in the inbox to the queue.
 
-        So the queue's policy comes first, and can't name the bucket. The handler checks the bucket instead.
+        This is set on the bucket itself, because CDK would deploy a function to do it. The queue's
+        policy must therefore exist first, and can't name the bucket. The handler checks the bucket
+        instead.
         """
         sender = iam.ServicePrincipal(
             "s3.amazonaws.com", conditions={"StringEquals": {"aws:SourceAccount": Aws.ACCOUNT_ID}}

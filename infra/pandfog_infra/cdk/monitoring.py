@@ -1,9 +1,8 @@
-"""The alarms on the functions and their queues, and the dashboard."""
+"""The functions' own metrics, and the dashboard."""
 
 from collections.abc import Sequence
 
 from aws_cdk import aws_cloudwatch as cloudwatch
-from aws_cdk import aws_sqs as sqs
 from constructs import Construct
 
 from pandfog_functions.environment import metrics_namespace
@@ -16,7 +15,7 @@ WIDGET_ALARMS = 100
 
 
 def counted(fleet: str, metric: Metric, **dimensions: str) -> cloudwatch.Metric:
-    """Summed over five minutes."""
+    """Return one of the functions' metrics, summed over five minutes."""
     return cloudwatch.Metric(
         namespace=metrics_namespace(fleet),
         metric_name=metric.value,
@@ -25,25 +24,9 @@ def counted(fleet: str, metric: Metric, **dimensions: str) -> cloudwatch.Metric:
     )
 
 
-def watch_function(handler: Handler, dead_letters: sqs.Queue, alerts: Alerts) -> None:
-    subject = handler.spec.name
-    alerts.alarm(handler, subject, "errors", handler.function.metric_errors(), 1)
-    alerts.alarm(
-        handler,
-        subject,
-        "dead-letters",
-        dead_letters.metric_approximate_number_of_messages_visible(),
-        1,
-    )
-
-
-def watch_queue(queue: sqs.Queue, subject: str, age_s: int, alerts: Alerts) -> None:
-    alerts.alarm(
-        queue, subject, "old-messages", queue.metric_approximate_age_of_oldest_message(), age_s
-    )
-
-
 class Monitoring(Construct):
+    """The dashboard, and the alarm on failures that the functions report themselves."""
+
     def __init__(
         self,
         scope: Construct,
@@ -68,12 +51,12 @@ class Monitoring(Construct):
             return cloudwatch.GraphWidget(title=title, left=metrics, width=8)
 
         def search(title: str, schema: str, terms: str, statistic: str) -> cloudwatch.GraphWidget:
-            """So that the dashboard does not grow with the sites."""
+            """Graph a search expression, so that the dashboard does not grow with the sites."""
             expression = f"SEARCH('{{{schema}}} {terms}', '{statistic}', 300)"
             return graph(title, [cloudwatch.MathExpression(expression=expression, label="")])
 
         functions = {handler.spec.name: handler.function for handler in handlers}
-        # By name, so that this stack does not depend on those of the groups of sites.
+        # Alarms are looked up by name, so that this stack does not depend on the groups' stacks.
         alarms = [
             cloudwatch.Alarm.from_alarm_name(self, name, name)
             for name in alerts.alarm_names[:WIDGET_ALARMS]

@@ -1,4 +1,4 @@
-"""Where the stacks knowingly depart from cdk-nag's AWS Solutions pack, they say why."""
+"""Suppressions of rules in cdk-nag's AWS Solutions pack, each with its reason."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from aws_cdk import aws_iam as iam
 from constructs import Construct
 
 
-def excuse(scope: Construct, rule: str, reason: str) -> None:
+def suppress_rule(scope: Construct, rule: str, reason: str) -> None:
+    """Acknowledge that `scope` departs from a cdk-nag rule, and say why."""
     Validations.of(scope).acknowledge(Acknowledgment(id=f"AwsSolutions-{rule}", reason=reason))
 
 
@@ -18,17 +19,20 @@ def statement(
     resources: Sequence[str],
     *,
     wildcard: str = "",
-    **more: Any,
 ) -> iam.PolicyStatement:
-    """`wildcard` says why a resource has a `*`."""
+    """Make an IAM statement that allows these actions.
+
+    `wildcard` says why a resource has a `*`, and suppresses cdk-nag's finding about it.
+    """
     for resource in resources if wildcard else ():
-        excuse(
+        suppress_rule(
             scope, f"IAM5[Resource::{_as_nag_prints(Stack.of(scope).resolve(resource))}]", wildcard
         )
-    return iam.PolicyStatement(actions=list(actions), resources=list(resources), **more)
+    return iam.PolicyStatement(actions=list(actions), resources=list(resources))
 
 
 def _as_nag_prints(value: Any) -> str:
+    """Write a resolved CloudFormation value as cdk-nag does in the id of a finding."""
     match value:
         case {"Fn::Join": [separator, parts]}:
             return str(separator).join(map(_as_nag_prints, parts))

@@ -1,4 +1,4 @@
-"""One clinic: its queue to the broker, what its boxes may do, and its alarms."""
+"""The resources of one clinic."""
 
 from aws_cdk import CfnOutput, Stack
 from aws_cdk import aws_iam as iam
@@ -10,21 +10,24 @@ from pandfog.fog.messages import STALE_AFTER_S
 from pandfog_functions.metrics import Metric
 from pandfog_infra.cdk.alerts import Alerts
 from pandfog_infra.cdk.broker import Broker
-from pandfog_infra.cdk.compute import feed
 from pandfog_infra.cdk.inbox import Inbox
-from pandfog_infra.cdk.monitoring import counted, watch_queue
+from pandfog_infra.cdk.monitoring import counted
 from pandfog_infra.cdk.nag import statement
 from pandfog_infra.cdk.storage import Storage, listing, objects_under
 from pandfog_infra.config import SiteConfig
-from pandfog_infra.functions import BROKER
 
 CREDENTIALS_S = 900
 SILENT_PERIODS = 3
 OWN_THING = "${credentials-iot:ThingName}"
-"""AWS IoT fills this in, once it has seen that the certificate is that thing's. A box's queue has its thing's name."""
+"""The IAM policy variable for the calling device's thing name, which its queue has too.
+
+AWS IoT fills it in after checking that the certificate belongs to that thing.
+"""
 
 
 class Site(Construct):
+    """A site's queue to the broker, the role that its devices assume, and its alarms."""
+
     def __init__(
         self,
         scope: Construct,
@@ -38,15 +41,18 @@ class Site(Construct):
         inbox: Inbox | None = None,
     ) -> None:
         super().__init__(scope, name)
-        self.queue = feed(self, names.site_queue(fleet, config.name), BROKER, broker.dead_letters)
-        broker.handler.consume(self, self.queue)
+        self.queue = broker.handler.add_queue(
+            self,
+            names.site_queue(fleet, config.name),
+            alarm_subject=f"site_{config.name}",
+            alarm_age_s=round(STALE_AFTER_S),
+        )
         self.role = iam.Role(
             self, "Role", assumed_by=iam.ServicePrincipal("credentials.iot.amazonaws.com")
         )
-        for allowed in self._what_boxes_may_do(config, storage):
+        for allowed in self._device_permissions(config, storage):
             self.role.add_to_principal_policy(allowed)
         self._admit_certificates(names.site_identity(fleet, config.name))
-        watch_queue(self.queue, f"site_{config.name}", round(STALE_AFTER_S), alerts)
         if config.gateway:
             offers = counted(fleet, Metric.GATEWAY_OFFERS, site=config.name)
             alerts.alarm(
@@ -67,7 +73,9 @@ class Site(Construct):
                 description=f"For {config.name}'s senders",
             )
 
-    def _what_boxes_may_do(self, config: SiteConfig, storage: Storage) -> list[iam.PolicyStatement]:
+    def _device_permissions(
+        self, config: SiteConfig, storage: Storage
+    ) -> list[iam.PolicyStatement]:
         own_queue = Stack.of(self).format_arn(service="sqs", resource=OWN_THING)
         prefix = names.site_prefix(config.name)
         allowed = [
@@ -91,6 +99,7 @@ class Site(Construct):
         return allowed
 
     def _admit_certificates(self, identity: str) -> None:
+        """Let the site's device certificates be exchanged for the role's temporary credentials."""
         iot.CfnRoleAlias(
             self,
             "Alias",
@@ -106,7 +115,7 @@ class Site(Construct):
         )
         iot.CfnPolicy(
             self,
-            "Boxes",
+            "Boxes",  # changing a construct id would replace the deployed policy
             policy_name=identity,
             policy_document=iam.PolicyDocument(statements=[allowed]),
         )

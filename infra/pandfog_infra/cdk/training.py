@@ -1,4 +1,4 @@
-"""Training on Spot GPUs, through AWS Batch. With no job it has no instance, and no NAT gateway to pay for."""
+"""Training on Spot GPUs, through AWS Batch."""
 
 from aws_cdk import Aws, CfnOutput, Duration
 from aws_cdk import aws_batch as batch
@@ -10,7 +10,7 @@ from constructs import Construct
 from pandfog_infra.account import BUCKET_OUTPUT, DEFINITION_OUTPUT, LOGS_OUTPUT, QUEUE_OUTPUT
 from pandfog_infra.batch.run_folder import BOOTSTRAP, BUCKET_VARIABLE, DATA_PREFIX, RUNS_PREFIX
 from pandfog_infra.cdk.compute import log_group
-from pandfog_infra.cdk.nag import excuse, statement
+from pandfog_infra.cdk.nag import statement, suppress_rule
 from pandfog_infra.cdk.storage import private_bucket
 from pandfog_infra.config import TrainingConfig
 
@@ -21,15 +21,20 @@ INSTANCE_POLICY = "service-role/AmazonEC2ContainerServiceforEC2Role"
 
 
 class Training(Construct):
+    """A Batch queue and job definition, with a bucket for data and runs.
+
+    With no job it has no instance, and no NAT gateway to pay for. If `vpc` is given, it needs a
+    route to the internet, for the image and the packages.
+    """
+
     def __init__(
         self, scope: Construct, name: str, *, config: TrainingConfig, vpc: ec2.IVpc | None = None
     ) -> None:
-        """`vpc` needs a way to the internet, for the image and the packages."""
         super().__init__(scope, name)
         self.bucket = private_bucket(
             self, [s3.LifecycleRule(id="all", expiration=Duration.days(KEEP_DAYS))]
         )
-        excuse(
+        suppress_rule(
             self.bucket,
             "S1",
             f"It holds scans without headers or names, and weights, for {KEEP_DAYS} days.",
@@ -65,7 +70,7 @@ class Training(Construct):
     def _instances(
         self, config: TrainingConfig, vpc: ec2.IVpc
     ) -> batch.ManagedEc2EcsComputeEnvironment:
-        """Their security group lets nothing in."""
+        """Make the Spot compute environment. Its security group allows no inbound traffic."""
         disk = ec2.BlockDeviceVolume.ebs(
             DISK_GIB, encrypted=True, volume_type=ec2.EbsDeviceVolumeType.GP3
         )
@@ -89,7 +94,7 @@ class Training(Construct):
             maxv_cpus=config.max_vcpus,
         )
         policy = f"arn:<AWS::Partition>:iam::aws:policy/{INSTANCE_POLICY}"
-        excuse(
+        suppress_rule(
             instances,
             f"IAM4[Policy::{policy}]",
             "AWS keeps it in step with the ECS agent. Jobs have their own role.",
@@ -97,7 +102,10 @@ class Training(Construct):
         return instances
 
     def _definition(self, config: TrainingConfig) -> batch.CfnJobDefinition:
-        """CDK's own construct would add a role that can write any log group and read any registry."""
+        """Make the job definition and its role.
+
+        CDK's own construct would add a role that can write any log group and read any registry.
+        """
         self.role = iam.Role(
             self, "Role", assumed_by=iam.ServicePrincipal("ecs-tasks.amazonaws.com")
         )
@@ -146,9 +154,8 @@ class Training(Construct):
             retry_strategy=job.RetryStrategyProperty(
                 attempts=ATTEMPTS,
                 evaluate_on_exit=[
-                    job.EvaluateOnExitProperty(
-                        action="RETRY", on_status_reason="Host EC2*"
-                    ),  # Spot took it back
+                    # This reason means that the Spot instance was reclaimed.
+                    job.EvaluateOnExitProperty(action="RETRY", on_status_reason="Host EC2*"),
                     job.EvaluateOnExitProperty(
                         action="RETRY", on_reason="CannotPullContainerError*"
                     ),

@@ -8,5 +8,6 @@ from pandfog_edge.agent import serve
 
 
 def run(settings: str) -> None:
+    """Run an agent with this settings file until it is stopped."""
     tune_interpreter()
     serve(load_settings(Path(settings)))

@@ -19,7 +19,11 @@ from pandfog.storage.files import write_whole
 def serve(
     port_file: str, wrap: Callable[[WSGIApplication], WSGIApplication] = lambda moto: moto
 ) -> None:
-    """Racing conditional writes have several winners in moto's DynamoDB, so all requests take turns."""
+    """Serve moto on a free loopback port, and write the port's number to `port_file`.
+
+    Requests are handled one at a time, because in moto's DynamoDB several racing conditional writes
+    can all succeed.
+    """
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     moto, turn = wrap(DomainDispatcherApplication(create_backend_app)), threading.Lock()
 
@@ -35,12 +39,13 @@ def serve(
 
 
 def _release_while_polling(turn: threading.Lock) -> None:
+    """Patch moto so that an SQS long poll does not hold the lock while it waits."""
     wait = Queue.wait_for_messages
 
     def wait_unlocked(self: Queue, timeout: int) -> None:
         turn.release()
         try:
-            if self.messages:  # of a FIFO group that is in flight; moto would spin
+            if self.messages:  # they belong to a FIFO group that is in flight, and moto would spin
                 time.sleep(0.02)
             wait(self, timeout)
         finally:

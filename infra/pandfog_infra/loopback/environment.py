@@ -1,4 +1,4 @@
-"""What keeps the loopback stack's processes from real AWS."""
+"""The environment that keeps the loopback stack's processes away from real AWS."""
 
 import os
 
@@ -7,7 +7,7 @@ DUMMY_KEY = "loopback"
 
 
 def offline_environment(endpoint: str) -> dict[str, str]:
-    """This process's variables, less the user's AWS profile and proxies."""
+    """Return this process's variables, with moto in place of the user's AWS setup and proxies."""
     kept = {
         k: v
         for k, v in os.environ.items()

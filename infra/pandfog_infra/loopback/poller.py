@@ -1,4 +1,4 @@
-"""Stands in for a Lambda event source mapping: polls a queue, and calls the real handler with a real SQS event."""
+"""A stand-in for a Lambda event source mapping."""
 
 import traceback
 from collections.abc import Callable
@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 def poll(
     function_name: str, queue_url: str, handler: Callable[[Any, None], Any] | None = None
 ) -> None:
-    """As in Lambda, what the handler reports as failed, or all if it raises, comes back after a while."""
+    """Poll a queue forever, and call the function's real handler with an SQS event.
+
+    As in Lambda, the messages that the handler reports as failed, or all of them if it raises,
+    are delivered again after a while.
+    """
     function, sqs = FUNCTIONS[function_name], boto3.client("sqs")
     handler = handler or resolve_name(function.handler)
-    arn = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=["QueueArn"])["Attributes"][
-        "QueueArn"
-    ]
+    queue = sqs.get_queue_attributes(QueueUrl=queue_url, AttributeNames=["QueueArn"])
+    arn = queue["Attributes"]["QueueArn"]
     print("polling")
     while True:
         messages = sqs.receive_message(
@@ -48,6 +51,7 @@ def poll(
 
 
 def sqs_record(message: MessageTypeDef, queue_arn: str) -> dict[str, Any]:
+    """Convert a received message to a record of a Lambda SQS event."""
     return {
         "messageId": message["MessageId"],
         "receiptHandle": message["ReceiptHandle"],

@@ -38,7 +38,10 @@ AGENT = f"{__name__.rpartition('.')[0]}.agent:run"
 
 
 class LoopbackStack:
-    """Everything lives under `folder`, and no process outlives the `with` block."""
+    """A context manager that runs moto, the functions and any agents as child processes.
+
+    All files are kept under `folder`, and no process outlives the `with` block.
+    """
 
     emulator = "pandfog_infra.loopback.aws:serve"
 
@@ -53,7 +56,8 @@ class LoopbackStack:
         try:
             port_file = self.folder / "aws.port"
             self.spawn(EMULATOR, self.emulator, str(port_file))
-            self.endpoint = f"http://127.0.0.1:{self.wait_for('moto', lambda: port_file.exists() and port_file.read_text())}"
+            port = self.wait_for("moto", lambda: port_file.exists() and port_file.read_text())
+            self.endpoint = f"http://127.0.0.1:{port}"
             self.deploy()
         except BaseException:
             self.__exit__()
@@ -65,14 +69,17 @@ class LoopbackStack:
             child.kill()
 
     def client(self, service: str) -> Any:
+        """Return a cached AWS client that talks to this stack's moto."""
         if service not in self._clients:
             self._clients[service] = offline_client(service, self.endpoint)
         return self._clients[service]
 
     def schedule(self) -> Schedule:
+        """Return the broker's current schedule for the site."""
         return ScheduleTable(self.client("dynamodb"), TABLE).load(SITE)[0]
 
     def publish(self, bundle: Path | str) -> str:
+        """Publish a model to the stack's bucket, and return its hash."""
         return publish(Bucket(self.client("s3"), BUCKET), str(bundle))[0]
 
     def start_worker(self, name: str, *, cores: int = 1, **more: Any) -> None:
@@ -81,6 +88,7 @@ class LoopbackStack:
     def start_gateway(
         self, name: str, *, agent: dict[str, Any] | None = None, **settings: Any
     ) -> DataFolder:
+        """Start a gateway with these [gateway] settings, and return its data folder."""
         gateway = {
             "lan_host": "127.0.0.1",
             "lan_port": 0,
@@ -94,7 +102,7 @@ class LoopbackStack:
         )
 
     def start_agent(self, name: str, settings: dict[str, Any], *, alone: bool = False) -> Path:
-        """Returns its settings file."""
+        """Start an agent, and return its settings file. With `alone`, it has no cloud tier."""
         cloud = {
             "site": SITE,
             "region": REGION,
@@ -112,7 +120,10 @@ class LoopbackStack:
     def wait_for_fleet(
         self, gateway: DataFolder, workers: int, *, model: str | None = None
     ) -> Fleet:
-        """Until the broker has told this gateway of so many workers, and both functions listen."""
+        """Wait until the gateway knows of this many workers and the inference function polls.
+
+        If `model` is given, also wait until the gateway uses the model with that hash.
+        """
 
         def ready() -> Fleet | None:
             status = read_status(gateway, [])
@@ -132,26 +143,28 @@ class LoopbackStack:
     def wait_for[T](
         self, what: str, found: Callable[[], T | None], timeout_s: float = START_TIMEOUT_S
     ) -> T:
+        """Call `found` until it returns a true value, and return that value.
+
+        Raise `FogError` if the time runs out or a child process stops.
+        """
         deadline = monotonic() + timeout_s
         while not (value := found()):
-            self.require_alive()
+            for child in self.children.values():
+                child.require_alive()
             if monotonic() > deadline:
                 raise FogError(
-                    f"Waited {timeout_s:g} s for {what} in vain",
+                    f"Timed out after {timeout_s:g} s while waiting for {what}",
                     "Check that loopback connections are allowed.",
                 )
             sleep(0.05)
         return value
 
-    def require_alive(self) -> None:
-        for child in self.children.values():
-            child.require_alive()
-
     def restart_stopped(self, say: Callable[[str], None], essential: Collection[str]) -> None:
-        """Start again each process that has stopped, as a service manager would.
+        """Restart each process that has stopped, as a service manager would.
 
-        moto is not restarted, since its queues went with it, nor is a process that keeps stopping. For those, this
-        raises `FogError` if they are `essential`, and otherwise goes on without them.
+        moto is not restarted, since its queues went with it, nor is a process that keeps stopping.
+        For those, this raises `FogError` if they are `essential`, and otherwise goes on without
+        them.
         """
         for name, child in list(self.children.items()):
             if child.process.poll() is None:
@@ -174,7 +187,8 @@ class LoopbackStack:
         inference_url = self._create_feed(names.inference_queue(FLEET), INFERENCE)
         self.client("s3").create_bucket(Bucket=BUCKET)
         create_table(self.client("dynamodb"), TABLE)
-        (sites := self.folder / SITES_FILE).write_bytes(SITES.dump_json({SITE: self._policy}))
+        sites = self.folder / SITES_FILE
+        sites.write_bytes(SITES.dump_json({SITE: self._policy}))
         prefix = site_url.rpartition("/")[0] + "/"
         broker = BrokerEnvironment(
             fleet=FLEET,
@@ -189,24 +203,21 @@ class LoopbackStack:
         )
 
     def _create_feed(self, name: str, function: Function) -> str:
+        """Create a function's queue and its dead-letter queue, and return the former's URL."""
         sqs = self.client("sqs")
 
         def create(name: str, **attributes: object) -> str:
-            attributes |= {"SqsManagedSseEnabled": "true"} | (
-                {"FifoQueue": "true"} if function.fifo else {}
-            )
-            return str(
-                sqs.create_queue(
-                    QueueName=name, Attributes={k: str(v) for k, v in attributes.items()}
-                )["QueueUrl"]
-            )
+            attributes["SqsManagedSseEnabled"] = "true"
+            if function.fifo:
+                attributes["FifoQueue"] = "true"
+            strings = {key: str(value) for key, value in attributes.items()}
+            return str(sqs.create_queue(QueueName=name, Attributes=strings)["QueueUrl"])
 
         dead = create(
             function.dead_letter_queue(FLEET), MessageRetentionPeriod=DEAD_LETTER_RETENTION_S
         )
-        arn = sqs.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])["Attributes"][
-            "QueueArn"
-        ]
+        described = sqs.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])
+        arn = described["Attributes"]["QueueArn"]
         return create(
             name,
             VisibilityTimeout=function.visibility_timeout_s,
@@ -217,6 +228,7 @@ class LoopbackStack:
         )
 
     def start_function(self, function: Function, queue_url: str, variables: dict[str, str]) -> None:
+        """Start a process that polls the queue and calls the function's handler."""
         self.spawn(
             function.name,
             "pandfog_infra.loopback.poller:poll",
@@ -228,6 +240,7 @@ class LoopbackStack:
     def spawn(
         self, name: str, target: str, *arguments: str, variables: dict[str, str] | None = None
     ) -> None:
+        """Run `target`, given as `module:function`, in a child process that reaches only moto."""
         self.children[name] = Child(
             self.folder,
             name,
@@ -238,6 +251,7 @@ class LoopbackStack:
 
 
 def create_table(dynamodb: Any, name: str) -> None:
+    """Create a table for the broker's schedules, like the one in the CDK stack."""
     dynamodb.create_table(
         TableName=name,
         KeySchema=[{"AttributeName": TABLE_KEY, "KeyType": "HASH"}],
@@ -247,7 +261,7 @@ def create_table(dynamodb: Any, name: str) -> None:
 
 
 def offline_client(service: str, endpoint: str) -> Any:
-    """With dummy keys, and blind to the user's profile."""
+    """Return a client for `endpoint` that has dummy keys and ignores the user's AWS profile."""
     blind = {"profile": (None, None, None, None)} | dict.fromkeys(
         ("config_file", "credentials_file"), (None, None, os.devnull, None)
     )

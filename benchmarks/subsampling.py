@@ -1,9 +1,11 @@
-"""What it costs that the network sees one thin slice in 2.5 mm, against `every_slice=True`.
+"""Measure what slice subsampling costs in accuracy, against `every_slice=True`.
 
-The labelled test volumes are about 3 mm apart, so no shortcut applies to them. They are also made thin here: blends of
-neighbours go between their slices, 1.25 mm apart, and only the labelled slices are scored.
+With subsampling, the network sees one thin slice in every 2.5 mm. The slices of the labelled test
+volumes are about 3 mm apart, so it does not apply to them. They are therefore made thin here:
+blends of neighbours go between their slices, 1.25 mm apart, and only the labelled slices are
+scored.
 
-    python benchmarks/shortcut.py [MODEL]
+    python benchmarks/subsampling.py [MODEL]
 """
 
 import sys
@@ -35,17 +37,14 @@ def both_ways(scan, model):
 
 
 def thinned(scan):
-    """The volume at 1.25 mm, and which of its slices are the labelled ones."""
+    """Return the volume at 1.25 mm, and the indices of its labelled slices."""
     geometry = scan.volume.geometry
     step_mm, row_mm, column_mm = geometry.axial_spacing_mm
     planes = np.stack([scan.volume.axial(z) for z in range(geometry.axial_shape[0])])
     labelled = np.rint(np.arange(len(planes)) * step_mm / STEP_MM).astype(int)
     places = np.interp(np.arange(labelled[-1] + 1), labelled, np.arange(len(planes)))
-    below, above, share = (
-        planes[places.astype(int)],
-        planes[np.ceil(places).astype(int)],
-        np.float32(places % 1),
-    )
+    below, above = planes[places.astype(int)], planes[np.ceil(places).astype(int)]
+    share = np.float32(places % 1)
     thin = np.rint(below + share[:, None, None] * (above - below)).astype("i2")
     return pandfog.Volume.from_array(thin.T, np.diag([-column_mm, -row_mm, STEP_MM, 1])), labelled
 
@@ -53,7 +52,8 @@ def thinned(scan):
 def main():
     model, gaps, losses = load_bundle(sys.argv[1] if sys.argv[1:] else EVALUATION_MODEL), [], []
     print(
-        "scan                    involved: shortcut, every slice    lesion Dice: shortcut, every slice"
+        "scan                  involved: subsampled, every slice"
+        "    lesion Dice: subsampled, every slice"
     )
 
     def report(name, results, scores):
@@ -85,7 +85,8 @@ def main():
                 f"no labels; the two agree at {dice(fast.lesions > 0, full.lesions > 0):.1f}",
             )
     print(
-        f"Made thin, in the mean: {fmean(losses):.2f} of Dice lost, and a gap in involvement of {made_thin:.2f}"
+        f"Made thin, in the mean: {fmean(losses):.2f} of Dice lost, "
+        f"and a gap in involvement of {made_thin:.2f}"
     )
     print(f"The DICOM scans' largest gap: {max(gaps):.2f}. Each target: {MOST_POINTS}")
     return max(fmean(losses), made_thin, *gaps) > MOST_POINTS
