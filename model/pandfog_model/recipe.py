@@ -24,24 +24,27 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class NetworkConfig(BaseModel, frozen=True, extra="forbid"):
+    """The architecture of a CT network: a recipe's `[network]` table."""
+
     encoder: Literal["compact", "resnext50", "efficientnet-b0"] = "compact"
     decoder: Literal["compact", "separable", "unet"] = "compact"
     gate: Literal["sse", "cse", "scse", "rr"] = "sse"
     outputs: Literal[3, 4] = 3
     """Three logits, or a softmax over four classes."""
     widths: tuple[PositiveInt, ...] = Field((16, 32, 64, 96, 128), min_length=2)
-    """The compact encoder's channels at half resolution, a quarter, and so on."""
+    """The compact encoder's channel counts at half resolution, quarter resolution, and so on."""
     standardise: tuple[float, PositiveFloat] = (0, 1)
-    """The mean and the spread that are taken out of the windowed image."""
+    """The mean and standard deviation by which the windowed image is standardised."""
     pretrained: str | None = None
 
     @property
     def stride(self) -> int:
+        """The factor by which the encoder downsamples its input."""
         return 1 << (len(self.widths) if self.encoder == "compact" else 5)
 
 
 class DescentConfig(BaseModel, frozen=True, extra="forbid"):
-    """docs/training.md says what each does."""
+    """The optimiser settings that all recipes have. docs/training.md describes each one."""
 
     steps: PositiveInt
     batch: PositiveInt
@@ -53,6 +56,8 @@ class DescentConfig(BaseModel, frozen=True, extra="forbid"):
 
 
 class TrainingConfig(DescentConfig, frozen=True):
+    """The `[training]` table of a CT recipe, which adds loss and augmentation settings."""
+
     crop: PositiveInt
     loss: Literal["dice+entropy", "dice", "categorical"] = "dice+entropy"
     site_share: tuple[Share, Share] = (0, 0)
@@ -67,11 +72,15 @@ class TrainingConfig(DescentConfig, frozen=True):
 
 
 class ClassifierConfig(BaseModel, frozen=True, extra="forbid"):
+    """The `[network]` table of an X-ray recipe. `side` is the input size in pixels."""
+
     encoder: Literal["squeezenet"]
     side: int = Field(224, ge=16, le=1024, multiple_of=16)
 
 
 class ClassifierTraining(DescentConfig, frozen=True):
+    """The `[training]` table of an X-ray recipe. `jitter` scales the augmentation."""
+
     dropout: float = Field(0.2, ge=0, lt=1)
     jitter: float = Field(1, ge=0, le=3)
 
@@ -81,22 +90,28 @@ class _Recipe(BaseModel, frozen=True, extra="forbid"):
     training: DescentConfig
 
     def trained(self, **changes: object) -> Self:
+        """Return a copy with these `[training]` settings changed. They are not validated."""
         return self.model_copy(update={"training": self.training.model_copy(update=changes)})
 
     def pooled(self) -> Self:
-        """With no site steps."""
+        """Return the recipe with no site steps, so that every batch mixes all sites."""
         return self
 
 
 class ClassifierRecipe(_Recipe, frozen=True):
+    """A recipe for the chest X-ray classifier."""
+
     network: ClassifierConfig
     training: ClassifierTraining
 
     def unaugmented(self) -> Self:
+        """Return a copy for validation, with no dropout or jitter and a fixed seed."""
         return self.trained(dropout=0, jitter=0, seed=0)
 
 
 class Recipe(_Recipe, frozen=True):
+    """A recipe for a CT segmentation network."""
+
     preprocessing: Preprocessing
     network: NetworkConfig = NetworkConfig()
     training: TrainingConfig
@@ -109,11 +124,8 @@ class Recipe(_Recipe, frozen=True):
             for side in (settings.side_multiple, settings.side or 0, self.training.crop)
         ):
             raise ValueError(f"side, side_multiple and crop must be multiples of {network.stride}")
-        if (network.encoder, network.decoder, network.outputs) != (
-            "compact",
-            "compact",
-            3,
-        ) and not settings.side:
+        architecture = network.encoder, network.decoder, network.outputs
+        if architecture != ("compact", "compact", 3) and not settings.side:
             raise ValueError(
                 "only the compact network takes slices of any size: give preprocessing.side"
             )
@@ -124,6 +136,7 @@ class Recipe(_Recipe, frozen=True):
         return self
 
     def unaugmented(self) -> Self:
+        """Return a copy for validation: pooled, with only geometric augmentation and seed 0."""
         return self.pooled().trained(augmentation="geometric", seed=0)
 
     def pooled(self) -> Self:
@@ -138,10 +151,21 @@ def load_recipe(
 ) -> AnyRecipe:
     """Read a built-in recipe by its name, or a TOML file by its path.
 
-    Each change is `table.key=value`. What the recipe leaves out of name, network and preprocessing is `start`'s.
+    Args:
+        name_or_path: The name of a built-in recipe, or the path of a TOML file.
+        changes: Overrides, each written as `table.key=value`.
+        start: The starting model. It supplies the name, network and preprocessing where the recipe
+            leaves them out.
+
+    Raises:
+        SettingsError: If the recipe can't be read, is invalid, or is not of the same kind (CT or
+            X-ray) as `start`.
     """
     built_in = {f.name.removesuffix(".toml"): f for f in (files(__package__) / "recipes").iterdir()}
-    fix = f"Name a built-in recipe ({', '.join(sorted(built_in))}), or start your own from a copy of one."
+    fix = (
+        f"Name a built-in recipe ({', '.join(sorted(built_in))}), "
+        "or start your own from a copy of one."
+    )
     try:
         tables = tomllib.loads(
             built_in.get(name_or_path, Path(name_or_path)).read_text(encoding="utf-8-sig")
@@ -149,15 +173,15 @@ def load_recipe(
     except (OSError, ValueError) as error:
         raise SettingsError(f"Recipe {name_or_path} can't be read ({error})", fix) from error
     if start:
-        theirs = recipe_of(start).model_dump(exclude={"training"})
-        if _is_classifier(tables) != _is_classifier(theirs):
+        inherited = recipe_of(start).model_dump(exclude={"training"})
+        if _is_classifier(tables) != _is_classifier(inherited):
             raise SettingsError(
-                f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, one for X-rays",
+                f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, "
+                "one for X-rays",
                 "Leave --from out, or give a model of the same kind. The shipped one is for CT.",
             )
-        tables = (
-            tables | theirs if _is_classifier(theirs) else theirs | tables
-        )  # squeezenet's side is only a default
+        # A classifier keeps the starting model's input size; the recipe's is only a default.
+        tables = tables | inherited if _is_classifier(inherited) else inherited | tables
     for change in changes:
         _apply(change, tables)
     try:
@@ -174,6 +198,7 @@ def load_recipe(
 
 
 def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
+    """Return the recipe that is recorded in a bundle's provenance."""
     try:
         return _validate(bundle.manifest.provenance.get("recipe"))
     except ValidationError as error:
@@ -195,6 +220,7 @@ def _is_classifier(tables: object) -> bool:
 
 
 def _apply(change: str, tables: dict[str, Any]) -> None:
+    """Apply one `table.key=value` override to `tables`, in place."""
     name, equals, text = (part.strip() for part in change.partition("="))
     table, _, key = name.partition(".")
     if not (equals and key and isinstance(tables.setdefault(table, {}), dict)):

@@ -1,4 +1,4 @@
-"""Random changes that make a few patients stand for many bodies and scanners."""
+"""Random augmentations that imitate differences between patients and between scanners."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,16 @@ import numpy as np
 from pandfog.image.arrays import Bytes, Floats
 from pandfog.inference.preprocessing import Preprocessing
 
-cv2.setNumThreads(0)  # examples are made side by side
+cv2.setNumThreads(0)  # Examples are already made in parallel threads.
 
 
 @dataclass
 class Crop:
-    """A square of a slice. All is (rows, columns, channels), and in 0..1."""
+    """A square training crop. All arrays are (rows, columns, channels), with values in 0..1."""
 
     image: Floats
     masks: Floats
-    """Lung, lesion, ground glass, consolidation."""
+    """The masks of lung, lesion, ground glass and consolidation, in that order."""
     lungs: Floats
     """The lung mask of each of the image's channels."""
     settings: Preprocessing
@@ -25,15 +25,19 @@ class Crop:
     """How much each pixel counts in the lesion loss."""
 
     def level(self, hu: float) -> float:
+        """Convert Hounsfield units to the image's 0..1 scale."""
         low, high = self.settings.window_hu
         return float(hu - low) / (high - low)
 
     def field(self, cells: int, rng: np.random.Generator) -> Floats:
+        """Draw smooth noise of the crop's size, with `cells` bumps along each side."""
         return smooth_noise(len(self.image), cells, rng)
 
 
 @dataclass(frozen=True)
 class Warp:
+    """A geometric transform, given as the source coordinates of each pixel of the crop."""
+
     x: Floats
     y: Floats
 
@@ -47,7 +51,14 @@ class Warp:
 
 
 def warp(shape: tuple[int, ...], near: Floats, size: int, rng: np.random.Generator) -> Warp:
-    """To a square that holds the point `near`: turned, scaled, mirrored and bent."""
+    """Draw a random rotation, scaling, mirroring and elastic deformation.
+
+    Args:
+        shape: The rows and columns of the source slice.
+        near: A (column, row) in the slice that the crop should contain.
+        size: The side of the crop, in pixels.
+        rng: The source of randomness.
+    """
     extent = np.array(shape[::-1])
     inset = np.minimum(0.42 * size, extent / 2)
     centre = np.clip(near + rng.uniform(-0.35, 0.35, 2) * size, inset, extent - inset)
@@ -63,31 +74,33 @@ def warp(shape: tuple[int, ...], near: Floats, size: int, rng: np.random.Generat
 
 
 def breathe(crop: Crop, rng: np.random.Generator) -> None:
-    """Less air in the same tissue, or more, and least at the back. A shallow breath is hazy, and is no lesion."""
-    towards_back = np.linspace(-1, 1, len(crop.image), dtype=np.float32)[
-        :, None
-    ] + 0.25 * crop.field(4, rng)
+    """Imitate a deeper or shallower breath, with the least air at the patient's back.
+
+    A shallow breath makes the lung hazy, and the network must learn that this is not a lesion.
+    """
+    rows = np.linspace(-1, 1, len(crop.image), dtype=np.float32)[:, None]
+    towards_back = rows + 0.25 * crop.field(4, rng)
     factor = np.exp(rng.uniform(-0.25, 0.55) + rng.uniform(0, 0.35) * towards_back)
     crop.image = squeezed(crop.image, factor, crop.level(-1000), crop.level(0))
 
 
 def move(crop: Crop, rng: np.random.Generator) -> None:
-    """The doubled vessels that a heartbeat leaves near it."""
+    """Add motion ghosting, like the doubled vessels near a beating heart."""
     ghost = np.roll(crop.image, rng.integers(-3, 4, 2).tolist(), axis=(0, 1))
     share = np.clip(crop.field(4, rng) - 0.2, 0, 1) * rng.uniform(0.25, 0.5)
     crop.image += share[..., None] * (ghost - crop.image)
 
 
 def rescan(crop: Crop, rng: np.random.Generator) -> Floats:
-    """The same anatomy with another slice thickness, kernel, dose and calibration."""
-    image, luck = crop.image, rng.random()
-    if luck < 0.1:
+    """Return the image with another slice thickness, kernel, dose and calibration."""
+    image, draw = crop.image, rng.random()
+    if draw < 0.1:
         image = image[..., [1, 1, 1]]
-    elif luck < 0.15:  # the end of a scan
+    elif draw < 0.15:  # the end of a scan
         image = image[..., [1, 1, 2]]
-    elif luck < 0.3:
+    elif draw < 0.3:
         image = image + rng.uniform(0, 0.6) * (image[..., 1:2] - image)
-    elif luck < 0.45:
+    elif draw < 0.45:
         image = image + rng.uniform(0, 0.7) * (image.mean(axis=2, keepdims=True) - image)
     if rng.random() < 0.5:
         image = image[..., ::-1]
@@ -109,7 +122,11 @@ def rescan(crop: Crop, rng: np.random.Generator) -> Floats:
 
 
 def squeezed(image: Floats, factor: Floats, low: float, high: float) -> Floats:
-    """Between two levels, the odds of tissue to air times `factor`. Vessels, which hold no air, stay as they are."""
+    """Multiply the ratio of tissue to air by `factor`.
+
+    `low` is the grey level of air and `high` that of tissue. Vessels hold no air, so they are
+    unchanged.
+    """
     tissue, more = np.clip((image - low) / (high - low), 0, 1), factor[..., None]
     return np.asarray(
         image + (more * tissue / (1 + (more - 1) * tissue) - tissue) * (high - low), np.float32
@@ -117,7 +134,7 @@ def squeezed(image: Floats, factor: Floats, low: float, high: float) -> Floats:
 
 
 def smooth_noise(size: int, cells: int, rng: np.random.Generator) -> Floats:
-    """Of about unit spread, with `cells` bumps a side."""
+    """Draw a square of noise of about unit variance, with `cells` bumps along each side."""
     coarse = rng.standard_normal((cells, cells), dtype=np.float32)
     return np.asarray(cv2.resize(coarse, (size, size), interpolation=cv2.INTER_CUBIC), np.float32)
 

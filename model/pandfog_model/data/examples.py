@@ -1,4 +1,4 @@
-"""A manifest's examples in memory, CT or X-ray as the recipe says, and the batches drawn from them."""
+"""A manifest's CT or X-ray examples in memory, and the batches that are drawn from them."""
 
 import hashlib
 from collections import Counter
@@ -22,25 +22,30 @@ from pandfog_model.xray.batches import ClassBatch, RadiographSampler
 from pandfog_model.xray.manifest import RadiographRow, read_radiographs
 
 Batches = Mapping[str | None, Batch | ClassBatch]
-"""By site; or one of all sites pooled, under None."""
+"""One batch for each site, or a single batch of all sites pooled under the key None."""
 CHECK_EXAMPLES = 128
 
 
-class Drawer(Protocol):
+class BatchSource(Protocol):
+    """The interface that the CT and X-ray samplers share."""
+
     def draw(self, step: int, places: range | None = None) -> Batches: ...
 
 
 class Scans:
+    """Labelled CT scans, resampled to the network's grid."""
+
     def __init__(self, rows: Sequence[Row], recipe: Recipe, teacher: Bundle | None) -> None:
         self.scans = [TrainingScan.load(row, recipe, teacher) for row in rows]
         self.weight = max(1, round(scan_weights(self.scans).sum()))
-        """Their say in an average with other sites' examples."""
+        """The weight of these examples in a federated average."""
 
-    def sampler(self, recipe: AnyRecipe) -> Drawer:
+    def sampler(self, recipe: AnyRecipe) -> BatchSource:
         assert isinstance(recipe, Recipe)
         return Sampler(self.scans, recipe)
 
     def contents(self) -> Iterator[bytes]:
+        """Yield the bytes that identify the data, for `fingerprint`."""
         for scan in self.scans:
             yield from (
                 scan.site.encode(),
@@ -50,12 +55,14 @@ class Scans:
 
 
 class Radiographs:
+    """Labelled chest X-rays, resized to the network's input size."""
+
     def __init__(self, rows: Sequence[RadiographRow], recipe: ClassifierRecipe) -> None:
         with thread_pool() as pool:
             self.images = np.stack(list(pool.map(lambda row: row.load(recipe.network.side), rows)))
         self.labels, self.weight = np.array([CLASSES.index(row.label) for row in rows]), len(rows)
 
-    def sampler(self, recipe: AnyRecipe) -> Drawer:
+    def sampler(self, recipe: AnyRecipe) -> BatchSource:
         assert isinstance(recipe, ClassifierRecipe)
         return RadiographSampler(self.images, self.labels, recipe.training)
 
@@ -67,18 +74,21 @@ Examples = Scans | Radiographs
 
 
 def read_rows(manifest: Path, recipe: AnyRecipe) -> Sequence[Entry]:
+    """Read a CT or an X-ray manifest, according to the recipe's kind."""
     return read_manifest(manifest) if isinstance(recipe, Recipe) else read_radiographs(manifest)
 
 
 def load_examples(
     rows: Sequence[Entry], recipe: AnyRecipe, teacher: Bundle | None = None
 ) -> Examples:
+    """Load the rows' images and labels into memory. A teacher applies only to CT."""
     if isinstance(recipe, Recipe):
         return Scans([row for row in rows if isinstance(row, Row)], recipe, teacher)
     return Radiographs([row for row in rows if isinstance(row, RadiographRow)], recipe)
 
 
 def fingerprint(examples: Examples) -> str:
+    """Return a SHA-256 of the data, by which a resumed run detects that it has changed."""
     digest = hashlib.sha256()
     for part in examples.contents():
         digest.update(part)
@@ -86,13 +96,17 @@ def fingerprint(examples: Examples) -> str:
 
 
 def patients_by_site(rows: Iterable[Entry]) -> dict[str, int]:
+    """Count the distinct patients of each site."""
     return Counter(site for site, _ in sorted({(row.site, row.patient) for row in rows}))
 
 
 def training_batches(
     examples: Examples, recipe: AnyRecipe, steps: range
 ) -> Iterator[tuple[int, Batches]]:
-    """This process's part of each step's batches. The next is drawn while the caller learns from one."""
+    """Yield each step's number and this process's part of its batches.
+
+    The next step's batches are drawn in the background while the caller trains on the current ones.
+    """
     sampler, places = examples.sampler(recipe), own_examples(recipe.training.batch)
     with ThreadPoolExecutor(1) as background:
         upcoming = background.submit(sampler.draw, steps.start, places)
@@ -104,6 +118,6 @@ def training_batches(
 def check_batches(
     examples: Examples, recipe: AnyRecipe, count: int = CHECK_EXAMPLES
 ) -> list[Batch | ClassBatch]:
-    """The same plain examples each time, on which to compare models."""
+    """Return about `count` validation examples in batches, the same on every call."""
     sampler = examples.sampler(recipe.unaugmented())
     return [sampler.draw(step)[None] for step in range(max(1, count // recipe.training.batch))]

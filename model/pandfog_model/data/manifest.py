@@ -38,7 +38,10 @@ class LabelledScan:
     lung: Bytes | None
 
     def as_nifti(self) -> dict[str, bytes]:
-        """A `.nii.gz` by column: voxels and spacing, and none of the source's headers."""
+        """Return the content of a `.nii.gz` file for each manifest column that has data.
+
+        The files hold only voxels and spacing, and none of the source's headers.
+        """
         geometry = self.volume.geometry
         step_mm, row_mm, column_mm = geometry.axial_spacing_mm
         image = np.stack([self.volume.axial(z) for z in range(geometry.axial_shape[0])])
@@ -53,17 +56,25 @@ class LabelledScan:
 
 @dataclass(frozen=True)
 class Row(Entry):
+    """A row of a CT manifest, with the paths of its masks."""
+
     lesion: Path | None
     lung: Path | None
 
     def load(self) -> LabelledScan:
+        """Read the scan and its masks.
+
+        Raises:
+            SettingsError: If a file can't be read, or a mask is on another grid than the image or
+                holds an unknown label.
+        """
         with self.named_in_errors():
             volume = read_scan(self.image)
-            lesion, lung = (
-                self._mask(self.lesion, volume, LESION_VALUES),
-                self._mask(self.lung, volume, LUNG_VALUES),
+            return LabelledScan(
+                volume,
+                lesion=self._mask(self.lesion, volume, LESION_VALUES),
+                lung=self._mask(self.lung, volume, LUNG_VALUES),
             )
-            return LabelledScan(volume, lesion, lung)
 
     def _mask(self, path: Path | None, image: Volume, allowed: tuple[int, ...]) -> Bytes | None:
         if path is None:
@@ -76,9 +87,8 @@ class Row(Entry):
         values = np.empty(mask.geometry.axial_shape, np.uint8)
         for z in range(len(values)):
             plane = mask.axial(z)
-            if (
-                sum(np.count_nonzero(plane == label) for label in allowed) < plane.size
-            ):  # `isin` is ten times slower
+            # Counting each label is ten times faster than `np.isin`.
+            if sum(np.count_nonzero(plane == label) for label in allowed) < plane.size:
                 unknown = np.setdiff1d(plane, allowed)[0]
                 raise SettingsError(
                     f"{self.where}: {path.name} holds the label {unknown}", f"Use only {allowed}."
@@ -88,6 +98,7 @@ class Row(Entry):
 
 
 def read_manifest(path: Path) -> list[Row]:
+    """Read a CT manifest, and check that its files exist and no patient is in two splits."""
     rows = [_row(record) for record in read_records(path, COLUMNS)]
     require_one_split_each(rows)
     return rows

@@ -1,4 +1,4 @@
-"""What all manifests share: a CSV as spreadsheets save it, whose rows are images of patients, split by patient."""
+"""CSV reading and writing for all manifests. Each row is an image of one patient."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True)
 class Record:
-    """One row as text. A cell that is not there reads as empty."""
+    """One row of a manifest, as text. A missing cell reads as an empty string."""
 
     manifest: Path
     line: int
@@ -30,16 +30,19 @@ class Record:
 
     @property
     def split(self) -> str:
-        if (split := self["split"].lower()) not in SPLITS:
+        split = self["split"].lower()
+        if split not in SPLITS:
             raise SettingsError(
                 f"{self.where}: the split is '{self['split']}'", f"Use one of {', '.join(SPLITS)}."
             )
         return split
 
     def file(self, column: str) -> Path | None:
+        """Return the path in a column, or None if the cell is empty. The file must exist."""
         if not self[column]:
             return None
-        if not (path := self.manifest.parent / PureWindowsPath(self[column]).as_posix()).exists():
+        path = self.manifest.parent / PureWindowsPath(self[column]).as_posix()
+        if not path.exists():
             raise SettingsError(
                 f"{self.where}: {path} does not exist",
                 "Give paths relative to the manifest's folder.",
@@ -49,6 +52,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Entry:
+    """The fields that CT and X-ray rows share. `where` locates the row in error messages."""
+
     where: str
     site: str
     patient: str
@@ -57,10 +62,11 @@ class Entry:
 
     @property
     def person(self) -> tuple[str, str]:
+        """The site and the patient, in a form that ignores case."""
         return self.site.casefold(), self.patient.casefold()
 
     def cells(self) -> dict[str, str]:
-        """For a manifest in any folder."""
+        """Return the row as text, with absolute paths so that it is valid in any folder."""
         values = {column: value for column, value in asdict(self).items() if column != "where"}
         return {
             column: str(v.absolute()) if isinstance(v, Path) else v or ""
@@ -69,6 +75,10 @@ class Entry:
 
     @contextmanager
     def named_in_errors(self, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """Turn a `ScanError` into a `SettingsError` that names this row.
+
+        Errors of the type `but` pass through unchanged.
+        """
         try:
             yield
         except but:
@@ -78,6 +88,11 @@ class Entry:
 
 
 def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
+    """Read the non-empty rows of a CSV file, as a spreadsheet might have saved it.
+
+    Raises:
+        SettingsError: If the file can't be read, or has no header row with all of `columns`.
+    """
     if path.is_dir():
         raise SettingsError(
             f"{path} is a folder, not a manifest",
@@ -88,28 +103,34 @@ def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
     fix = f"Save it as UTF-8 CSV with the columns {', '.join(columns)}."
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-        # Spreadsheets separate by semicolon or tab in some locales, and may put a title above the header.
+        # Spreadsheets separate by semicolon or tab in some locales, and may put a title above the
+        # header.
         for delimiter in ",;\t":
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             table = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
             for index, (_, cells) in enumerate(table):
-                if set(columns) <= set(names := [cell.lower() for cell in cells]):
-                    below = table[index + 1 :]
+                names = [cell.lower() for cell in cells]
+                if set(columns) <= set(names):
                     return [
                         Record(path, n, dict(zip(names, row, strict=False)))
-                        for n, row in below
+                        for n, row in table[index + 1 :]
                         if any(row)
                     ]
     except (OSError, UnicodeError, csv.Error) as error:
         raise SettingsError(f"The manifest {path} can't be read ({error})", fix) from error
     raise SettingsError(
         f"{path} has no header row with all of the manifest's columns",
-        f"{fix} CT and X-rays have different columns, and the recipe or the model says which are wanted.",
+        f"{fix} CT and X-rays have different columns, "
+        "and the recipe or the model says which are wanted.",
     )
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, str]], columns: Iterable[str]) -> None:
-    """A table with no record of its hash counts as ours if it is how this one begins, as in a run that goes on."""
+    """Write a CSV file, without overwriting one that this program did not write.
+
+    An existing file with no recorded hash may be replaced if the new content begins with it, as
+    happens when a run is resumed.
+    """
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns))
     writer.writeheader()
@@ -119,16 +140,24 @@ def write_records(path: Path, records: Iterable[Mapping[str, str]], columns: Ite
 
 
 def require_one_split_each(rows: Iterable[Entry]) -> None:
+    """Raise a `SettingsError` if any patient has rows in more than one split."""
     first: dict[tuple[str, str], Entry] = {}
     for row in rows:
-        if (other := first.setdefault(row.person, row)).split != row.split:
+        other = first.setdefault(row.person, row)
+        if other.split != row.split:
             raise SettingsError(
                 f"{row.where}: patient {row.patient} is in both {other.split} and {row.split}",
                 "Keep all scans of a patient in one split.",
             )
 
 
+def train_and_val_rows[E: Entry](rows: Sequence[E], path: Path) -> tuple[list[E], list[E]]:
+    """Return the `train` rows, which must exist, and the `val` rows, which need not."""
+    return rows_of("train", rows, path), [row for row in rows if row.split == "val"]
+
+
 def rows_of[E: Entry](split: str, rows: Sequence[E], path: Path) -> list[E]:
+    """Return the rows of one split, or raise a `SettingsError` if it has none."""
     if chosen := [row for row in rows if row.split == split]:
         return chosen
     raise SettingsError(

@@ -17,27 +17,44 @@ LUNG_CROP_SHARE = 0.3
 BREATH_SHARE, FADE_SHARE, DECOY_SHARE, FISSURE_SHARE, MOTION_SHARE = 0.4, 0.25, 0.3, 0.15, 0.15
 BULGE_SHARE = 0.3
 TRANSPLANT_SHARE = 0.65
-"""Of synthetic lesions, those taken from another scan. The rest are painted."""
+"""The share of synthetic lesions that are copied from another scan. The rest are painted."""
 USUAL_LESION_SHARE = 0.04
-"""A crop with more lesion than this counts for less, or one filled lung would drown a batch's small lesions."""
+"""A crop with a larger share of lesion than this is weighted down in the loss.
+
+Otherwise one filled lung would outweigh all the small lesions in its batch.
+"""
 SLICE_COUNT_POWER = 0.65
-"""Scans are drawn by this power of their slices: a new patient teaches more than a neighbouring slice."""
+"""A scan is drawn in proportion to its slice count raised to this power.
+
+The power is below 1 because a new patient teaches more than a neighbouring slice does.
+"""
 
 
 class Batch(NamedTuple):
+    """CT training examples. Each array is (batch, rows, columns, 3).
+
+    The channels of `targets` are lung, lesion, and consolidation rather than ground glass. `known`
+    weights each target in the loss, and is 0 where there is no label.
+    """
+
     images: Floats
     targets: Floats
     known: Floats
 
 
 def scan_weights(scans: Sequence[TrainingScan]) -> NDArray[np.float64]:
+    """Return each scan's relative chance of being drawn, halved if it has no lesion mask."""
     return np.array(
         [len(scan.masks) ** SLICE_COUNT_POWER * (1 if scan.has_lesion else 0.5) for scan in scans]
     )
 
 
 class Sampler:
-    """An example depends on the seed, the step and its place alone: not on a resume, nor on who draws it."""
+    """Draws augmented crops from scans, reproducibly.
+
+    An example depends only on the seed, the step and its position in the batch. It is the same
+    after a resume, and in whichever process draws it.
+    """
 
     def __init__(self, scans: Sequence[TrainingScan], recipe: Recipe) -> None:
         self.sites = sorted({scan.site for scan in scans})
@@ -45,7 +62,10 @@ class Sampler:
         self._weights = scan_weights(scans)
 
     def draw(self, step: int, places: range | None = None) -> dict[str | None, Batch]:
-        """A step's batches by site, or one of all sites pooled, under None. `places` picks a part of each."""
+        """Return a step's batches by site, or a single pooled batch under the key None.
+
+        `places` selects positions within each batch. By default, all are drawn.
+        """
         config = self._recipe.training
         rng = np.random.default_rng([config.seed, step])
         sites: Sequence[str | None] = [None]
@@ -65,6 +85,7 @@ class Sampler:
         return self._scans[rng.choice(len(weights), p=weights / weights.sum())]
 
     def _example(self, site: str | None, rng: np.random.Generator) -> Batch:
+        """Draw one example. Its arrays have no batch axis."""
         scan = self._scan(site, rng)
         index, crop = self._crop(scan, rng.random(), rng)
         has_lung = bool(scan.has_lung[index])
@@ -73,10 +94,11 @@ class Sampler:
         lung, lesion, ground_glass, consolidation = crop.masks.transpose(2, 0, 1)
         kind_known, everywhere = np.minimum(ground_glass + consolidation, 1), np.ones_like(lung)
         targets = lung, lesion, np.minimum(consolidation / np.maximum(kind_known, 1e-3), 1)
-        # Where a mask is missing, only what is marked as lesion is known: it is lesion, and it is lung.
+        # Without a mask, only pixels marked as lesion are known: they are both lesion and lung.
         lung_known = everywhere if has_lung else (lesion > 0.9).astype(np.float32)
         lesion_known = everywhere
-        if not scan.has_lesion:  # a teacher's doubts would only be confirmed
+        if not scan.has_lesion:
+            # Skip the pixels that a teacher is unsure of, or training would reinforce its doubts.
             lesion_known = ((lesion > 0.9) | ((lesion < 0.1) & scan.taught)).astype(np.float32)
         if full:
             lesion_known = (
@@ -87,9 +109,9 @@ class Sampler:
         return Batch(image, np.dstack(targets), np.dstack((lung_known, lesion_known, kind_known)))
 
     def _crop(
-        self, scan: TrainingScan, luck: float, rng: np.random.Generator
+        self, scan: TrainingScan, draw: float, rng: np.random.Generator
     ) -> tuple[int, augmentation.Crop]:
-        index, centre = _aim(scan, luck, rng)
+        index, centre = _choose_centre(scan, draw, rng)
         warp = augmentation.warp(scan.masks.shape[1:3], centre, self._recipe.training.crop, rng)
         return index, warp(
             scan.image(index), scan.masks[index], scan.lungs(index), self._recipe.preprocessing
@@ -125,21 +147,23 @@ class Sampler:
         return augmentation.rescan(crop, rng)
 
 
-def _aim(scan: TrainingScan, luck: float, rng: np.random.Generator) -> tuple[int, Floats]:
-    """A slice and a (column, row) in it: in a lesion, in lung, or anywhere."""
+def _choose_centre(scan: TrainingScan, draw: float, rng: np.random.Generator) -> tuple[int, Floats]:
+    """Choose a slice and a (column, row) in it: in a lesion, in lung, or anywhere.
+
+    `draw` is a uniform random number in 0..1 that decides among the three.
+    """
     for share, candidates, layer in (
         (LESION_CROP_SHARE, scan.lesion_slices, 1),
         (LESION_CROP_SHARE + LUNG_CROP_SHARE, scan.lung_slices, 0),
     ):
-        if luck < share and len(candidates):
+        if draw < share and len(candidates):
             index = int(rng.choice(candidates))
-            return index, rng.choice(np.argwhere(scan.masks[index, :, :, layer] > 127))[
-                ::-1
-            ].astype(np.float32)
-    # Neck and belly hold the air that is most easily taken for lung, and the organs most like an airless lobe.
+            pixel = rng.choice(np.argwhere(scan.masks[index, :, :, layer] > 127))
+            return index, pixel[::-1].astype(np.float32)
+    # Favour slices with little lung. The neck and abdomen hold the air that is most easily mistaken
+    # for lung, and the organs that look most like an airless lobe.
     lung_area = np.count_nonzero(scan.masks[:, ::8, ::8, 0] > 127, axis=(1, 2))
     odds = np.where(scan.has_lung & (lung_area <= 0.4 * lung_area.max()), 3.0, 1.0)
     slices, rows, columns, _ = scan.masks.shape
-    return int(rng.choice(slices, p=odds / odds.sum())), (
-        rng.uniform(0.2, 0.8, 2) * (columns, rows)
-    ).astype(np.float32)
+    index = int(rng.choice(slices, p=odds / odds.sum()))
+    return index, (rng.uniform(0.2, 0.8, 2) * (columns, rows)).astype(np.float32)

@@ -1,4 +1,7 @@
-"""Disease that the labels hold too little of, and things that only look like it. Each changes a crop in place."""
+"""Synthetic lesions that the training data has too few of, and look-alikes that are not lesions.
+
+Each public function changes a crop in place.
+"""
 
 import cv2
 import numpy as np
@@ -10,7 +13,7 @@ LUNG, LESION, GROUND_GLASS, CONSOLIDATION = range(4)
 SMALLEST_LUNG_PIXELS = 600
 THINNEST_LOBE_MM = 30
 SPOT_EMPHASIS = 10
-"""A spot has so few pixels that it would otherwise cost nothing to miss."""
+"""The loss weight of a spot, which is so small that missing it would otherwise cost nothing."""
 
 
 def fade(crop: Crop, rng: np.random.Generator) -> None:
@@ -36,7 +39,7 @@ def transplant(crop: Crop, donor: Crop, rng: np.random.Generator) -> None:
 
 
 def haze(crop: Crop, rng: np.random.Generator) -> None:
-    """Patches of faint ground glass."""
+    """Paint patches of faint ground glass."""
     shape = (
         crop.field(int(rng.integers(4, 14)), rng)
         + 0.25 * crop.field(28, rng)
@@ -53,14 +56,17 @@ def haze(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def spots(crop: Crop, rng: np.random.Generator) -> None:
-    """Balls of 5 to 10 mm, which labellers pass over. Unlike a vessel, each ends within the neighbouring slices."""
-    if not len(places := np.argwhere(_inner(crop.masks[..., LUNG]) > 0.9)):
+    """Paint round opacities of 5 to 10 mm, which the labels tend to omit.
+
+    Unlike a vessel, each one ends within the neighbouring slices.
+    """
+    places = np.argwhere(_inner(crop.masks[..., LUNG]) > 0.9)
+    if not len(places):
         return
     y, x = np.ogrid[: len(crop.image), : len(crop.image)]
     heights_mm = rng.uniform(3, 5.5) * np.array([-1, 0, 1])
-    for row, column in rng.choice(places, min(8, 1 + len(places) // 900)) + rng.uniform(
-        -0.5, 0.5, 2
-    ):
+    centres = rng.choice(places, min(8, 1 + len(places) // 900)) + rng.uniform(-0.5, 0.5, 2)
+    for row, column in centres:
         radius_mm, share = 2.5 + 2.5 * rng.random() ** 2, rng.uniform(0.22, 1)
         across_mm = np.hypot(y - row, x - column)[..., None] * crop.settings.pixel_mm
         distance_mm = np.hypot(across_mm, heights_mm - rng.uniform(-0.8, 0.8) * radius_mm)
@@ -73,7 +79,7 @@ def spots(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def consolidate(crop: Crop, rng: np.random.Generator) -> None:
-    """Fill a patch, a lobe or all of one lung with fluid, in each channel up to its own pleura."""
+    """Fill a patch, a lobe or a whole lung with fluid, up to the pleura in each channel."""
     count, pieces, statistics, centres = cv2.connectedComponentsWithStats(
         cv2.erode((crop.masks[..., LUNG] > 0.5).astype(np.uint8), np.ones((3, 3), np.uint8))
     )
@@ -91,25 +97,29 @@ def consolidate(crop: Crop, rng: np.random.Generator) -> None:
     region = ((to_this < to_others) & (to_this < 25))[..., None] * _extent(
         crop, centres[chosen], rng
     )
-    # What is airless and small, or lies only along the mediastinum, is far more often the liver's edge or the aorta.
+    # An airless region that is small, or lies only along the mediastinum, is far more often the
+    # edge of the liver or the aorta. Such a region is always left with some air.
     airless = (region[..., 1] * crop.masks[..., LUNG] > 0.5).astype(np.uint8)
-    plain = (
+    unambiguous = (
         cv2.distanceTransform(airless, cv2.DIST_L2, 3).max() * crop.settings.pixel_mm
         > THINNEST_LOBE_MM / 2
     )
-    plain = plain and bool((airless & (_depth_in_chest_mm(crop) < 8)).sum() > 0.08 * airless.sum())
-    # A tight mask leaves a dark rim at the pleura, which real fluid does not. The network must do without it.
+    unambiguous = unambiguous and bool(
+        (airless & (_depth_in_chest_mm(crop) < 8)).sum() > 0.08 * airless.sum()
+    )
+    # A tight mask leaves a dark rim at the pleura, which real fluid does not. The network must do
+    # without it.
     rim = cv2.dilate(crop.lungs, np.ones((7, 7), np.uint8)) * np.clip(
         (crop.level(-90) - crop.image) * 12, 0, 1
     )
     filled = region * np.maximum(crop.lungs, rim * (rng.random() < 0.65))
     fluid = _tissue(crop, rng.uniform(-30, 70), rng)
-    if rng.random() < 0.4 or not plain:  # air bronchograms
+    if rng.random() < 0.4 or not unambiguous:  # air bronchograms
         airways = np.exp(-((crop.field(int(rng.integers(10, 24)), rng) / 0.1) ** 2)) * np.clip(
             crop.field(14, rng) - 0.5, 0, 1
         )
         fluid -= (airways * rng.uniform(0.2, 0.7))[..., None]
-    if rng.random() < 0.3 or not plain:  # not quite airless
+    if rng.random() < 0.3 or not unambiguous:  # not quite airless
         filled *= np.clip(
             rng.uniform(0.78, 0.95) + rng.uniform(0, 0.1) * crop.field(50, rng), 0, 1
         )[..., None]
@@ -118,11 +128,11 @@ def consolidate(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def _extent(crop: Crop, centre: Floats, rng: np.random.Generator) -> Floats:
-    """Which part of a lung is filled, in each channel: all, what lies beyond a fissure, or patches."""
-    luck, size = rng.random(), len(crop.image)
-    if luck < 0.4:
+    """Choose the part of a lung to fill in each channel: all, one side of a fissure, or patches."""
+    draw, size = rng.random(), len(crop.image)
+    if draw < 0.4:
         depth = np.full((size, size), 99, np.float32)
-    elif luck < 0.85:
+    elif draw < 0.85:
         y, x = np.ogrid[:size, :size]
         angle = (
             rng.normal(np.pi / 2, 0.5)
@@ -147,7 +157,10 @@ def _extent(crop: Crop, centre: Floats, rng: np.random.Generator) -> Floats:
 
 
 def bulge(crop: Crop, rng: np.random.Generator) -> None:
-    """A wide aorta, its arch or a large heart: round, even tissue that pushes into the lung from the middle."""
+    """Paint a wide aorta, its arch or a large heart, which is not a lesion.
+
+    It is round, uniform tissue that pushes into the lung from the mediastinum.
+    """
     lung = (crop.masks[..., LUNG] > 0.5).astype(np.uint8)
     beside = cv2.dilate(lung, np.ones((3, 3), np.uint8)) > lung
     places = np.argwhere(beside & (_depth_in_chest_mm(crop) > 22))
@@ -179,7 +192,10 @@ def bulge(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def fissure(crop: Crop, rng: np.random.Generator) -> None:
-    """A sheet that lies almost in the slice. It is hazy, but gone or moved a few millimetres on, and is no lesion."""
+    """Paint a fissure that lies almost parallel to the slice, which is not a lesion.
+
+    It looks hazy, but has moved or vanished in slices a few millimetres away.
+    """
     height_mm = rng.uniform(2, 6) * crop.field(int(rng.integers(3, 6)), rng) + rng.normal(0, 2)
     offset_mm = height_mm[..., None] - np.array([-4, 0, 4], np.float32)
     share = rng.uniform(0.04, 0.16) * np.exp(-((offset_mm / rng.uniform(0.7, 1.6)) ** 2))
@@ -188,7 +204,7 @@ def fissure(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def decoy(crop: Crop, rng: np.random.Generator) -> None:
-    """Add what is as dark as lung and is not: bedding round the patient, or gas in the gut."""
+    """Paint something outside the lungs that is as dark as lung: bedding, or gas in the gut."""
     image, size = crop.image, len(crop.image)
     away = (
         cv2.dilate((crop.masks[..., LUNG] > 0.1).astype(np.uint8), np.ones((7, 7), np.uint8)) == 0
@@ -225,6 +241,7 @@ def decoy(crop: Crop, rng: np.random.Generator) -> None:
 
 
 def _mark(crop: Crop, region: Floats, kind: int | None) -> None:
+    """Label the lung within `region` as lesion. `kind` is a mask channel, or None if unknown."""
     masks, painted = crop.masks, region * crop.masks[..., LUNG]
     fresh = painted if kind == CONSOLIDATION else painted * (1 - masks[..., LESION])
     masks[..., GROUND_GLASS:] *= 1 - painted[..., None]
@@ -234,14 +251,16 @@ def _mark(crop: Crop, region: Floats, kind: int | None) -> None:
 
 
 def _tissue(crop: Crop, hu: float, rng: np.random.Generator) -> Floats:
+    """Return an image of grainy soft tissue with a mean of `hu`."""
     grain = blur(rng.standard_normal(crop.image.shape, dtype=np.float32), rng.uniform(0.3, 1))
     return crop.level(hu) + grain * (rng.uniform(0, 0.018) / float(grain.std()))
 
 
 def _depth_in_chest_mm(crop: Crop) -> Floats:
-    """How far each pixel lies inside the hull of the lungs."""
+    """Return how far each pixel lies inside the convex hull of the lungs."""
     hull = np.zeros(crop.masks.shape[:2], np.uint8)
-    if (points := cv2.findNonZero((crop.masks[..., LUNG] > 0.5).astype(np.uint8))) is not None:
+    points = cv2.findNonZero((crop.masks[..., LUNG] > 0.5).astype(np.uint8))
+    if points is not None:
         cv2.fillConvexPoly(hull, cv2.convexHull(points), 1)
     return np.asarray(
         cv2.distanceTransform(hull, cv2.DIST_L2, 3) * crop.settings.pixel_mm, np.float32
@@ -249,11 +268,12 @@ def _depth_in_chest_mm(crop: Crop) -> Floats:
 
 
 def _inner(lung: Floats) -> Floats:
-    """Lung without the pixels that are partly chest wall."""
+    """Return the lung mask without the edge pixels, which are partly chest wall."""
     return np.asarray(cv2.erode(np.ascontiguousarray(lung), np.ones((3, 3), np.uint8)), np.float32)
 
 
 def _clear_level(crop: Crop) -> float:
+    """Estimate the grey level of the crop's healthy lung."""
     clear = crop.image[::3, ::3, 1][
         (crop.masks[::3, ::3, LUNG] > 0.9) & (crop.masks[::3, ::3, LESION] < 0.1)
     ]

@@ -1,4 +1,4 @@
-"""A teacher's opinion of a scan, for distillation. Any bundle can teach, whatever its grid."""
+"""A teacher model's soft labels for distillation. Its grid may differ from the student's."""
 
 import cv2
 import numpy as np
@@ -15,8 +15,11 @@ from pandfog.pipeline import prepare
 from pandfog.process.cores import thread_pool
 
 
-class Opinion:
-    """The teacher's probabilities in 0..255, with none for lung or lesion away from what its clean-up keeps."""
+class TeacherPrediction:
+    """A teacher's probabilities for one scan, scaled to 0..255.
+
+    Lung and lesion probabilities are set to zero away from the regions that the clean-up keeps.
+    """
 
     def __init__(self, volume: Volume, teacher: Bundle) -> None:
         if teacher.manifest.channels[: len(STANDARD_CHANNELS)] != STANDARD_CHANNELS:
@@ -30,23 +33,24 @@ class Opinion:
             for index in range(len(slab))
         )
 
-        def judge(image: tuple[Bytes, int, int]) -> tuple[Bytes, Bytes]:
+        def predict(image: tuple[Bytes, int, int]) -> tuple[Bytes, Bytes]:
             logits = run_network(network_input(*image), teacher)[: len(STANDARD_CHANNELS)]
-            return decide(logits, STANDARD_CHANNELS), np.rint(
-                127.5 * (1 + np.tanh(logits / 2))
-            ).astype(np.uint8).transpose(1, 2, 0)
+            scaled = np.rint(127.5 * (1 + np.tanh(logits / 2))).astype(np.uint8)  # 255 * sigmoid
+            return decide(logits, STANDARD_CHANNELS), scaled.transpose(1, 2, 0)
 
         with thread_pool() as pool:
-            labels, self._shares = map(np.stack, zip(*pool.map(judge, images), strict=True))
+            labels, self._probabilities = map(
+                np.stack, zip(*pool.map(predict, images), strict=True)
+            )
         clean(labels, prepared.images, self._grid, settings)
-        for shares, kept in zip(self._shares, labels, strict=True):
-            shares[cv2.dilate(kept, np.ones((5, 5), np.uint8)) == 0, :2] = 0
+        for probabilities, kept in zip(self._probabilities, labels, strict=True):
+            probabilities[cv2.dilate(kept, np.ones((5, 5), np.uint8)) == 0, :2] = 0
 
     def axial(self, index: int) -> Bytes:
-        """(rows, columns, 3) on the volume's axial slice."""
+        """Return the (rows, columns, 3) probabilities of one axial slice of the volume."""
         left, top, right, bottom = self._grid.box
         plane = np.zeros((*self._shape[1:], 3), np.uint8)
         plane[top:bottom, left:right] = cv2.resize(
-            self._shares[index // self._grid.group], (right - left, bottom - top)
+            self._probabilities[index // self._grid.group], (right - left, bottom - top)
         )
         return plane

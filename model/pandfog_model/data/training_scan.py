@@ -1,6 +1,7 @@
 """A labelled scan on the network's grid."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,18 +15,24 @@ from pandfog.inference.preprocessing import network_input
 from pandfog.inference.slab import SLAB_SLICES, Slab
 from pandfog.pipeline import prepare
 from pandfog_model.data.manifest import UNKNOWN_KIND, UNLABELLED, Row
-from pandfog_model.data.teacher import Opinion
+from pandfog_model.data.teacher import TeacherPrediction
 from pandfog_model.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class TrainingScan:
+    """A scan and its soft masks, resampled as the network's preprocessing requires.
+
+    `has_lung` says which slices have lung labels, `has_lesion` whether the scan has a lesion mask,
+    and `taught` whether a teacher contributed to the masks.
+    """
+
     site: str
     slabs: list[Slab]
     masks: Bytes
     """Per pixel, the shares in 0..255 that are lung, lesion, ground glass, consolidation."""
     labels_sha256: bytes
-    """Of the labels alone: a teacher's part in the masks differs a little between kinds of CPU."""
+    """The hash of the labels only, because a teacher's output varies slightly between CPUs."""
     has_lung: NDArray[np.bool_]
     has_lesion: bool
     taught: bool
@@ -34,12 +41,16 @@ class TrainingScan:
 
     @classmethod
     def load(cls, row: Row, recipe: Recipe, teacher: Bundle | None = None) -> Self:
-        """A teacher stands in for missing lung and lesion masks, and has `teacher_weight` of the say in the others."""
+        """Read a manifest row and resample it to the recipe's grid.
+
+        A teacher's predictions replace missing lung and lesion masks. They are blended into
+        existing masks with the recipe's `teacher_weight`.
+        """
         scan = row.load()
         with row.named_in_errors():
             prepared = prepare(scan.volume, recipe.preprocessing, every_slice=True)
             slabs = list(prepared.slabs())
-            opinion = Opinion(scan.volume, teacher) if teacher else None
+            prediction = TeacherPrediction(scan.volume, teacher) if teacher else None
         grid, shape = prepared.grid, scan.volume.geometry.axial_shape
         lesion = np.zeros(shape, np.uint8) if scan.lesion is None else scan.lesion
         lung = np.full(shape, UNLABELLED, np.uint8) if scan.lung is None else scan.lung
@@ -51,8 +62,8 @@ class TrainingScan:
             layers = [
                 m * np.uint8(255) for m in ((lung[z] > 0) & (lung[z] != UNLABELLED), marked, *kinds)
             ]
-            if opinion:
-                taught = opinion.axial(z)
+            if prediction:
+                taught = prediction.axial(z)
                 for index, has_label in enumerate((labelled[z], scan.lesion is not None)):
                     weight = recipe.training.teacher_weight if has_label else 1
                     layers[index] = np.rint(
@@ -64,34 +75,36 @@ class TrainingScan:
             layers[0] = np.maximum(layers[0], layers[1])
             return layers
 
+        def resampled(group: Iterable[int]) -> Bytes:
+            layers = zip(*map(shares, group), strict=True)
+            return np.dstack([grid.resample(planes) for planes in layers])
+
         groups = [grid.members(index, scan.volume.geometry) for index in range(grid.shape[0])]
-        masks = np.stack(
-            [
-                np.dstack([grid.resample(planes) for planes in zip(*map(shares, g), strict=True)])
-                for g in groups
-            ]
-        )
+        masks = np.stack([resampled(group) for group in groups])
         present = masks.max(axis=(1, 2)) > 127
         return cls(
             site=row.site,
             slabs=slabs,
             masks=masks,
             labels_sha256=hashlib.sha256(lung.tobytes() + lesion.tobytes()).digest(),
-            has_lung=np.array([labelled[g].all() or bool(opinion) for g in groups]),
+            has_lung=np.array([labelled[g].all() or bool(prediction) for g in groups]),
             has_lesion=scan.lesion is not None,
-            taught=bool(opinion),
+            taught=bool(prediction),
             lung_slices=np.flatnonzero(present[:, 0]),
             lesion_slices=np.flatnonzero(present[:, 1] & (scan.lesion is not None)),
         )
 
     def image(self, index: int) -> Floats:
-        """Exactly what the served network is given for this slice, with channels last."""
+        """Return the input that the served network gets for this slice, with channels last."""
         slab = self.slabs[index // SLAB_SLICES]
         return np.ascontiguousarray(
             network_input(slab.slices, index % SLAB_SLICES, slab.context).transpose(1, 2, 0)
         )
 
     def lungs(self, index: int) -> Bytes:
-        """The lung mask of each of the image's three channels; the slice's own where a neighbour has none."""
+        """Return the lung mask of each of the image's three channels.
+
+        Where a neighbouring slice has no lung labels, the slice's own mask is used.
+        """
         near = np.clip(index + np.array([-1, 0, 1]) * self.slabs[0].context, 0, len(self.masks) - 1)
         return np.dstack([self.masks[n if self.has_lung[n] else index, :, :, 0] for n in near])

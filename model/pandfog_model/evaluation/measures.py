@@ -1,4 +1,7 @@
-"""Counts of how a scan's masks meet its labels, and the measures that follow. Counts add up over slices and scans."""
+"""Overlap counts between predicted and labelled masks, and the metrics computed from them.
+
+Counts can be summed over slices and over scans.
+"""
 
 from collections.abc import Sequence
 from itertools import product
@@ -23,7 +26,7 @@ PARTS = (
 )
 
 Counts = NDArray[np.float64]
-"""(..., len(PARTS), 3): of each part, how much is shared, predicted and labelled."""
+"""Shape (..., len(PARTS), 3): each part's overlapping, predicted and labelled voxel counts."""
 
 
 def count(
@@ -33,7 +36,15 @@ def count(
     lesion_labels: Bytes | None,
     spacing_mm: Sequence[float],
 ) -> Counts:
-    """Each part is counted on the slices that have labels for it. All masks are in axial order."""
+    """Count the overlap of each of `PARTS`, on the slices that have labels for it.
+
+    Args:
+        lungs: The predicted lung mask. All masks are (slices, rows, columns), in axial order.
+        lesions: The predicted lesion mask.
+        lung_labels: The reference lung mask, if there is one.
+        lesion_labels: The reference lesion mask, if there is one.
+        spacing_mm: The voxel size along each axis, for the surface tolerance.
+    """
     counts = np.zeros((len(PARTS), 3))
 
     def add(part: str, predicted: Mask, labelled: Mask) -> None:
@@ -45,10 +56,12 @@ def count(
     for z, (lung, lesion) in enumerate(zip(lungs > 0, lesions > 0, strict=True)):
         has_lung = lung_labels is not None and UNLABELLED not in lung_labels[z]
         if lung_labels is not None and has_lung:
-            add("lung", lung, is_lung := lung_labels[z] > 0)
+            is_lung = lung_labels[z] > 0
+            add("lung", lung, is_lung)
         if lesion_labels is None:
             continue
-        add("lesion", lesion, is_lesion := lesion_labels[z] > 0)
+        is_lesion = lesion_labels[z] > 0
+        add("lesion", lesion, is_lesion)
         add("no_lesion", ~lesion, ~is_lesion)
         if has_lung:
             add("outside", ~lung, ~(is_lung | is_lesion))
@@ -65,7 +78,11 @@ def count(
 
 
 def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
-    """In percent, or points. NaN where the labels don't give one."""
+    """Compute the metrics in docs/training.md, in percent or percentage points.
+
+    Dice is `200 * overlap / (predicted + labelled)`. Each metric has the leading shape of `counts`,
+    and is NaN where the labels don't define it.
+    """
     shared, predicted, labelled = (
         dict(zip(PARTS, part, strict=True)) for part in np.moveaxis(counts, (-1, -2), (0, 1))
     )
@@ -75,10 +92,8 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
             100 * side["involved"] / (side["involved"] + side["clear"])
             for side in (predicted, labelled)
         )
-        has_lung, has_kinds = (
-            labelled["outside"] > 0,
-            labelled["ground_glass"] + labelled["consolidation"] > 0,
-        )
+        has_lung = labelled["outside"] > 0
+        has_kinds = labelled["ground_glass"] + labelled["consolidation"] > 0
         classes = np.array(
             [
                 np.where(has_lung, dice["outside"], dice["no_lesion"]),
@@ -103,7 +118,7 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
 
 
 def _surface(mask: Mask) -> Mask:
-    """The voxels with a neighbour outside. The scan's own ends are no surface."""
+    """Return the voxels with a neighbour outside the mask. The scan's edges don't count."""
     padded, inner = np.pad(mask, 1, mode="edge"), mask.copy()
     for axis, shift in product(range(3), (0, 2)):
         inner &= padded[
@@ -116,7 +131,7 @@ def _surface(mask: Mask) -> Mask:
 
 
 def _near(these: Mask, those: Mask, spacing_mm: Sequence[float]) -> int:
-    """How many of `these` have one of `those` within the tolerance."""
+    """Count the voxels of `these` that lie within the tolerance of a voxel of `those`."""
     reach = [int(SURFACE_TOLERANCE_MM / mm + 1e-6) for mm in spacing_mm]
     padded = np.ascontiguousarray(np.pad(those, [(r, r) for r in reach]))
     steps = np.array(list(product(*(range(-r, r + 1) for r in reach))))

@@ -13,18 +13,17 @@ CASES = 12
 
 
 def worst_cases(scores: Sequence[Score], summaries: Sequence[Summary], bundle: Bundle) -> str:
-    """Volumes get at least half of the places, which single slices would otherwise take."""
+    """Render an HTML page of the summaries and of the scans with the lowest lesion Dice.
+
+    Volumes get at least half of the places, which single slices would otherwise take.
+    """
+    pictured = [(score.as_row(), score) for score in scores if score.picture]
     ranked = sorted(
-        (
-            (score.as_row(), score)
-            for score in scores
-            if score.picture and score.as_row()["lesion_dice"] is not None
-        ),
+        (case for case in pictured if case[0]["lesion_dice"] is not None),
         key=lambda case: float(str(case[0]["lesion_dice"])),
     )
-    volumes, slices = (
-        [case for case in ranked if (case[1].slices > 1) == many] for many in (True, False)
-    )
+    volumes = [(row, score) for row, score in ranked if score.slices > 1]
+    slices = [(row, score) for row, score in ranked if score.slices <= 1]
     cases = [*volumes[: max(CASES // 2, CASES - len(slices))], *slices][:CASES]
     shown = [(row, jpeg(score.picture)) for row, score in cases if score.picture]
     return render(

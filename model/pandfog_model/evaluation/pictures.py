@@ -13,7 +13,7 @@ COLOURS = {"Found": (0, 178, 130), "Missed": (235, 94, 20), "False alarm": (86, 
 
 
 def worst_slice(volume: Volume, found: Mask, labelled: Mask) -> Image.Image:
-    """The slice with the most wrong voxels: plain, and beside it marked."""
+    """Draw the slice with the most wrong voxels twice: plain, and with its errors coloured."""
     z = int(np.argmax([np.count_nonzero(a != b) for a, b in zip(found, labelled, strict=True)]))
     _, rows, columns = found.shape
     _, row_mm, column_mm = volume.geometry.axial_spacing_mm

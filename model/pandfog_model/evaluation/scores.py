@@ -16,7 +16,10 @@ from pandfog_model.evaluation.measures import PARTS, Counts, count, measures
 from pandfog_model.evaluation.pictures import worst_slice
 
 SMALLEST_LESION_VOXELS = 100
-"""With fewer labelled voxels than this, a volume's overlap with its lesions says little, and is left out of means."""
+"""A volume with fewer labelled lesion voxels than this is left out of the means of overlap.
+
+Overlap with so small a lesion says little about a model.
+"""
 ON_LESIONS = (
     "lesion_dice",
     "ground_glass_dice",
@@ -29,11 +32,13 @@ ON_LESIONS = (
 
 @dataclass(frozen=True)
 class Score:
+    """The result of comparing a model's masks for one scan with its labels."""
+
     row: Row
     slices: int
     counts: Counts
     grades: tuple[int | None, int] | None
-    """The model's, or None if it is withheld, and the labels'."""
+    """The model's severity grade (None if withheld), and the grade that the labels give."""
     note: str | None
     picture: Image.Image | None
 
@@ -47,7 +52,7 @@ class Score:
         )
 
     def measures(self) -> dict[str, float]:
-        """Those that count towards means; the others are NaN."""
+        """Return the scan's metrics, with NaN for those that don't count towards means."""
         left_out = ON_LESIONS if self.has_little_lesion else ()
         values = {
             name: np.nan if name in left_out else float(value)
@@ -58,6 +63,7 @@ class Score:
         }
 
     def as_row(self) -> dict[str, object]:
+        """Return the score as a table row, with None for undefined metrics."""
         values = {
             name: None if np.isnan(value) else float(value)
             for name, value in measures(self.counts).items()
@@ -71,7 +77,10 @@ class Score:
 
 
 def score(row: Row, bundle: Bundle) -> Score:
-    """A scan that the model refuses scores as empty masks: it is a miss, not a gap."""
+    """Segment a manifest row's scan with `bundle`, and compare the result with its labels.
+
+    A scan that the model refuses is scored as if its masks were empty, so it counts as a miss.
+    """
     scan = row.load()
     geometry = scan.volume.geometry
     try:
@@ -99,7 +108,11 @@ def score(row: Row, bundle: Bundle) -> Score:
 
 
 def _sides(lungs: Bytes) -> Bytes:
-    """A side for every voxel, as labels may have none: the model's, or else by the column between its lungs."""
+    """Assign every voxel to the left or right side, because labels may not tell them apart.
+
+    Voxels in the predicted lungs keep their side. The others are divided at the column midway
+    between those lungs.
+    """
     columns = np.arange(lungs.shape[2])
     widths = [(lungs == side.value).sum(axis=(0, 1)) for side in SIDES]
     middle = (
@@ -115,6 +128,7 @@ def _sides(lungs: Bytes) -> Bytes:
 
 
 def _grade(lungs: Bytes, lesions: Bytes) -> int:
+    """Return the severity grade of the more involved lung."""
     shares = [
         float(np.mean(lesions[lungs == side.value] > 0)) for side in SIDES if side.value in lungs
     ]

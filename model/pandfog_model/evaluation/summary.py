@@ -1,4 +1,7 @@
-"""Means by site with their intervals, and a paired test. Both draw patients, since one's scans are not independent."""
+"""Mean metrics by site with confidence intervals, and a paired test between two models.
+
+Both resample patients rather than scans, because one patient's scans are not independent.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ ALL_VOLUMES = "all volumes"
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95 % bootstrap interval, unless it rests on one patient."""
+    """A value with its 95 % bootstrap interval, which is None if there is only one patient."""
 
     value: float
     low: float | None
@@ -32,6 +35,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Summary:
+    """The estimate of each metric for one group of scans."""
+
     group: str
     scans: int
     patients: int
@@ -40,21 +45,26 @@ class Summary:
 
 @dataclass(frozen=True)
 class Difference:
-    """In lesion Dice: one model's, less the other's, as a mean over patients."""
+    """One model's lesion Dice minus another's, as a mean over patients."""
 
     group: str
     patients: int
     estimate: Estimate
     p_value: float
-    """Two-sided, from flipping the sign of each patient's difference."""
+    """The two-sided p-value of a permutation test that flips each patient's sign."""
 
 
 def summarise(scores: Sequence[Score]) -> list[Summary]:
-    """Volumes are averaged one by one; a site's single slices are pooled, apart."""
+    """Summarise the scores of each site, and of all volumes together.
+
+    Volumes are scored one by one and then averaged. A site's single slices form a separate group,
+    whose counts are pooled before the metrics are computed.
+    """
     summaries = []
     for name, group in _groups(scores).items():
         owners = _patients(group)
-        weights = _draws(patients := int(owners.max()) + 1)[:, owners]
+        patients = int(owners.max()) + 1
+        weights = _draws(patients)[:, owners]
         known = {
             m: int(np.isfinite(v).sum())
             for m, v in _means(group, np.eye(patients)[:, owners]).items()
@@ -67,37 +77,36 @@ def summarise(scores: Sequence[Score]) -> list[Summary]:
 
 
 def compare(scores: Sequence[Score], others: Sequence[Score]) -> list[Difference]:
-    """Both score the same rows."""
+    """Test the difference in lesion Dice for each group. Both must score the same rows."""
     differences = []
     for (name, ours), theirs in zip(_groups(scores).items(), _groups(others).values(), strict=True):
         owners = _patients(ours)
         each = np.eye(owners.max() + 1)[:, owners]
         gains = _gains(*(_means(scored, each)["lesion_dice"] for scored in (ours, theirs)))
-        if patients := len(gains := gains[np.isfinite(gains)]):
-            signs = (
-                np.array(list(product((-1, 1), repeat=patients)))
-                if patients <= EXACT_PATIENTS
-                else np.vstack(
-                    [
-                        np.ones(patients),
-                        np.random.default_rng(0).choice((-1, 1), (PERMUTATIONS, patients)),
-                    ]
-                )
-            )
-            p_value = float(np.mean(abs(signs @ gains) >= abs(gains.sum()) - 1e-9))
-            differences.append(
-                Difference(
-                    name,
-                    patients,
-                    _estimate(_draws(patients) @ gains / patients, patients),
-                    p_value,
-                )
-            )
+        gains = gains[np.isfinite(gains)]
+        if patients := len(gains):
+            estimate = _estimate(_draws(patients) @ gains / patients, patients)
+            differences.append(Difference(name, patients, estimate, _p_value(gains)))
     return differences
 
 
+def _p_value(gains: NDArray[np.float64]) -> float:
+    """Run a two-sided sign-flip test, which is exact for up to `EXACT_PATIENTS` patients."""
+    patients = len(gains)
+    if patients <= EXACT_PATIENTS:
+        signs = np.array(list(product((-1, 1), repeat=patients)))
+    else:
+        drawn = np.random.default_rng(0).choice((-1, 1), (PERMUTATIONS, patients))
+        signs = np.vstack([np.ones(patients), drawn])
+    return float(np.mean(abs(signs @ gains) >= abs(gains.sum()) - 1e-9))
+
+
 def _gains(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> NDArray[np.float64]:
-    """On clear slices, a model that marks nothing has no Dice. Against one that marks something, it has 100."""
+    """Return the difference in Dice for each patient.
+
+    On slices without lesions, a model that marks nothing has no Dice. That counts as 100 if the
+    other model marks something.
+    """
     return np.where(
         np.isnan(ours) & np.isnan(theirs),
         np.nan,
@@ -116,11 +125,12 @@ def _groups(scores: Sequence[Score]) -> dict[str, list[Score]]:
 
 
 def _patients(group: Sequence[Score]) -> NDArray[np.intp]:
+    """Return the index of each score's patient, counting from 0."""
     return np.unique([repr(score.row.person) for score in group], return_inverse=True)[1]
 
 
 def _draws(patients: int) -> NDArray[np.float64]:
-    """How often each patient is drawn, in each resample. The first takes each once."""
+    """Return how often each bootstrap resample draws each patient. Row 0 draws each once."""
     drawn = np.random.default_rng(0).multinomial(
         patients, np.full(patients, 1 / patients), RESAMPLES
     )
@@ -128,7 +138,7 @@ def _draws(patients: int) -> NDArray[np.float64]:
 
 
 def _means(group: Sequence[Score], weights: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
-    """Each measure, for each row of weights on the scans."""
+    """Return each metric's mean for each row of `weights`, which is (resamples, scans)."""
     if group[0].slices == 1:
         return measures(np.tensordot(weights, np.array([score.counts for score in group]), 1))
     each = [score.measures() for score in group]

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model bundle."""
+"""Exports a checkpoint as a model bundle."""
 
 from importlib.metadata import version
 from typing import Any
@@ -29,13 +29,23 @@ from pandfog_model.training.learner import SHARED, Learner
 from pandfog_model.training.weights import pack_weights
 
 OPACITY_SLICE = 7
-"""Of the phantom's middle slab."""
+"""The index of a slice with opacities, within the phantom's middle slab."""
 
 
 def export(
     run: Run, learner: Learner, *, licence: str, remarks: dict[str, Any] | None = None
 ) -> Archive[Any]:
-    """Bundle the pooled path, and prove on the known answer that ONNX Runtime agrees with Flax."""
+    """Pack the pooled network as a bundle, and check that ONNX Runtime agrees with Flax.
+
+    Args:
+        run: The training run, which is recorded as the bundle's provenance.
+        learner: The trained learner. Its shared parameters are rounded to float16 in place.
+        licence: The licence to state in the bundle's manifest.
+        remarks: Further entries for the provenance.
+
+    Returns:
+        A `Bundle` for a CT recipe, or a `Classifier` for an X-ray recipe.
+    """
     # Round as `pack_weights` does, so that the graph and the Flax weights are one network.
     shared = learner.state[SHARED]
     shared["parameters"] = replicated(
@@ -54,27 +64,27 @@ def export(
     }
 
     def members(graph: onnx.ModelProto, known_answer: dict[str, Any]) -> dict[str, bytes]:
-        answer = pack(known_answer, compressed=True)
         return {
             GRAPH: graph.SerializeToString(),
-            KNOWN_ANSWER: answer,
+            KNOWN_ANSWER: pack(known_answer, compressed=True),
             WEIGHTS: pack_weights(learner),
         }
 
     if isinstance(recipe, ClassifierRecipe):
         side = recipe.network.side
         parts = members(classifier_graph(network, side), _known_probabilities(network, side))
-        classifier.check_known_answer(
-            packed := Classifier.pack(ClassifierManifest(side=side, **about), parts)
-        )
+        packed = Classifier.pack(ClassifierManifest(side=side, **about), parts)
+        classifier.check_known_answer(packed)
         return packed
     settings = recipe.preprocessing
     parts = members(to_graph(network, settings), _known_answer(network, settings))
-    check_known_answer(bundle := Bundle.pack(Manifest(preprocessing=settings, **about), parts))
+    bundle = Bundle.pack(Manifest(preprocessing=settings, **about), parts)
+    check_known_answer(bundle)
     return bundle
 
 
 def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
+    """Return a random image and Flax's probabilities for it, to check runtimes against."""
     grey = np.random.default_rng(0).integers(256, size=(side, side), dtype=np.uint8)
     with jax.default_matmul_precision("highest"):
         logits = nnx.jit(SqueezeNet.__call__)(network, jax.numpy.asarray(network_image(grey)[None]))
@@ -82,6 +92,7 @@ def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
 
 
 def _known_answer(network: MultiDecoder, settings: Preprocessing) -> dict[str, Any]:
+    """Return a slab of the phantom and Flax's labels for it, to check runtimes against."""
     slabs = list(prepare(Volume.from_array(*chest_phantom(slices=48)), settings).slabs())
     through_opacities = slabs[len(slabs) // 2]
     slab = Slab(

@@ -1,7 +1,8 @@
-"""A Flax network as an ONNX graph; the compact one takes slices of any size.
+"""Converts a Flax network to an ONNX graph. The compact network's takes slices of any size.
 
-jax2onnx traces at one size. Convolutions don't depend on it, but it writes that size into the operations that
-enlarge an image. So those are traced as opaque functions, and replaced by ONNX's own operators, which run faster too.
+jax2onnx traces at one image size. Convolutions don't depend on that size, but jax2onnx writes it
+into the upsampling operations. Those are therefore traced as opaque functions and then replaced by
+ONNX's own operators, which also run faster.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
 
 OPSET = 21
-ENLARGERS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
+UPSAMPLING_OPERATORS: dict[str, tuple[str, list[str], dict[str, Any]]] = {
     "upsample": (
         "Resize",
         ["", "twice"],
@@ -38,7 +39,7 @@ onnx_function(layers.depth_to_space)
 
 
 def to_graph(network: MultiDecoder, settings: Preprocessing) -> onnx.ModelProto:
-    """Images in and logits out, both (1, 3, rows, columns)."""
+    """Convert a CT network. Its images and its logits are both (1, 3, rows, columns)."""
 
     def serve(images: jax.Array) -> jax.Array:
         return network(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
@@ -49,11 +50,7 @@ def to_graph(network: MultiDecoder, settings: Preprocessing) -> onnx.ModelProto:
         serve, [shape], opset=OPSET, input_names=[INPUT], output_names=[OUTPUT]
     )
     graph = model.graph
-    nodes = [
-        new
-        for node in graph.node
-        for new in (_native(node) if node.op_type in ENLARGERS else [node])
-    ]
+    nodes = [native for node in graph.node for native in _native(node)]
     del graph.node[:], graph.value_info[:], model.functions[:], model.opset_import[:]
     graph.node.extend(nodes)
     graph.initializer.append(
@@ -68,7 +65,7 @@ def to_graph(network: MultiDecoder, settings: Preprocessing) -> onnx.ModelProto:
 
 
 def classifier_graph(network: SqueezeNet, side: int) -> onnx.ModelProto:
-    """One image in, (1, side, side, 1), and its logits out."""
+    """Convert an X-ray classifier, which maps a (1, side, side, 1) image to class logits."""
     shapes = [(1, side, side, 1)]
     model: onnx.ModelProto = to_onnx(
         network.__call__, shapes, opset=OPSET, input_names=[INPUT], output_names=[OUTPUT]
@@ -77,8 +74,14 @@ def classifier_graph(network: SqueezeNet, side: int) -> onnx.ModelProto:
 
 
 def _native(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """ONNX has channels first. The runtime cancels these transposes against their neighbours'."""
-    operator, more_inputs, attributes = ENLARGERS[node.op_type]
+    """Return ONNX's own operators for a traced upsampling function, or else the node itself.
+
+    ONNX puts channels first, so the operator sits between two transposes. The runtime cancels those
+    against the transposes of the neighbouring operators.
+    """
+    if node.op_type not in UPSAMPLING_OPERATORS:
+        return [node]
+    operator, more_inputs, attributes = UPSAMPLING_OPERATORS[node.op_type]
     small, large = f"{node.output[0]}_small", f"{node.output[0]}_large"
     return [
         make_node("Transpose", node.input, [small], perm=[0, 3, 1, 2]),

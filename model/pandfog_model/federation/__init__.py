@@ -1,4 +1,7 @@
-"""Federated training on Flower: a coordinator averages what sites learn, and sees no image and no single update."""
+"""Federated training on Flower.
+
+A coordinator averages the sites' updates, and sees neither an image nor any one site's update.
+"""
 
 import os
 

@@ -1,4 +1,9 @@
-"""The rounds of a federation: pick sites, average their updates, check the outcome, keep it or roll it back."""
+"""The coordinator of a federation.
+
+In each round it picks sites, averages their updates, has the result validated, and keeps it or
+rolls it back. Federated training is the method of Laxmi Lydia et al. 2021,
+doi:10.1007/s00500-021-06514-6.
+"""
 
 import math
 import random
@@ -38,14 +43,27 @@ from pandfog_model.training.weights import start_from
 
 TRIES = 4
 MOMENTUM = 0.5
-"""At 0.7, more rounds overshoot and are rolled back."""
+"""The momentum over rounds. At 0.7, more rounds overshoot and are rolled back."""
 WORSE_FACTOR, WORSE_MARGIN = 1.5, 0.05
-"""A round is much worse if at least half of the sites find its loss above this factor of the last, plus the margin."""
+"""The limit on a site's loss is its previous loss times the factor, plus the margin.
+
+A round is rolled back if at least half of the sites exceed their limits.
+"""
 LATECOMERS_S = 60.0
-"""How long the start waits for every site, once enough are there."""
+"""How long to wait for the remaining sites at the start, once enough are online."""
 
 
 class Coordinator:
+    """Runs the rounds of a plan, resuming after the last kept round in `folder` if any.
+
+    Args:
+        plan: The recipe and the number of rounds.
+        folder: Where the ledger and the shared bundle go.
+        start: A model to take the first weights from.
+        timeout_s: How long to wait for sites to come online or to reply.
+        say: Called with each progress message.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -55,14 +73,8 @@ class Coordinator:
         timeout_s: float,
         say: Callable[[str], None] = lambda line: None,
     ) -> None:
-        """Goes on from the last kept round in `folder`, if there is one."""
-        self._plan, self._folder, self._start, self._timeout_s, self._say = (
-            plan,
-            folder,
-            start,
-            timeout_s,
-            say,
-        )
+        self._plan, self._folder, self._start = plan, folder, start
+        self._timeout_s, self._say = timeout_s, say
         if not Ledger.is_in(folder):
             require_replaceable([folder / MODEL, folder / ROUNDS])
         self._learner = new_learner(plan.recipe, pretrained=not start and not Ledger.is_in(folder))
@@ -71,23 +83,37 @@ class Coordinator:
         self.ledger = Ledger.open(folder, plan, shared_vector(self._learner))
         self._history = self.ledger.history
         self._answers: dict[str, Answer] = {}
-        """From the sites that are ready to train, about the last kept round."""
+        """The reports on the last kept round, from the sites that are ready to train."""
         self._silent: set[str] = set()
-        """Online, but with no answer. They are asked again once they have been offline, or are needed."""
+        """Sites that are online but did not reply.
+
+        They are asked again once they have been offline, or when they are needed.
+        """
 
     def run(
         self, grid: Grid, sites: Collection[str], on_round: Callable[[], None] = lambda: None
     ) -> None:
+        """Run the remaining rounds, and then have the bundles written.
+
+        Args:
+            grid: Flower's connection to the sites.
+            sites: The names of all enrolled sites.
+            on_round: Called after each attempt at a round.
+
+        Raises:
+            TrainingError: If too few sites are ready, or a round fails `TRIES` times in a row.
+        """
         self._grid, history, failures = grid, self._history, 0
         if history.kept:
             self._say(f"Going on after round {len(history.kept)}")
-        self._gather(
+        self._wait_for_sites(
             set(sites) - set(history.finished), FEWEST_SITES if self.ledger.has_rounds_left else 0
         )
         while self.ledger.has_rounds_left:
             attempt = self._attempt()
             self._say(attempt.line(self._plan.rounds))
-            if (failures := 0 if attempt.kept else failures + 1) == TRIES:
+            failures = 0 if attempt.kept else failures + 1
+            if failures == TRIES:
                 raise TrainingError(
                     f"Round {attempt.round} failed {TRIES} times; the last was {attempt.outcome}",
                     "Read the sites' logs. The same command goes on from the last good round; "
@@ -97,6 +123,7 @@ class Coordinator:
         self._finish(sites)
 
     def _attempt(self) -> Attempt:
+        """Make one attempt at the next round, and record its outcome in the ledger."""
         ledger, history, ready = self.ledger, self._history, self._ready()
         number, started = ledger.begin(), monotonic()
         count = max(FEWEST_SITES, math.ceil(self._plan.fraction * len(ready) - 1e-9))
@@ -112,23 +139,20 @@ class Coordinator:
             self._grid, orders, attempt=number, largest_weight=cap, timeout_s=self._timeout_s
         )
         sites = sorted(site for site in picked if ready[site] in nodes)
-        outcome, loss, state = (
-            "failed: too few sites were left, so nothing was unmasked",
-            None,
-            None,
-        )
+        outcome = "failed: too few sites were left, so nothing was unmasked"
+        loss = state = None
         if mean is not None and not (
             mean.shape == ledger.vector.shape and abs(mean).max() <= CLIPPING_RANGE
         ):
             outcome = "rolled back: the sum is broken"
         elif mean is not None:
-            state = self._advanced(mean.astype(np.float32))
+            state = self._apply_momentum(mean.astype(np.float32))
             answers = self._check(
                 {s: node for s, node in ready.items() if s in sites or s not in picked},
                 state[0],
                 number,
             )
-            outcome, loss = self._verdict(answers), _mean_loss(answers.values())
+            outcome, loss = self._outcome(answers), _mean_loss(answers.values())
             self._answers = (
                 answers if outcome == "kept" else {site: self._answers[site] for site in answers}
             )
@@ -143,44 +167,51 @@ class Coordinator:
         ledger.record(attempt, state if attempt.kept else None)
         return attempt
 
-    def _advanced(self, mean: Floats) -> tuple[Floats, Floats]:
-        """Nesterov momentum over rounds gives back the length that averaging takes from the sites' steps."""
+    def _apply_momentum(self, mean: Floats) -> tuple[Floats, Floats]:
+        """Return the new shared vector and velocity, after Nesterov momentum over rounds.
+
+        Averaging shortens the sites' steps, and momentum makes up for that. It applies to the
+        parameters only, not to the normalisation statistics.
+        """
         velocity = MOMENTUM * self.ledger.velocity + mean
         velocity[shared_sizes(self._learner)[0] :] = 0
         return self.ledger.vector + mean + MOMENTUM * velocity, velocity
 
-    def _verdict(self, answers: dict[str, Answer]) -> str:
+    def _outcome(self, answers: dict[str, Answer]) -> str:
+        """Decide from the sites' losses whether to keep a round."""
         if not answers:
             return "failed: no site checked it"
         limits = {site: WORSE_FACTOR * self._answers[site].loss + WORSE_MARGIN for site in answers}
-        worse = 2 * sum(answer.loss > limits[site] for site, answer in answers.items()) >= len(
-            answers
-        )
-        return "rolled back: it is much worse" if worse else "kept"
+        worse = sum(answer.loss > limits[site] for site, answer in answers.items())
+        return "rolled back: it is much worse" if 2 * worse >= len(answers) else "kept"
 
     def _ready(self) -> dict[str, int]:
-        """The nodes that can train now. Those that are new or were away first check the present model."""
+        """Wait until enough sites can train, and return their node IDs by name.
+
+        A site that is new or has been away must first report its loss on the current model.
+        """
         deadline = monotonic() + self._timeout_s
         while True:
-            online = self._gather((), FEWEST_SITES)
+            online = self._wait_for_sites((), FEWEST_SITES)
             newcomers = {
                 site: online[site] for site in online.keys() - self._answers.keys() - self._silent
             }
             self._answers |= self._check(newcomers, self.ledger.vector)
             self._silent = online.keys() - self._answers.keys()
-            if (
-                len(ready := {site: node for site, node in online.items() if site in self._answers})
-                >= FEWEST_SITES
-            ):
+            ready = {site: node for site, node in online.items() if site in self._answers}
+            if len(ready) >= FEWEST_SITES:
                 return ready
             if monotonic() > deadline:
                 raise _too_few(ready)
             self._silent.clear()
             sleep(1)
 
-    def _gather(self, wanted: Iterable[str], fewest: int) -> dict[str, int]:
-        """The sites that are online, once there are `fewest`, and the wanted ones have had their time to come."""
-        started, enough_at, told = monotonic(), math.inf, None
+    def _wait_for_sites(self, wanted: Iterable[str], fewest: int) -> dict[str, int]:
+        """Wait until `fewest` sites are online, and return their node IDs by name.
+
+        The `wanted` sites then get up to `LATECOMERS_S` more to come online.
+        """
+        started, enough_at, announced = monotonic(), math.inf, None
         while True:
             online = {node.name: node.node_id for node in self._grid.get_nodes()}
             if len(online) >= fewest:
@@ -191,11 +222,13 @@ class Coordinator:
                     return online
             elif monotonic() - started > self._timeout_s:
                 raise _too_few(online)
-            if told != (told := sorted(online)):
-                self._say(f"Waiting for sites. Online: {', '.join(told) or 'none'}")
+            if announced != sorted(online):
+                announced = sorted(online)
+                self._say(f"Waiting for sites. Online: {', '.join(announced) or 'none'}")
             sleep(0.5)
 
     def _check(self, nodes: dict[str, int], vector: Floats, attempt: int = 0) -> dict[str, Answer]:
+        """Have sites evaluate the shared layers in `vector`, and return their valid reports."""
         answers = {}
         for site, reply in self._ask(CHECK, nodes, vector, attempt).items():
             try:
@@ -208,6 +241,7 @@ class Coordinator:
     def _ask(
         self, kind: str, nodes: dict[str, int], vector: Floats, attempt: int = 0
     ) -> dict[str, Message]:
+        """Send a message to each node, and return the successful replies by site."""
         start = self._start.content if self._start and not attempt else b""
         messages = [
             Message(packed(self._order(s, attempt), vector, start), node, kind)
@@ -224,18 +258,19 @@ class Coordinator:
         )
 
     def _finish(self, sites: Collection[str]) -> None:
+        """Export the shared bundle, and have each online site write its own."""
         ledger, history = self.ledger, self._history
         if isinstance(self._plan.recipe, Recipe):
             self._export()
-        ledger.finish(self._ask(FINISH, self._gather((), 0), ledger.vector))
+        ledger.finish(self._ask(FINISH, self._wait_for_sites((), 0), ledger.vector))
         if absent := sorted(set(sites) - set(history.finished)):
             self._say(
-                f"Still without their own bundles: {', '.join(absent)}. Run this again when they can join."
+                f"Still without their own bundles: {', '.join(absent)}. "
+                "Run this again when they can join."
             )
 
     def _export(self) -> None:
-        """A classifier has no such bundle: its last layers are at the sites."""
-        from pandfog_model.export.bundle import export
+        """Write the shared CT bundle. A classifier has none, as its last layers stay at sites."""
 
         plan, history = self._plan, self._history
         trained = {site for attempt in history.attempts if attempt.kept for site in attempt.sites}
@@ -248,21 +283,20 @@ class Coordinator:
             step=plan.recipe.training.steps,
         )
         load_shared(self._learner, self.ledger.vector)
-        remarks = {"federation": {"run": history.run, "rounds": plan.rounds, "own_layers": None}}
-        write_bundle(
-            self._folder,
-            export(run, self._learner, licence=plan.licence, remarks=remarks),
-            history.run,
-        )
+        write_bundle(self._folder, run, self._learner, plan, run_id=history.run, site=None)
 
 
 def public_start(
     manifest: Path, plan: Plan, folder: Path, start: Archive[Any] | None
 ) -> Archive[Any]:
-    """Train on the coordinator's own data, by the plan's recipe. Done once for a folder."""
+    """Pretrain on the coordinator's own data by the plan's recipe, and return the bundle.
+
+    Training and export happen only once for each `folder`.
+    """
     from pandfog_model.export.bundle import export
 
-    train(manifest, plan.recipe, home := folder / "public", start=start)
+    home = folder / "public"
+    train(manifest, plan.recipe, home, start=start)
     if not (home / MODEL).exists():
         write_output(home / MODEL, export(*load_checkpoint(home), licence=plan.licence).content)
     return load_either(home / MODEL)
@@ -278,6 +312,7 @@ def _mean_loss(answers: Collection[Answer]) -> float | None:
 
 def _too_few(sites: Iterable[str]) -> TrainingError:
     return TrainingError(
-        f"A round needs {FEWEST_SITES} sites, and those ready are: {', '.join(sorted(sites)) or 'none'}",
+        f"A round needs {FEWEST_SITES} sites, and those ready are: "
+        f"{', '.join(sorted(sites)) or 'none'}",
         "Have more join, and run the same command again: it goes on from the last good round.",
     )

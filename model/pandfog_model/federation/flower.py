@@ -1,6 +1,7 @@
-"""The entry points of Flower's two processes. Both run with `--isolation process`: neither starts an app's code.
+"""The entry points of Flower's two processes, the SuperNode and the SuperLink.
 
-So a site runs the release that it installed, and never what a coordinator sends.
+Both run with `--isolation process`, so neither starts an app's code. A site therefore runs only the
+release that it installed, and never code that a coordinator sends.
 """
 
 import json
@@ -17,10 +18,11 @@ version = "1.0.0"
 publisher = "pandfog"
 components = { serverapp = "unused:app", clientapp = "unused:app" }
 """
-"""Flower wants a run to have an app."""
+"""A placeholder, because Flower requires every run to have an app."""
 
 
 def supernode(*arguments: str) -> None:
+    """Run `flower-supernode` with these arguments."""
     from flwr.supernode.cli import flower_supernode
 
     sys.argv = ["flower-supernode", "--isolation=process", *arguments]
@@ -28,9 +30,10 @@ def supernode(*arguments: str) -> None:
 
 
 def superlink(sites_file: str, *arguments: str) -> None:
-    """`flower-superlink`, less its Control API, with its sites and its run already entered.
+    """Run `flower-superlink` without its Control API, with the sites and the run registered.
 
-    That API shares the sites' port and asks for no credentials: through it, anyone could enrol as a site.
+    That API shares the sites' port and asks for no credentials, so anyone could use it to enrol as
+    a site. `sites_file` is a JSON file of public keys by site name.
     """
     import uvicorn
     from flwr.cli.build import build_fab_from_files
@@ -49,10 +52,8 @@ def superlink(sites_file: str, *arguments: str) -> None:
     sys.argv = ["flower-superlink", "--isolation=process", "--enable-supernode-auth", *arguments]
     config = _parse_superlink_lifespan_config()
     app = create_app(config, SuperLinkLifespan)
-    state, (_, owner) = (
-        app.state.linkstate_factory.state(),
-        NoOpControlAuthnPlugin().validate_tokens_in_metadata([]),
-    )
+    state = app.state.linkstate_factory.state()
+    _, owner = NoOpControlAuthnPlugin().validate_tokens_in_metadata([])
     assert owner
     for name, key in json.loads(Path(sites_file).read_bytes()).items():
         register_node(RegisterNodeRequest(public_key=key.encode(), name=name), owner, state)

@@ -1,4 +1,4 @@
-"""A coordinator's checkpoint: the shared layers after the last kept round, and what became of every attempt."""
+"""The coordinator's checkpoint: the shared layers, and the outcome of every attempt."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ LEDGER, ROUNDS = "federation.npz", "rounds.csv"
 
 
 class Attempt(BaseModel, frozen=True):
+    """One attempt at a round. `number` counts all attempts, and `round` only kept ones."""
+
     number: int
     round: int
     outcome: str
@@ -32,17 +34,20 @@ class Attempt(BaseModel, frozen=True):
         return self.outcome == "kept"
 
     def line(self, rounds: int) -> str:
+        """Describe the attempt in one line of progress output."""
         loss = "" if self.loss is None else f" Loss {self.loss:.3f}."
         sites = f" Sites: {', '.join(self.sites)}." if self.sites else ""
         return f"Round {self.round} of {rounds} {self.outcome}.{loss}{sites} {self.seconds:.0f} s"
 
 
 class History(BaseModel):
+    """The state of a federation, apart from its weights."""
+
     format_version: Literal[1] = 1
     run: str = Field(default_factory=lambda: uuid4().hex)
     plan: Plan
     latest: int = 0
-    """The last attempt begun."""
+    """The number of the last attempt that was started."""
     attempts: list[Attempt] = []
     patients: dict[str, int] = {}
     finished: list[str] = []
@@ -50,11 +55,14 @@ class History(BaseModel):
 
     @property
     def kept(self) -> list[int]:
+        """The numbers of the attempts that were kept."""
         return [attempt.number for attempt in self.attempts if attempt.kept]
 
 
 @dataclass
 class Ledger:
+    """The history, shared layers and momentum after the last kept round, saved on every change."""
+
     folder: Path
     history: History
     vector: Floats
@@ -66,6 +74,11 @@ class Ledger:
 
     @classmethod
     def open(cls, folder: Path, plan: Plan, first: Floats) -> Self:
+        """Load the ledger in `folder`, or create one with `first` as its shared layers.
+
+        Raises:
+            TrainingError: If the stored ledger can't be read, or has another plan.
+        """
         if not cls.is_in(folder):
             return cls(folder, History(plan=plan), first, np.zeros_like(first))._save()
         with stored_arrays(folder / LEDGER) as arrays:
@@ -87,12 +100,15 @@ class Ledger:
         return len(self.history.kept) < self.history.plan.rounds
 
     def begin(self) -> int:
-        """The next attempt's number. It is stored first, so that none is used twice."""
+        """Return the next attempt's number, saving it first so that none is used twice."""
         self.history.latest += 1
         return self._save().history.latest
 
     def record(self, attempt: Attempt, state: tuple[Floats, Floats] | None) -> None:
-        """Without a new vector and velocity, the old vector stays and momentum starts again."""
+        """Save an attempt, with the new vector and velocity in `state` if it was kept.
+
+        Without a `state`, the old vector stays and the velocity is reset to zero.
+        """
         self.history.attempts.append(attempt)
         self.vector, self.velocity = state or (self.vector, np.zeros_like(self.vector))
         self._save()
@@ -100,6 +116,7 @@ class Ledger:
         write_records(self.folder / ROUNDS, rows, Attempt.model_fields)
 
     def finish(self, sites: Iterable[str]) -> None:
+        """Record that these sites have written their own bundles."""
         self.history.finished = sorted({*self.history.finished, *sites})
         self._save()
 

@@ -1,4 +1,4 @@
-"""The coordinator's side of the network: a SuperLink under TLS that admits only the sites it was given."""
+"""The coordinator's side of the network: a SuperLink over TLS that admits only enrolled sites."""
 
 import json
 import os
@@ -29,6 +29,7 @@ CERTIFICATE = "coordinator.crt"
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Parse `host:port`, or raise a `SettingsError`. IPv6 addresses are not accepted."""
     try:
         parts = urlsplit(f"//{address.strip().removeprefix('https://')}")
         if parts.hostname and parts.port and ":" not in parts.hostname:
@@ -36,14 +37,18 @@ def split_address(address: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise SettingsError(
-        f"'{address}' is no address",
+        f"'{address}' is not a valid address",
         "Write a name or an IPv4 address, and a port, such as coordinator.example.org:9092.",
     )
 
 
 def certify(folder: Path, host: str) -> Path:
-    """Write the certificate that the sites need, made once for each host name. Returns the file with its key."""
-    if not (identity := folder / f"tls-{folder_name(host)}.pem").exists():
+    """Write the certificate that the sites need, and return the file that also holds its key.
+
+    The certificate is generated once for each host name.
+    """
+    identity = folder / f"tls-{folder_name(host)}.pem"
+    if not identity.exists():
         write_secret(
             identity, b"".join(self_signed("pandfog-coordinator", sorted({host, LOOPBACK})))
         )
@@ -61,7 +66,10 @@ def _is_one_of_ours(certificate: Path) -> bool:
 
 
 class _Grid(HttpGrid):
-    """Says why a site gave no answer, and sleeps a fifth of a second between looks, where Flower sleeps three."""
+    """A Flower grid that reports why a site did not reply, and polls more often.
+
+    It polls every `POLL_S` seconds, where Flower waits three.
+    """
 
     say: Callable[[str], None]
     watch: Callable[[], None]
@@ -100,7 +108,16 @@ def superlink(
     say: Callable[[str], None],
     watch: Callable[[], None] = lambda: None,
 ) -> Iterator[HttpGrid]:
-    """Listens on loopback for a loopback address, or else on every interface. `watch` may raise, to end a wait."""
+    """Run a SuperLink in a child process, and yield the grid that reaches its sites.
+
+    Args:
+        folder: Where the certificate, secrets and log go.
+        address: The `host:port` that sites connect to. The SuperLink listens on loopback for a
+            loopback address, and otherwise on every interface.
+        keys: The public keys of the sites to admit, by name.
+        say: Called with each progress message.
+        watch: Called repeatedly during waits. It may raise an error to end one.
+    """
     host, port = split_address(address)
     interface = LOOPBACK if host in (LOOPBACK, "localhost") else "0.0.0.0"
     try:
@@ -110,7 +127,8 @@ def superlink(
             f"Can't listen on port {port} ({error.strerror})", "Choose another in --address."
         ) from error
     identity, certificate = certify(folder, host), (folder / CERTIFICATE).read_bytes()
-    (sites := folder / ".superlink-keys.json").write_text(json.dumps(keys))
+    sites = folder / ".superlink-keys.json"
+    sites.write_text(json.dumps(keys))
     runtime = Runtime(port, folder, certificate)
     tls = (f"--ssl-{name}={identity}" for name in ("certfile", "keyfile", "ca-certfile"))
     arguments = str(sites), f"--host={interface}", *runtime.arguments, *tls

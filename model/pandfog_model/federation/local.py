@@ -1,4 +1,7 @@
-"""A whole federation on loopback, from one manifest: real processes, keys and TLS, and each site has its own rows."""
+"""A whole federation on one machine, from one manifest.
+
+It uses real processes, keys and TLS on loopback, and each site sees only its own rows.
+"""
 
 import os
 import sys
@@ -22,13 +25,18 @@ from pandfog_model.federation.plan import FEWEST_SITES
 from pandfog_model.federation.site import MODEL, Site
 
 SITES, MANIFEST = "sites", "manifest.csv"
-DEALT_SITES = 4
+DEFAULT_SITE_COUNT = 4
 
 
 def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[str, list[Entry]]:
-    """By the `site` column. With a `count`, or with no such column, patients are dealt to that many sites.
+    """Divide the `train` and `val` rows among sites, and return the sites that can train.
 
-    Each label's patients are then dealt in shares drawn from a flat Dirichlet distribution, so classes are unequal.
+    Rows are grouped by their `site` column. If `count` is given or no row names a site, patients
+    are assigned to sites at random instead. Each label's shares are then drawn from a flat
+    Dirichlet distribution, so that the sites' class balances differ.
+
+    Raises:
+        SettingsError: If only some rows name a site, or too few sites have `train` rows.
     """
     rows = [row for row in rows if row.split != "test"]
     sites: dict[str, list[Entry]] = defaultdict(list)
@@ -40,7 +48,7 @@ def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[s
                 )
             sites[folder_name(row.site).casefold()].append(row)
     else:
-        rng, count = np.random.default_rng(seed), count or DEALT_SITES
+        rng, count = np.random.default_rng(seed), count or DEFAULT_SITE_COUNT
         shares: dict[str, np.ndarray] = defaultdict(lambda: rng.dirichlet(np.ones(count)))
         homes: dict[tuple[str, str], int] = {}
         for row in rows:
@@ -52,14 +60,15 @@ def split_by_site(rows: Sequence[Entry], count: int | None, seed: int) -> dict[s
     }
     if len(training) < FEWEST_SITES:
         raise SettingsError(
-            f"A federation needs {FEWEST_SITES} sites with train rows, and the manifest gives {len(training)}",
-            "Add sites, or deal the patients to several with --sites.",
+            f"A federation needs {FEWEST_SITES} sites with train rows, "
+            f"and the manifest gives {len(training)}",
+            "Add sites, or divide the patients among several with --sites.",
         )
     return training
 
 
 def write_site_manifests(folder: Path, sites: dict[str, list[Entry]]) -> dict[str, Path]:
-    """Returns each site's folder."""
+    """Write each site's manifest into a folder of its own, and return the folders by site."""
     homes = {name: folder / SITES / name for name in sites}
     for name, home in homes.items():
         home.mkdir(parents=True, exist_ok=True)
@@ -70,13 +79,18 @@ def write_site_manifests(folder: Path, sites: dict[str, list[Entry]]) -> dict[st
 def run_locally(
     coordinator: Coordinator, folder: Path, homes: dict[str, Path], say: Callable[[str], None]
 ) -> None:
+    """Run the coordinator, with a child process for each site in `homes` that has no bundle."""
     keys = read_public_keys([make_key(home / name)[1] for name, home in homes.items()])
     address, children = f"{LOOPBACK}:{free_port()}", list[Child]()
     certify(folder, LOOPBACK)
     environment = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")} | dict(os.environ)
 
     def watch() -> None:
-        """Nothing would start a site again, and one that stops on an error of its data would only be left out."""
+        """Raise an error if a site has failed, or if too few are still running.
+
+        Nothing restarts a local site, and one that stopped on an error in its data would otherwise
+        just be left out.
+        """
         for child in children:
             if child.process.poll() == 1:
                 child.require_alive()
@@ -98,6 +112,7 @@ def run_locally(
 
 
 def _site(home: str, name: str, address: str, certificate: str) -> None:
+    """Run one site. This is the entry point of its child process."""
     keep_freed_memory()
     try:
         join(

@@ -1,4 +1,7 @@
-"""A site's side of the network: a SuperNode that dials the coordinator, and is started again whenever it ends."""
+"""A site's side of the network: a SuperNode that connects to the coordinator.
+
+The SuperNode is restarted whenever it exits.
+"""
 
 import os
 import ssl
@@ -30,18 +33,27 @@ REFUSED, UNTRUSTED, SENT = (
 
 
 def join(site: Site, address: str, key: Path, certificate: Path) -> None:
-    """Take part until the site has its own bundle. It waits for a coordinator that is not up, or has gone down."""
+    """Take part in a federation until the site has written its own bundle.
+
+    If the coordinator is not up yet or goes down, this waits for it.
+
+    Raises:
+        SettingsError: If the address, the key or the certificate is invalid.
+        TrainingError: If the coordinator does not match the certificate, or refuses the key.
+    """
     host, port = split_address(address)
     read_private_key(key)
     try:
         ssl.create_default_context(cafile=certificate)
     except OSError as error:
         raise SettingsError(
-            f"{certificate} is no certificate ({error})", f"Ask the coordinator for {CERTIFICATE}."
+            f"{certificate} is not a certificate ({error})",
+            f"Ask the coordinator for {CERTIFICATE}.",
         ) from error
     if (site.folder / MODEL).exists():
         site.say(
-            f"{site.folder} already holds its bundle. For another federation, join into a new folder."
+            f"{site.folder} already holds its bundle. For another federation, "
+            "join into a new folder."
         )
         return
     site.say(f"Waiting for the coordinator at {address}")
@@ -70,7 +82,8 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
             raise site.error
         if site.finished:
             return
-        if UNTRUSTED in (log := node.log.read_text(errors="replace")):
+        log = node.log.read_text(errors="replace")
+        if UNTRUSTED in log:
             raise TrainingError(
                 f"{address} does not match {certificate}",
                 f"Ask the coordinator for its address and its {CERTIFICATE}.",
@@ -80,22 +93,22 @@ def join(site: Site, address: str, key: Path, certificate: Path) -> None:
             not (site.folder / STATE).exists() or monotonic() - refused_at > ONLINE_AFTER_DEATH_S
         ):
             raise TrainingError(
-                f"The coordinator at {address} refused the key {key}: it is unknown there, or in use",
+                f"The coordinator at {address} refused the key {key}: it is unknown there, "
+                "or in use",
                 "Send the coordinator this site's .pub file, and check this machine's clock.",
             )
         sleep(1)
 
 
 def _serve(site: Site, node: Child, runtime: Runtime) -> None:
+    """Answer the SuperNode's tasks until it exits, or the site finishes or fails."""
     sent = 0
     while node.process.poll() is None and not (site.finished or site.error):
         if not (token := runtime.next_token(TaskType.CLIENT_APP)):
             sleep(POLL_S)
             continue
-        with (
-            suppress(httpx.HTTPError, ObjectPullError),
-            runtime.task(token) as client,
-        ):  # the node may end at any time
+        # The SuperNode may exit at any time.
+        with suppress(httpx.HTTPError, ObjectPullError), runtime.task(token) as client:
             message, context, *_ = pull_task_input(client)
             reply, sent = site.answer(message), _sent(node)
             push_message(client, reply, context)
@@ -103,11 +116,11 @@ def _serve(site: Site, node: Child, runtime: Runtime) -> None:
     deadline = monotonic() + SENDING_S
     while node.process.poll() is None and _sent(node) == sent and monotonic() < deadline:
         sleep(POLL_S)
-    if (
-        site.finished
-    ):  # the SuperLink drops a reply whose node signs off before the coordinator has fetched it
+    if site.finished:
+        # The SuperLink drops a reply if its node disconnects before the coordinator has fetched it.
         sleep(LINGER_S)
 
 
 def _sent(node: Child) -> int:
+    """Count the replies that the SuperNode's log reports as sent."""
     return node.log.read_text(errors="replace").count(SENT)

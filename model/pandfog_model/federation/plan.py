@@ -1,4 +1,4 @@
-"""What the coordinator and the sites say to each other."""
+"""The messages that the coordinator and the sites exchange."""
 
 from typing import Literal, Self
 
@@ -11,14 +11,16 @@ from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
 from pandfog_model.training.learner import Held
 
 FEWEST_SITES = 3
-"""With two, each could take its own update from the sum and have the other's."""
+"""With only two sites, each could subtract its own update from the sum and learn the other's."""
 CHECK, FINISH = "evaluate.default", "query.default"
 RECORD = "pandfog"
 
 
 class Plan(BaseModel, frozen=True, extra="forbid"):
+    """What a federation trains. `fraction` is the share of ready sites picked for each round."""
+
     recipe: AnyRecipe
-    """Its `steps` are those of one site that trains in every round."""
+    """Its `steps` is the total for a site that trains in every round."""
     rounds: PositiveInt
     fraction: float = Field(1, gt=0, le=1)
     started_from: str | None = None
@@ -31,16 +33,19 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         return self
 
     def steps_of(self, round_number: int) -> range:
-        """Rounds count from 1, and steps from 0."""
+        """Return the training steps of a round. Rounds count from 1, and steps from 0."""
         steps = self.recipe.training.steps
         return range((round_number - 1) * steps // self.rounds, round_number * steps // self.rounds)
 
     def held_in(self, round_number: int) -> tuple[Held, ...]:
-        """What sites would pull apart, so that no average of their shared layers suits any of them.
+        """Return what sites must freeze in a round, as `held` for `Learner.step`.
 
-        A classifier's last layer stays as all sites began it, and is fitted at the end (FedBABU: Oh et al. 2022).
-        Normalisation by each batch leans on one site's mean and variance, so the second half of the rounds holds their
-        average fixed (FixBN: Zhong et al. 2023). A starting model's are held throughout.
+        If these parts diverged between sites, the averaged shared layers would suit none of them.
+
+        A classifier's last layer keeps the initial value that all sites share, and is fitted at the
+        end (FedBABU: Oh et al. 2022). Batch normalisation depends on one site's mean and variance,
+        so their average is frozen for the second half of the rounds (FixBN: Zhong et al. 2023). A
+        starting model's statistics are frozen throughout.
         """
         if isinstance(self.recipe, ClassifierRecipe):
             return ("own",)
@@ -48,22 +53,25 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
 
 
 class Order(BaseModel, frozen=True):
-    """Comes with every message, so that a site that was away needs nothing else."""
+    """The coordinator's instructions to a site.
+
+    They come with every message, so that a site that was offline needs nothing else to catch up.
+    """
 
     format_version: Literal[1] = 1
     run: str
     plan: Plan
     site: str
     attempt: int
-    """Counts every try at a round, and never repeats. It is 0 between them."""
+    """The number of the attempt, which is never reused. It is 0 between attempts."""
     kept: list[int]
     """The attempts that became rounds."""
     weight_cap: PositiveInt | None = None
-    """No site has more than half of the say, or the mean would be nearly its own update."""
+    """Limits a site to half of the total weight, or the mean would nearly reveal its update."""
 
 
 class Answer(BaseModel, frozen=True, extra="forbid"):
-    """All that a site tells the coordinator in the clear."""
+    """A site's evaluation report, which is all that it sends to the coordinator unmasked."""
 
     loss: float
     weight: PositiveInt
@@ -71,6 +79,7 @@ class Answer(BaseModel, frozen=True, extra="forbid"):
 
 
 def packed(text: BaseModel, vector: Floats | None = None, start: bytes = b"") -> RecordDict:
+    """Pack a model as JSON, a vector and a starting bundle into the content of a message."""
     values = b"" if vector is None else vector.astype("<f4").tobytes()
     return RecordDict(
         {RECORD: ConfigRecord({"json": text.model_dump_json(), "vector": values, "start": start})}
@@ -78,6 +87,7 @@ def packed(text: BaseModel, vector: Floats | None = None, start: bytes = b"") ->
 
 
 def unpacked(content: RecordDict) -> tuple[str, Floats, bytes]:
+    """Return the JSON text, the vector and the starting bundle that `packed` stored."""
     text, values, start = (
         content.config_records[RECORD][key] for key in ("json", "vector", "start")
     )

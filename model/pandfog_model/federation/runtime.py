@@ -1,4 +1,4 @@
-"""Flower's Runtime API, through which this process takes work from its own SuperLink or SuperNode."""
+"""A client of Flower's Runtime API, which hands out tasks from a SuperLink or SuperNode."""
 
 import logging
 import secrets
@@ -17,29 +17,27 @@ from pandfog_model.federation.keys import write_secret
 
 POLL_S = 0.2
 
-logging.getLogger("flwr").setLevel(
-    logging.CRITICAL
-)  # the coordinator and the sites say what matters themselves
+# The coordinator and the sites report what matters themselves.
+logging.getLogger("flwr").setLevel(logging.CRITICAL)
 
 
 class Runtime:
+    """Takes tasks from this process's own SuperLink or SuperNode, on loopback."""
+
     def __init__(self, port: int, folder: Path, certificate: bytes | None = None) -> None:
-        """Only who can read the secret in `folder` gets a task."""
-        self.address, self._certificate, secret = (
-            f"{LOOPBACK}:{port}",
-            certificate,
-            secrets.token_bytes(32),
-        )
-        write_secret(secret_file := folder / "runtime.secret", secret)
+        """Write a new secret into `folder`. Only a process that can read it gets tasks."""
+        self.address, self._certificate = f"{LOOPBACK}:{port}", certificate
+        secret, secret_file = secrets.token_bytes(32), folder / "runtime.secret"
+        write_secret(secret_file, secret)
         self.arguments = f"--port={port}", f"--superexec-auth-secret-file={secret_file}"
-        """For the Flower process that serves it."""
+        """The command-line arguments for the Flower process that serves the API."""
         methods = {"/flwr.proto.Runtime/AcquireTask"}
         self._tasks = self._client(
             SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=methods)
         )
 
     def next_token(self, task_type: str) -> str:
-        """Empty where there is no task, or the process is not up."""
+        """Return the next task's token, or "" if there is no task or the server is not up."""
         with suppress(httpx.HTTPError):
             return self._tasks.AcquireTask(
                 AcquireTaskRequest(supported_task_types=[task_type])
@@ -48,7 +46,7 @@ class Runtime:
 
     @contextmanager
     def task(self, token: str) -> Iterator[RuntimeHttpClient]:
-        """Holds the task, by heartbeats, until the block ends."""
+        """Yield a client for a task, and send heartbeats to keep it until the block ends."""
         with self._client(RuntimeTokenHttpInterceptor(token)) as client:
 
             def beat() -> bool:
@@ -56,7 +54,8 @@ class Runtime:
                     client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
                 return True
 
-            (heartbeat := HeartbeatSender(beat)).start()
+            heartbeat = HeartbeatSender(beat)
+            heartbeat.start()
             try:
                 yield client
             finally:

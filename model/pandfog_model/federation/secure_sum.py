@@ -1,6 +1,7 @@
-"""The weighted mean of the sites' updates by Flower's SecAgg+, with what its defaults leave out.
+"""Secure aggregation of the sites' updates by Flower's SecAgg+, with stricter checks.
 
-Every site of a round is every other's neighbour. Unmasking takes a majority of them, and three at least.
+Every site in a round is a neighbour of every other. Unmasking needs a majority of them, and at
+least three.
 """
 
 import hashlib
@@ -43,7 +44,10 @@ NO_PARAMETERS = Parameters([], "")
 
 
 class RefusalError(Exception):
-    """A site will not go on with a round. The reason goes to the coordinator, and says nothing of the data."""
+    """Raised when a site declines to continue with a round.
+
+    The reason is sent to the coordinator, so it must reveal nothing about the site's data.
+    """
 
 
 def secure_mean(
@@ -54,7 +58,18 @@ def secure_mean(
     largest_weight: int,
     timeout_s: float,
 ) -> tuple[NDArray[np.float64] | None, list[int]]:
-    """Send each node its order. Returns the mean of their updates and whose they are; None if too few were left."""
+    """Run one round of training, and average the updates without seeing any one of them.
+
+    Args:
+        grid: Flower's connection to the sites.
+        orders: The content of the training message for each node ID.
+        attempt: The number of this attempt.
+        largest_weight: The largest weight that a site may give its update.
+        timeout_s: How long to wait for the replies in each stage.
+
+    Returns:
+        The weighted mean, or None if too few sites were left, and the nodes that it includes.
+    """
     strategy = _Strategy(grid, list(orders))
     context = LegacyContext(Context(0, 0, {}, RecordDict(), {}), strategy=strategy)
     context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({WorkflowKey.CURRENT_ROUND: attempt})
@@ -64,7 +79,13 @@ def secure_mean(
 
 
 def update_record(update: Floats, size: int, weight: int) -> RecordDict:
-    """For `masking`, which would clip in silence, and would spoil the sum with a value that is no number."""
+    """Check a site's update, and pack it for `masking`.
+
+    Flower would silently clip a large value, and a value that is not finite would corrupt the sum.
+
+    Raises:
+        RefusalError: If the update has the wrong size, is not finite, or would be clipped.
+    """
     if update.shape != (size,):
         raise RefusalError("its update has the wrong shape")
     if not np.isfinite(update).all():
@@ -76,15 +97,15 @@ def update_record(update: Floats, size: int, weight: int) -> RecordDict:
 
 
 def masking(message: Message, context: Context, train: ClientAppCallable) -> Message:
-    """A site's side. Flower would take the coordinator's word for how few sites may be unmasked."""
+    """Handle one stage of SecAgg+ at a site, and refuse terms that are too weak.
+
+    Flower alone would accept any unmasking threshold that the coordinator asks for.
+    """
     asked: Any = message.content.config_records[RECORD_KEY_CONFIGS]
     if asked[Key.STAGE] == Stage.SETUP:
         terms = asked[Key.CLIPPING_RANGE], asked[Key.TARGET_RANGE], asked[Key.MOD_RANGE]
-        if asked[Key.THRESHOLD] < _threshold(asked[Key.SHARE_NUMBER]) or terms != (
-            CLIPPING_RANGE,
-            LEVELS,
-            MODULUS,
-        ):
+        too_few = asked[Key.THRESHOLD] < _threshold(asked[Key.SHARE_NUMBER])
+        if too_few or terms != (CLIPPING_RANGE, LEVELS, MODULUS):
             raise RefusalError("the terms of the secure sum are too weak")
     elif asked[Key.STAGE] == Stage.UNMASK:
         nodes = [*asked[Key.ACTIVE_NODE_ID_LIST], *asked[Key.DEAD_NODE_ID_LIST]]
@@ -94,10 +115,13 @@ def masking(message: Message, context: Context, train: ClientAppCallable) -> Mes
 
 
 def _threshold(sites: int) -> int:
+    """Return how many sites must take part in unmasking."""
     return max(FEWEST_SITES, sites // 2 + 1)
 
 
 class _Workflow(SecAggPlusWorkflow):
+    """Flower's SecAgg+ workflow, changed to send each node its own order."""
+
     def __init__(
         self, orders: Mapping[int, RecordDict], largest_weight: int, timeout_s: float
     ) -> None:
@@ -115,7 +139,8 @@ class _Workflow(SecAggPlusWorkflow):
     def collect_masked_vectors_stage(
         self, grid: Grid, context: LegacyContext, state: WorkflowState
     ) -> bool:
-        # A site that left before it shared its keys has masked nothing. Flower would still ask the others for them.
+        # A site that left before it shared its keys has masked nothing. Drop it, or Flower would
+        # still ask the other sites for its keys.
         state.sampled_node_ids = set(state.active_node_ids)
         state.nid_to_neighbours = {
             node: set(state.active_node_ids) for node in state.active_node_ids
@@ -125,6 +150,8 @@ class _Workflow(SecAggPlusWorkflow):
 
 
 class _Strategy(FedAvg):
+    """A strategy that selects the given nodes and records their mean."""
+
     def __init__(self, grid: Grid, nodes: list[int]) -> None:
         super().__init__()
         self._proxies = [GridClientProxy(node, grid, 0) for node in nodes]
@@ -135,7 +162,7 @@ class _Strategy(FedAvg):
         return [(proxy, FitIns(NO_PARAMETERS, {})) for proxy in self._proxies]
 
     def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
-        """Flower has put the unmasked mean into each result."""
+        """Record the unmasked mean, which Flower has put into every result."""
         self.mean = parameters_to_ndarrays(results[0][1].parameters)[0]
         self.included = [proxy.node_id for proxy, _ in results]
         return None, {}
@@ -144,7 +171,11 @@ class _Strategy(FedAvg):
 def _masks(
     seed: bytes, num_range: int, dimensions_list: list[tuple[int, ...]]
 ) -> list[NDArray[np.int64]]:
-    """In place of Flower's, which folds a key into the 32-bit seed of a Mersenne Twister: few enough to try all."""
+    """Expand a key into masks with SHAKE-256, in place of Flower's generator.
+
+    Flower folds the key into the 32-bit seed of a Mersenne Twister, which could be found by brute
+    force.
+    """
     sizes = [math.prod(shape) for shape in dimensions_list]
     stream = (
         np.frombuffer(hashlib.shake_256(seed).digest(4 * sum(sizes)), "<u4").astype(np.int64)

@@ -1,7 +1,8 @@
-"""The part of a network that leaves a site, as one vector: its parameters, then its statistics.
+"""Converts the shared part of a network to and from one vector: parameters, then statistics.
 
-Of the CT network that is the shared kernels and the pooled normalisation. A site's own normalisation, ancillary decoder
-and gates are not in it, nor is a classifier's last layer, nor the optimiser's state.
+For the CT network, that part is the shared kernels and the pooled normalisation. It excludes a
+site's own normalisation, ancillary decoder and gates, a classifier's last layer, and the
+optimiser's state.
 """
 
 from typing import Any
@@ -14,10 +15,14 @@ from pandfog_model.training.devices import Tree, replicated
 from pandfog_model.training.learner import POOLED, SHARED, Learner
 
 MEAN_UNIT = 16.0
-"""Means go in this unit, and variances as logarithms, so that their changes fit the secure sum's range."""
+"""Batch means are sent in this unit, and variances as logarithms.
+
+That keeps their changes within the secure sum's clipping range.
+"""
 
 
 def shared_vector(learner: Learner) -> Floats:
+    """Return the learner's shared layers as one float32 vector."""
     with np.errstate(all="ignore"):  # the caller checks the values
         leaves = [
             _encoded(path, np.asarray(leaf))
@@ -27,12 +32,13 @@ def shared_vector(learner: Learner) -> Floats:
 
 
 def shared_sizes(learner: Learner) -> tuple[int, int]:
-    """How many of the vector's values are parameters, and how many there are in all."""
+    """Return the number of parameters in the shared vector, and the vector's length."""
     sizes = [sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in _shared(learner)]
     return sum(sizes[:2]), sum(sizes)
 
 
 def load_shared(learner: Learner, vector: Floats) -> None:
+    """Load a vector from `shared_vector` into the learner."""
     leaves, structure = jax.tree.flatten_with_path(_shared(learner))
     pieces = np.split(vector, np.cumsum([leaf.size for _, leaf in leaves])[:-1])
     values = [

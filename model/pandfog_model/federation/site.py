@@ -1,10 +1,13 @@
-"""What a site does with the coordinator's messages. Its images, and its own layers, stay in this process and folder."""
+"""A site's handling of the coordinator's messages.
+
+The site's images and its own layers never leave this process and its folder.
+"""
 
 import hashlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -13,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from pandfog.errors import PandfogError, TrainingError, explained
 from pandfog.image.arrays import Floats
-from pandfog.inference.bundle import Archive, Bundle
+from pandfog.inference.bundle import Bundle
 from pandfog.storage.files import write_whole
 from pandfog.storage.ownership import require_replaceable, write_output
 from pandfog.xray.classifier import either
@@ -25,8 +28,8 @@ from pandfog_model.data.examples import (
     read_rows,
     training_batches,
 )
-from pandfog_model.data.records import rows_of
-from pandfog_model.federation.plan import CHECK, FINISH, Answer, Order, packed, unpacked
+from pandfog_model.data.records import train_and_val_rows
+from pandfog_model.federation.plan import CHECK, FINISH, Answer, Order, Plan, packed, unpacked
 from pandfog_model.federation.secure_sum import RefusalError, masking, update_record
 from pandfog_model.federation.sharing import load_shared, shared_sizes, shared_vector
 from pandfog_model.recipe import AnyRecipe, Recipe
@@ -45,10 +48,15 @@ from pandfog_model.training.weights import start_from
 STATE, MODEL = "site.npz", "model.zip"
 OWN_STEPS = 50
 NORMALISATION_SHARE, LAST_LAYER_SHARE = 0.12, 0.02
-"""Of the schedule. A last layer that is fitted harder forgets the classes that its site seldom sees."""
+"""The share of the learning-rate schedule's end over which a site's own layers are fitted.
+
+A last layer that is fitted harder forgets the classes that its site seldom sees.
+"""
 
 
 class Site:
+    """A participant in a federation. It trains on `manifest` and keeps its state in `folder`."""
+
     def __init__(
         self, manifest: Path, folder: Path, say: Callable[[str], None] = lambda line: None
     ) -> None:
@@ -57,22 +65,24 @@ class Site:
         self._trainer: _Trainer | None = None
         self.finished = False
         self.error: PandfogError | None = None
-        """What keeps this site from going on. The coordinator learns only that there is something."""
+        """The error that stopped this site. The coordinator is told only that there was one."""
 
     @property
     def learner(self) -> Learner | None:
+        """The site's learner, or None before the first order has arrived."""
         return self._trainer.learner if self._trainer else None
 
     def answer(self, message: Message) -> Message:
+        """Reply to a message from the coordinator. A refusal or failure becomes an error reply."""
         try:
             if message.metadata.message_type == MessageType.TRAIN:
                 return masking(
-                    message, self._context, lambda asked, _: self._obey(asked, _Trainer.train)
+                    message, self._context, lambda asked, _: self._handle(asked, _Trainer.train)
                 )
             if message.metadata.message_type not in (CHECK, FINISH):
                 raise RefusalError("it knows no such message")
             finishing = message.metadata.message_type == FINISH
-            reply = self._obey(message, _Trainer.finish if finishing else _Trainer.check)
+            reply = self._handle(message, _Trainer.finish if finishing else _Trainer.check)
             self.finished = finishing
             return reply
         except RefusalError as error:
@@ -84,15 +94,16 @@ class Site:
         self.say(f"Left out of this round: {reason}")
         return Message(Error(0, reason), reply_to=message)
 
-    def _obey(
-        self, message: Message, act: Callable[[_Trainer, Order, Floats], RecordDict]
+    def _handle(
+        self, message: Message, handler: Callable[[_Trainer, Order, Floats], RecordDict]
     ) -> Message:
+        """Pass a message's order to `handler`, loading the data first if the run is new."""
         text, vector, start = unpacked(message.content)
         try:
             order = Order.model_validate_json(text)
             if not self._trainer or self._trainer.state.run != order.run:
                 self._trainer = _Trainer(self._manifest, self.folder, order, start, self.say)
-            return Message(act(self._trainer, order, vector), reply_to=message)
+            return Message(handler(self._trainer, order, vector), reply_to=message)
         except RefusalError:
             raise
         except ValidationError as error:
@@ -104,6 +115,8 @@ class Site:
 
 
 class _State(BaseModel, frozen=True):
+    """The part of a site's checkpoint that is not weights. `latest` is its last attempt."""
+
     format_version: Literal[1] = 1
     run: str
     data_sha256: str
@@ -113,6 +126,8 @@ class _State(BaseModel, frozen=True):
 
 
 class _Trainer:
+    """A site's data, learner and checkpoint for one federated run."""
+
     def __init__(
         self, manifest: Path, folder: Path, order: Order, start: bytes, say: Callable[[str], None]
     ) -> None:
@@ -120,11 +135,7 @@ class _Trainer:
         self._recipe = recipe = order.plan.recipe.trained(
             batch=whole_batch(order.plan.recipe.training.batch)
         )
-        rows = read_rows(manifest, recipe)
-        used, held_out = (
-            rows_of("train", rows, manifest),
-            [row for row in rows if row.split == "val"],
-        )
+        used, held_out = train_and_val_rows(read_rows(manifest, recipe), manifest)
         self._patients = patients_by_site(used)
         self.learner = new_learner(recipe, sorted(self._patients))
         if (folder / STATE).exists():
@@ -142,10 +153,8 @@ class _Trainer:
             require_replaceable([folder / MODEL])
             if first:
                 start_from(first, self.learner, recipe)
-            self.state, self._before = (
-                _State(run=order.run, data_sha256=data_sha256),
-                _copy(self.learner.state),
-            )
+            self.state = _State(run=order.run, data_sha256=data_sha256)
+            self._before = _copy(self.learner.state)
             self._save()
         if self.state.data_sha256 != data_sha256:
             raise TrainingError(
@@ -153,24 +162,30 @@ class _Trainer:
                 "Put that data back, or join into a new folder.",
             )
         say(
-            f"Joined as {order.site}, with {sum(self._patients.values())} patients, to train {recipe.name}"
+            f"Joined as {order.site}, with {sum(self._patients.values())} patients, "
+            f"to train {recipe.name}"
         )
 
     def check(self, order: Order, vector: Floats) -> RecordDict:
-        """The loss of these shared layers with this site's own, on its `val` rows, or else its `train` rows."""
-        self._take(order, vector, settle=order.attempt != self.state.pending)
+        """Report the loss of these shared layers combined with the site's own layers.
+
+        It is measured on the site's `val` rows, or on its `train` rows if it has none.
+        """
+        self._load_shared(order, vector, settle=order.attempt != self.state.pending)
         loss = self.learner.loss(self._checks)
-        told = loss if math.isfinite(loss) else 1e30
+        reported = loss if math.isfinite(loss) else 1e30
         return packed(
-            Answer(loss=told, weight=self._examples.weight, patients=sum(self._patients.values()))
+            Answer(
+                loss=reported, weight=self._examples.weight, patients=sum(self._patients.values())
+            )
         )
 
     def train(self, order: Order, vector: Floats) -> RecordDict:
-        if (
-            order.attempt <= self.state.latest
-        ):  # two sums that differ only by one site would give its update away
+        """Train for one round from these shared layers, and return the update to them."""
+        # Two sums that differ by only one site would reveal that site's update.
+        if order.attempt <= self.state.latest:
             raise RefusalError("it has made this attempt before")
-        self._take(order, vector, settle=True)
+        self._load_shared(order, vector, settle=True)
         self._before, number = _copy(self.learner.state), len(order.kept) + 1
         self._say(f"Round {number} of {self._plan.rounds}: training")
         drawn = training_batches(self._examples, self._seeded(order), self._plan.steps_of(number))
@@ -178,28 +193,24 @@ class _Trainer:
             self.learner.step(step, batches, self._plan.held_in(number)) for step, batches in drawn
         ]
         self._say(f"Its loss here was {np.mean(losses):.3f}")
-        update, weight = (
-            shared_vector(self.learner) - vector,
-            min(self._examples.weight, order.weight_cap or math.inf),
-        )
+        update = shared_vector(self.learner) - vector
+        weight = min(self._examples.weight, order.weight_cap or math.inf)
         self.state = self.state.model_copy(
             update={"pending": order.attempt, "latest": order.attempt}
         )
         try:
             return update_record(update, len(vector), int(weight))
-        except (
-            RefusalError
-        ):  # the others may keep this attempt, and what went wrong here must not last
+        except RefusalError:
+            # The other sites may keep this attempt, so undo what went wrong here now.
             self._settle(kept=False)
             raise
         finally:
             self._save()
 
     def finish(self, order: Order, vector: Floats) -> RecordDict:
-        """Write this site's own bundle: the shared layers, with its last layer or a normalisation fitted to it."""
-        from pandfog_model.export.bundle import export
+        """Write the site's bundle: the shared layers, with its own last layer or normalisation."""
 
-        self._take(order, vector, settle=True)
+        self._load_shared(order, vector, settle=True)
         self._fit_own_layers(order)
         run = Run(
             recipe=self._plan.recipe,
@@ -209,24 +220,18 @@ class _Trainer:
             teacher=self._teacher.sha256 if self._teacher else None,
             step=self._recipe.training.steps,
         )
-        remarks = {
-            "federation": {"run": order.run, "rounds": self._plan.rounds, "own_layers": order.site}
-        }
-        bundle = export(run, self.learner, licence=self._plan.licence, remarks=remarks)
-        write_bundle(self._folder, bundle, order.run)
+        write_bundle(self._folder, run, self.learner, self._plan, run_id=order.run, site=order.site)
         return RecordDict()
 
     def _fit_own_layers(self, order: Order) -> None:
-        """Gently, along the end of the recipe's schedule. They are kept only if they lower this site's loss."""
-        steps, before, loss = (
-            self._recipe.training.steps,
-            _copy(self.learner.state),
-            self.learner.loss(self._checks),
-        )
-        count, share = (
-            min(OWN_STEPS, steps),
-            NORMALISATION_SHARE if isinstance(self._recipe, Recipe) else LAST_LAYER_SHARE,
-        )
+        """Fine-tune the site's own layers at the low rates at the end of the schedule.
+
+        The result is kept only if it lowers the site's loss.
+        """
+        before, loss = _copy(self.learner.state), self.learner.loss(self._checks)
+        steps = self._recipe.training.steps
+        count = min(OWN_STEPS, steps)
+        share = NORMALISATION_SHARE if isinstance(self._recipe, Recipe) else LAST_LAYER_SHARE
         for step, batches in training_batches(
             self._examples, self._seeded(order).pooled(), range(count)
         ):
@@ -237,12 +242,12 @@ class _Trainer:
             self.learner.state = replicated(before)
 
     def _seeded(self, order: Order) -> AnyRecipe:
-        """Each site draws other examples, and so does each attempt."""
+        """Return the recipe with a seed that differs for each site and each attempt."""
         name = f"{self._recipe.training.seed} {order.site} {order.attempt}"
         return self._recipe.trained(seed=int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
 
-    def _take(self, order: Order, vector: Floats, *, settle: bool) -> None:
-        """Load the shared layers, after undoing what this site learnt in an attempt that was not kept."""
+    def _load_shared(self, order: Order, vector: Floats, *, settle: bool) -> None:
+        """Load the shared layers. With `settle`, first undo an attempt that was not kept."""
         if len(vector) != shared_sizes(self.learner)[1]:
             raise RefusalError("the shared layers have the wrong shape")
         if settle and self.state.pending:
@@ -250,6 +255,7 @@ class _Trainer:
         load_shared(self.learner, vector)
 
     def _settle(self, *, kept: bool) -> None:
+        """Resolve the pending attempt, and restore the earlier state if it was not kept."""
         if not kept:
             self.learner.state = replicated(_copy(self._before))
         self.state = self.state.model_copy(update={"pending": 0})
@@ -263,6 +269,7 @@ class _Trainer:
         write_whole(self._folder / STATE, pack(arrays | extra))
 
     def _resume(self, order: Order) -> bytes:
+        """Restore the site's checkpoint, and return the starting bundle that it holds."""
         with stored_arrays(self._folder / STATE) as arrays:
             self.state = _State.model_validate_json(str(arrays["state"]))
             if self.state.run != order.run:
@@ -274,13 +281,23 @@ class _Trainer:
             return bytes(arrays["start"])
 
 
-def write_bundle(folder: Path, bundle: Archive[Any], run: str) -> None:
-    """One that this very run exported before is ours, with or without a record of its hash."""
+def write_bundle(
+    folder: Path, run: Run, learner: Learner, plan: Plan, *, run_id: str, site: str | None
+) -> None:
+    """Export a federation's result into `folder`.
+
+    `site` is the site whose own layers the bundle holds, or None for the shared bundle. A bundle
+    that the same run exported earlier is replaced, even if there is no record of its hash.
+    """
+    from pandfog_model.export.bundle import export
+
+    remarks = {"federation": {"run": run_id, "rounds": plan.rounds, "own_layers": site}}
+    bundle = export(run, learner, licence=plan.licence, remarks=remarks)
     write_output(
-        folder / MODEL, bundle.content, lambda earlier: run.encode() in earlier.read_bytes()
+        folder / MODEL, bundle.content, lambda earlier: run_id.encode() in earlier.read_bytes()
     )
 
 
 def _copy(tree: Tree) -> Tree:
-    """A step writes over its own arrays."""
+    """Copy a tree to host memory, because a training step overwrites its arrays in place."""
     return jax.tree.map(np.array, tree)

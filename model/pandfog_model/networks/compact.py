@@ -1,4 +1,4 @@
-"""A small residual encoder and decoder of dense convolutions, which CPUs run near their peak."""
+"""A small residual encoder and decoder, built from dense convolutions, which CPUs run fast."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,10 @@ from pandfog_model.networks.layers import Conv, ConvNorm, Decoder, Encoder
 
 
 class Stage(nnx.Module):
-    """Halves the resolution, then refines with a residual block. The first stage is costly, and has no block."""
+    """Halves the resolution, then applies a residual block.
+
+    The first stage has no block, because one would be costly at its high resolution.
+    """
 
     def __init__(self, inputs: int, width: int, *, first: bool, rngs: nnx.Rngs):
         self.down = ConvNorm(inputs, width, size=4 if first else 3, stride=2, rngs=rngs)
@@ -28,6 +31,8 @@ class Stage(nnx.Module):
 
 
 class CompactEncoder(Encoder):
+    """A residual encoder with one stage for each of `widths`."""
+
     def __init__(self, widths: Sequence[int], *, rngs: nnx.Rngs):
         self.widths = tuple(widths)
         steps = enumerate(pairwise((3, *widths)))
@@ -41,7 +46,10 @@ class CompactEncoder(Encoder):
 
 
 class CompactDecoder(Decoder):
-    """Adds its skips, and stops at half resolution: the head gives 2 x 2 pixels at a time."""
+    """A decoder that adds its skip connections and stops at half resolution.
+
+    Its head predicts 2 x 2 pixels at each position, which restores the full resolution.
+    """
 
     def __init__(self, widths: Sequence[int], outputs: int, *, rngs: nnx.Rngs):
         steps = list(pairwise(reversed(widths)))

@@ -1,4 +1,7 @@
-"""Paper 2's encoder, EfficientNet-B0, and its plain U-Net decoder."""
+"""An EfficientNet-B0 encoder and a plain U-Net decoder.
+
+Together they are the network of Singh et al. 2021, doi:10.1002/spe.3011.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,14 +21,14 @@ STAGES = (
     (4, 5, 2, 192),
     (1, 3, 1, 320),
 )
-"""Blocks, kernel size, stride and width."""
+"""Each stage's block count, kernel size, stride and width."""
 FEATURE_STAGES = (0, 1, 2, 4, 6)
 EXPANSION = 6
 FINEST_WIDTH = 16
 
 
 class MobileBlock(nnx.Module):
-    """An inverted bottleneck with squeeze and excitation. The network's first one does not expand."""
+    """An inverted bottleneck with squeeze and excitation. The first block does not expand."""
 
     def __init__(
         self, inputs: int, outputs: int, *, size: int, stride: int, expand: bool, rngs: nnx.Rngs
@@ -46,6 +49,8 @@ class MobileBlock(nnx.Module):
 
 
 class EfficientNetB0(Encoder):
+    """EfficientNet-B0 without its classification head."""
+
     widths = tuple(STAGES[stage][3] for stage in FEATURE_STAGES)
 
     def __init__(self, *, rngs: nnx.Rngs):
@@ -85,13 +90,11 @@ class EfficientNetB0(Encoder):
 
 
 class UNetUp(nnx.Module):
-    """Bilinear upsampling, the skip joined on, and two 3 x 3 convolutions."""
+    """Upsamples bilinearly, concatenates the skip connection, and applies two convolutions."""
 
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
-        self.first, self.second = (
-            ConvNorm(inputs, outputs, rngs=rngs),
-            ConvNorm(outputs, outputs, rngs=rngs),
-        )
+        self.first = ConvNorm(inputs, outputs, rngs=rngs)
+        self.second = ConvNorm(outputs, outputs, rngs=rngs)
 
     def __call__(self, x: jax.Array, *skips: jax.Array) -> jax.Array:
         x = jnp.concatenate([bilinear(x), *skips], axis=3)
@@ -99,12 +102,15 @@ class UNetUp(nnx.Module):
 
 
 def bilinear(x: jax.Array) -> jax.Array:
+    """Double the rows and columns by bilinear interpolation."""
     batch, rows, columns, channels = x.shape
     enlarged: jax.Array = jax.image.resize(x, (batch, 2 * rows, 2 * columns, channels), "linear")
     return enlarged
 
 
 class UNetDecoder(Decoder):
+    """A U-Net decoder whose width halves at each level."""
+
     def __init__(self, widths: Sequence[int], outputs: int, *, rngs: nnx.Rngs):
         *skips, coarsest = widths
         self.widths = tuple(FINEST_WIDTH << level for level in range(len(skips), 0, -1))

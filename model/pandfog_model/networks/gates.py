@@ -1,6 +1,8 @@
-"""Paper 1's interaction modules: from an ancillary decoder's features, factors for the global decoder's.
+"""The interaction modules of the PANDFOG paper (docs/papers.md).
 
-Each is twice a sigmoid that starts at a half, so the global decoder sees the same scale with the gates and without.
+A gate turns an ancillary decoder's features into factors for the global decoder's features. Each
+factor is twice a sigmoid and starts at 1, so the global decoder sees the same scale with the gates
+and without them.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ ZEROS = nnx.initializers.zeros
 
 
 class SpatialGate(nnx.Module):
-    """sSE: one factor for each pixel."""
+    """Spatial squeeze and excitation (sSE), which gives one factor for each pixel."""
 
     def __init__(self, width: int, rngs: nnx.Rngs):
         self.squeeze = Linear(width, 1, kernel_init=ZEROS, rngs=rngs)
@@ -24,7 +26,7 @@ class SpatialGate(nnx.Module):
 
 
 class ChannelGate(nnx.Module):
-    """cSE: one factor for each channel."""
+    """Channel squeeze and excitation (cSE), which gives one factor for each channel."""
 
     def __init__(self, width: int, rngs: nnx.Rngs):
         self.squeeze = Linear(width, width // 2, rngs=rngs)
@@ -35,6 +37,8 @@ class ChannelGate(nnx.Module):
 
 
 class BothGates(nnx.Module):
+    """The mean of a spatial gate and a channel gate (scSE)."""
+
     def __init__(self, width: int, rngs: nnx.Rngs):
         self.spatial, self.channel = SpatialGate(width, rngs), ChannelGate(width, rngs)
 
@@ -43,7 +47,11 @@ class BothGates(nnx.Module):
 
 
 class RecombinationGate(nnx.Module):
-    """RR (Pereira et al. 2018): mixes channels into more, recalibrates each pixel from its surroundings, mixes back."""
+    """Recombination and recalibration (RR; Pereira et al. 2018).
+
+    It expands the channels, recalibrates each pixel from its surroundings, and compresses the
+    channels again.
+    """
 
     def __init__(self, width: int, rngs: nnx.Rngs):
         self.expand = Linear(width, 2 * width, rngs=rngs)

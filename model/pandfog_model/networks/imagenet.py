@@ -20,16 +20,26 @@ CONV_NAMES = {"kernel": "weight", "bias": "bias"}
 
 
 def load_imagenet(encoder: Encoder, source: str) -> None:
-    """`source` is a repository on the Hub, or the path of its `model.safetensors`."""
-    fix = f"Check the network, or download the repository's {FILE} and give its path as network.pretrained."
+    """Load ImageNet weights into an encoder, in place.
+
+    Args:
+        encoder: The encoder to fill.
+        source: A repository on the Hub, or the path of its `model.safetensors`.
+
+    Raises:
+        TrainingError: If the weights can't be read, or don't fit the encoder.
+    """
+    fix = (
+        "Check the network, "
+        f"or download the repository's {FILE} and give its path as network.pretrained."
+    )
     try:
         tensors = load_file(source if Path(source).is_file() else hf_hub_download(source, FILE))
     except (OSError, ValueError, SafetensorError) as error:
         raise TrainingError(f"The ImageNet weights {source} can't be had ({error})", fix) from error
     for name, layer in encoder.timm_names():
-        for ours, theirs in (
-            NORM_NAMES if isinstance(layer, nnx.BatchNorm) else CONV_NAMES
-        ).items():
+        names = NORM_NAMES if isinstance(layer, nnx.BatchNorm) else CONV_NAMES
+        for ours, theirs in names.items():
             if (variable := getattr(layer, ours)) is None:
                 continue
             value = tensors.get(f"{name}.{theirs}")

@@ -1,4 +1,4 @@
-"""What the encoders and decoders are built from."""
+"""The layers and base classes that the encoders and decoders are built from."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,10 @@ DENSE_CHANNELS = 128
 def _lecun_normal(
     key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """Drawn by numpy: JAX would compile for each shape, which takes a large network minutes."""
+    """Draw LeCun normal weights with NumPy.
+
+    JAX would compile its initialiser for each shape, which takes minutes for a large network.
+    """
     drawn = np.random.default_rng(np.asarray(jax.random.key_data(key))).standard_normal(
         shape, np.float32
     )
@@ -29,21 +32,24 @@ Linear = partial(nnx.Linear, kernel_init=_lecun_normal)
 
 
 def upsample(x: jax.Array) -> jax.Array:
+    """Double the rows and columns by repeating each pixel."""
     return x.repeat(2, axis=1).repeat(2, axis=2)
 
 
 def depth_to_space(x: jax.Array) -> jax.Array:
-    """Each pixel's channels become 2 x 2 pixels with a quarter as many."""
+    """Rearrange each pixel into 2 x 2 pixels with a quarter as many channels."""
     batch, rows, columns, _ = x.shape
     quads = x.reshape(batch, rows, columns, 2, 2, -1)
     return quads.transpose(0, 1, 3, 2, 4, 5).reshape(batch, 2 * rows, 2 * columns, -1)
 
 
 class ConvNorm(nnx.Module):
-    """A convolution, then batch normalisation. The kernel serves all sites, and each site has its own normalisation.
+    """A convolution followed by batch normalisation.
 
-    XLA's gradient of a grouped convolution is up to forty times slower on a CPU than the same sums written another
-    way. `regrouped` takes that way.
+    All sites share the kernel, and each site has its own normalisation.
+
+    On a CPU, XLA's gradient of a grouped convolution is up to forty times slower than that of an
+    equivalent formulation. Setting `regrouped` selects the faster one.
     """
 
     def __init__(
@@ -84,6 +90,7 @@ class ConvNorm(nnx.Module):
         return normalised
 
     def _shifted(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Compute a depthwise convolution as a weighted sum of shifted copies of the input."""
         _, rows, columns, _ = x.shape
         padded = jnp.pad(x, ((0, 0), (self.pad, self.pad), (self.pad, self.pad), (0, 0)))
         first, *rest = (
@@ -93,25 +100,29 @@ class ConvNorm(nnx.Module):
         return sum(rest, first)
 
     def _block_diagonal(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Compute a grouped convolution as dense ones with block-diagonal kernels."""
         width, pieces = kernel.shape[2], x.shape[3] // DENSE_CHANNELS
         group = jnp.arange(DENSE_CHANNELS) // width
         dense = (
             jnp.tile(part, (1, 1, DENSE_CHANNELS // width, 1)) * (group[:, None] == group)
             for part in jnp.split(kernel, pieces, axis=3)
         )
-        strides, padding, layout = (
-            (self.stride,) * 2,
-            [(self.pad, self.pad)] * 2,
-            ("NHWC", "HWIO", "NHWC"),
-        )
         outputs = [
-            jax.lax.conv_general_dilated(part, weights, strides, padding, dimension_numbers=layout)
+            jax.lax.conv_general_dilated(
+                part,
+                weights,
+                window_strides=(self.stride,) * 2,
+                padding=[(self.pad, self.pad)] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            )
             for part, weights in zip(jnp.split(x, pieces, axis=3), dense, strict=True)
         ]
         return jnp.concatenate(outputs, axis=3)
 
 
 class Encoder(nnx.Module):
+    """The base class of encoders, which map images to feature maps, the finest first."""
+
     widths: tuple[int, ...]
     """The channels of its features: at half resolution, a quarter, and so on."""
 
@@ -119,12 +130,15 @@ class Encoder(nnx.Module):
         raise NotImplementedError
 
     def timm_names(self) -> Iterator[tuple[str, nnx.Module]]:
-        """Each layer that ImageNet weights fill, by its name in timm."""
+        """Yield each layer that has ImageNet weights, with its name in timm."""
         return iter(())
 
 
 class Decoder(nnx.Module):
-    """Climbs from an encoder's coarsest features to logits. Subclasses give one `level`, and the `logits`."""
+    """The base class of decoders, which map an encoder's feature maps to logits.
+
+    Subclasses implement `level` and `logits`.
+    """
 
     widths: tuple[int, ...]
     """The channels at each level, the coarsest first."""
@@ -132,7 +146,7 @@ class Decoder(nnx.Module):
     def __call__(
         self, features: Sequence[jax.Array], gates: Sequence[jax.Array] = ()
     ) -> tuple[jax.Array, list[jax.Array]]:
-        """The logits, and the features at each level."""
+        """Return the logits and each level's features, which `gates` multiply if given."""
         *skips, x = features
         levels = []
         for index, skip in enumerate(reversed(skips)):
@@ -143,7 +157,9 @@ class Decoder(nnx.Module):
         return self.logits(x), levels
 
     def level(self, index: int, x: jax.Array, skip: jax.Array) -> jax.Array:
+        """Upsample `x`, and combine it with the encoder's features at that resolution."""
         raise NotImplementedError
 
     def logits(self, x: jax.Array) -> jax.Array:
+        """Map the last level's features to logits at the image's resolution."""
         raise NotImplementedError

@@ -1,10 +1,12 @@
-"""Paper 1's multi-decoder network, from any encoder and decoder.
+"""The multi-decoder network of the PANDFOG paper (docs/papers.md), for any encoder and decoder.
 
-One encoder and one global decoder serve every site. In training, a site's ancillary decoder works beside the global
-one and gates it. The module holds the normalisation and the ancillary path of one site at a time; `Learner` swaps them.
+All sites share one encoder and one global decoder. In training, a site's ancillary decoder runs
+beside the global decoder and gates its features. The module holds the normalisation and the
+ancillary path of one site at a time, and `Learner` swaps them.
 
-Images are (batch, rows, columns, 3): the slice between its two context slices, in 0..1. Served logits have the same
-shape, and say: lung, lesion, and consolidation rather than ground glass.
+Images are (batch, rows, columns, 3) in 0..1: a slice between its two context slices. The served
+logits have the same shape. Their channels are lung, lesion, and consolidation rather than ground
+glass.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,18 +34,22 @@ DECODERS: dict[str, Callable[..., Decoder]] = {
 
 
 class AncillaryPath(nnx.Module):
+    """A site's ancillary decoder, and the gates through which it steers the global one."""
+
     def __init__(self, config: NetworkConfig, widths: Sequence[int], *, rngs: nnx.Rngs):
         self.decoder = DECODERS[config.decoder](widths, config.outputs, rngs=rngs)
         self.gates = nnx.List([GATES[config.gate](width, rngs) for width in self.decoder.widths])
 
     def __call__(self, features: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        """Return the ancillary decoder's scores, and the gate factors for each level."""
         scores, levels = self.decoder(features)
-        return scores, [
-            gate(jax.lax.stop_gradient(x)) for gate, x in zip(self.gates, levels, strict=True)
-        ]
+        gates = [gate(jax.lax.stop_gradient(x)) for gate, x in zip(self.gates, levels, strict=True)]
+        return scores, gates
 
 
 class MultiDecoder(nnx.Module):
+    """An encoder, a global decoder and one site's ancillary path."""
+
     def __init__(self, config: NetworkConfig, *, rngs: nnx.Rngs):
         self.grey_mean, self.grey_spread = config.standardise
         large = LARGE_ENCODERS.get(config.encoder)
@@ -52,17 +58,22 @@ class MultiDecoder(nnx.Module):
         self.ancillary = AncillaryPath(config, self.encoder.widths, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        """The exported path: served logits, with no ancillary decoder and no gates."""
+        """Return the served logits as the exported model does, without the ancillary path."""
         return served(self.decoder(self.encode(images))[0])
 
     def encode(self, images: jax.Array) -> list[jax.Array]:
+        """Standardise the images, and return the encoder's feature maps."""
         if (self.grey_mean, self.grey_spread) != (0, 1):
             images = (images - self.grey_mean) / self.grey_spread
         return self.encoder(images)
 
 
 def served(scores: jax.Array) -> jax.Array:
-    """Three scores are served as they are. Four are a softmax over outside, clear lung and the two lesions, and become the same three log odds."""
+    """Convert a decoder's scores to the three logits that a bundle serves.
+
+    Three scores are returned unchanged. Four are softmax logits of background, healthy lung, ground
+    glass and consolidation, and are converted to the same three log odds.
+    """
     if scores.shape[-1] == 3:
         return scores
     outside, clear, ground_glass, consolidation = jnp.split(scores, 4, axis=-1)

@@ -1,4 +1,7 @@
-"""Paper 1's encoder, ResNeXt-50 (32 x 4d), and its decoder of separable transposed convolutions."""
+"""A ResNeXt-50 (32 x 4d) encoder, and a decoder of separable transposed convolutions.
+
+Both follow the PANDFOG paper (docs/papers.md).
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,6 +19,8 @@ HEAD_WIDTH = 32
 
 
 class Bottleneck(nnx.Module):
+    """A residual bottleneck block with a grouped 3 x 3 convolution."""
+
     def __init__(self, inputs: int, outputs: int, *, stride: int, rngs: nnx.Rngs):
         width = outputs // 2
         self.narrow = ConvNorm(inputs, width, size=1, rngs=rngs)
@@ -33,6 +38,8 @@ class Bottleneck(nnx.Module):
 
 
 class ResNeXt50(Encoder):
+    """ResNeXt-50 without its classification head."""
+
     widths = (64, 256, 512, 1024, 2048)
 
     def __init__(self, *, rngs: nnx.Rngs):
@@ -42,18 +49,13 @@ class ResNeXt50(Encoder):
             zip(pairwise(self.widths), BLOCKS, strict=True)
         ):
             first = Bottleneck(inputs, width, stride=2 if index else 1, rngs=rngs)
-            self.stages.append(
-                nnx.List(
-                    [
-                        first,
-                        *(Bottleneck(width, width, stride=1, rngs=rngs) for _ in range(count - 1)),
-                    ]
-                )
-            )
+            rest = [Bottleneck(width, width, stride=1, rngs=rngs) for _ in range(count - 1)]
+            self.stages.append(nnx.List([first, *rest]))
 
     def __call__(self, images: jax.Array) -> list[jax.Array]:
         features = [nnx.relu(self.stem(images))]
-        # Padded here, because jax2onnx drops a pool's own padding. After a ReLU, zeros change no maximum.
+        # Padded here, because jax2onnx drops a pool's own padding. After a ReLU, zeros change no
+        # maximum.
         x = nnx.max_pool(
             jnp.pad(features[0], ((0, 0), (1, 1), (1, 1), (0, 0))),
             window_shape=(3, 3),
@@ -78,7 +80,10 @@ class ResNeXt50(Encoder):
 
 
 class SeparableUp(nnx.Module):
-    """1 x 1 to a quarter of the channels, a separable 3 x 3 transposed convolution, and 1 x 1 again."""
+    """Doubles the resolution with a separable 3 x 3 transposed convolution.
+
+    A 1 x 1 convolution first reduces the channels to a quarter, and another restores the width.
+    """
 
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs):
         width = max(inputs // 4, HEAD_WIDTH)
@@ -89,12 +94,15 @@ class SeparableUp(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu(self.narrow(x))
-        # A transposed convolution of stride 2 is a plain one over the pixels with zeros between them.
+        # A transposed convolution of stride 2 is a plain one over the pixels with zeros between
+        # them.
         spread = layers.depth_to_space(jnp.concatenate([x, *[jnp.zeros_like(x)] * 3], axis=3))
         return nnx.relu(self.widen(nnx.relu(self.pointwise(self.depthwise(spread)))))
 
 
 class SeparableDecoder(Decoder):
+    """A decoder of `SeparableUp` blocks that adds its skip connections."""
+
     def __init__(self, widths: Sequence[int], outputs: int, *, rngs: nnx.Rngs):
         steps = list(pairwise(reversed(widths)))
         self.widths = tuple(b for _, b in steps)

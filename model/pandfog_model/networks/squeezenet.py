@@ -1,7 +1,9 @@
-"""SqueezeNet 1.1 (Iandola et al. 2016), as paper 3 uses it: (batch, side, side, 1) in -1..1, to a logit a class.
+"""SqueezeNet 1.1 (Iandola et al. 2016), the chest X-ray classifier.
 
-It pools 2 x 2 pixels, not an overlapping 3 x 3, whose gradient is several times slower on a CPU. The last layer comes
-after the mean over pixels, and has no ReLU: one that dies there would silence a class for good.
+Its use follows Laxmi Lydia et al. 2021, doi:10.1007/s00500-021-06514-6, with two changes to the
+network. It pools 2 x 2 pixels, because the gradient of overlapping 3 x 3 pooling is several times
+slower on a CPU. Its last layer comes after global average pooling and has no ReLU, because a dead
+unit there would suppress a class permanently.
 """
 
 import math
@@ -17,10 +19,12 @@ STEM, FEATURES = 64, 512
 STAGES = ((16, 16), (32, 32), (48, 48, 64, 64))
 """The squeeze widths of the fire modules after each pooling."""
 GAIN = math.sqrt(2)
-"""Gives back what a ReLU takes from the signal: there is no normalisation to do so."""
+"""Restores the variance that a ReLU removes, since the network has no normalisation layers."""
 
 
 class Fire(nnx.Module):
+    """A fire module: a 1 x 1 squeeze, then parallel 1 x 1 and 3 x 3 expansions."""
+
     def __init__(self, inputs: int, squeezed: int, *, rngs: nnx.Rngs):
         self.squeeze = Conv(inputs, squeezed, (1, 1), rngs=rngs)
         self.narrow = Conv(squeezed, 4 * squeezed, (1, 1), rngs=rngs)
@@ -32,6 +36,8 @@ class Fire(nnx.Module):
 
 
 class SqueezeNet(nnx.Module):
+    """Maps (batch, side, side, 1) images in -1..1 to one logit for each class."""
+
     def __init__(self, *, rngs: nnx.Rngs):
         self.stem = Conv(1, STEM, (3, 3), 2, padding=1, rngs=rngs)
         widths = [squeezed for stage in STAGES for squeezed in stage]

@@ -1,4 +1,4 @@
-"""A training run on disk: one file, replaced whole."""
+"""Checkpoints. A training run is stored in one file, which is replaced atomically."""
 
 import io
 import zipfile
@@ -25,6 +25,8 @@ CHECKPOINT = "checkpoint.npz"
 
 
 class Run(BaseModel, frozen=True):
+    """What a training run was started with, and the step that it has reached."""
+
     format_version: Literal[2] = 2
     recipe: AnyRecipe
     patients_by_site: dict[str, int]
@@ -41,6 +43,13 @@ class Run(BaseModel, frozen=True):
 def new_learner(
     recipe: AnyRecipe, sites: Sequence[str] = (), *, pretrained: bool = False
 ) -> Learner:
+    """Build the recipe's network and optimiser, with random weights.
+
+    Args:
+        recipe: The recipe, whose seed determines the weights.
+        sites: The sites that get their own normalisation and ancillary path in site steps.
+        pretrained: Whether to load the encoder's ImageNet weights, if the recipe names any.
+    """
     rngs = nnx.Rngs(recipe.training.seed)
     if isinstance(recipe, ClassifierRecipe):
         return Learner(SqueezeNet(rngs=rngs), recipe.training, ())
@@ -57,6 +66,7 @@ def save_checkpoint(folder: Path, run: Run, learner: Learner) -> None:
 
 
 def load_checkpoint(folder: Path) -> tuple[Run, Learner]:
+    """Restore the run and its learner from the checkpoint in `folder`."""
     with stored_arrays(folder / CHECKPOINT) as arrays:
         run = Run.model_validate_json(str(arrays["run"]))
         learner = run.new_learner()
@@ -66,29 +76,35 @@ def load_checkpoint(folder: Path) -> tuple[Run, Learner]:
 
 @contextmanager
 def stored_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
+    """Open an `.npz` file. An error in reading it, here or in the block, is a `TrainingError`."""
     try:
         with np.load(path) as arrays:
             yield arrays
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise TrainingError(
             f"{path.parent} holds no checkpoint that this release can read ({error})",
-            "Give the folder that `pandfog train -o` wrote. A federation needs no export: it writes each model.zip.",
+            "Give the folder that `pandfog train -o` wrote. A federation needs no export: "
+            "it writes each model.zip.",
         ) from error
 
 
 def flatten(tree: Tree) -> dict[str, Any]:
+    """Return a tree's leaves as NumPy arrays, keyed by their paths."""
     return {name_of(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def unflatten(arrays: Mapping[str, Any], like: Tree) -> Tree:
+    """Rebuild a tree with the structure of `like` from `flatten`'s arrays, on every device."""
     return replicated(jax.tree.map_with_path(lambda path, _: arrays[name_of(path)], like))
 
 
 def pack(arrays: dict[str, Any], *, compressed: bool = False) -> bytes:
+    """Return the content of an `.npz` file that holds the arrays."""
     buffer = io.BytesIO()
     (np.savez_compressed if compressed else np.savez)(buffer, **arrays)
     return buffer.getvalue()
 
 
 def name_of(path: tuple[Any, ...]) -> str:
+    """Return a leaf's path as a string, with slashes between the keys."""
     return jax.tree_util.keystr(path, simple=True, separator="/")

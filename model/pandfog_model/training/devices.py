@@ -1,4 +1,4 @@
-"""The devices that train, on one host or many. Each holds the whole network and a share of each batch."""
+"""Data parallelism on one host or many. Each device holds the network and part of each batch."""
 
 import hashlib
 from dataclasses import dataclass
@@ -16,14 +16,18 @@ Tree = Any
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where process 0 listens, as host:port; how many processes there are; and which this is."""
+    """The processes of a multi-host run.
+
+    `coordinator` is the host:port on which process 0 listens, `processes` is their number, and
+    `process` is the index of this one.
+    """
 
     coordinator: str
     processes: int
     process: int
 
     def join(self) -> None:
-        """Call before anything else in JAX."""
+        """Connect to the other processes. Call this before any other use of JAX."""
         jax.distributed.initialize(
             self.coordinator,
             self.processes,
@@ -33,6 +37,7 @@ class Cluster:
 
 
 def require_agreement(description: str) -> None:
+    """Raise a `TrainingError` unless every process passes the same description."""
     digests = multihost_utils.process_allgather(
         np.frombuffer(hashlib.sha256(description.encode()).digest(), np.uint8)
     )
@@ -44,24 +49,25 @@ def require_agreement(description: str) -> None:
 
 
 def whole_batch(batch: int) -> int:
-    """The batch, rounded up to give each device as many examples."""
+    """Round a batch size up to a multiple of the number of devices."""
     return -(-batch // jax.device_count()) * jax.device_count()
 
 
 def own_examples(batch: int) -> range:
-    """The places in a batch that this process fills."""
+    """Return the positions in a batch that this process fills."""
     share = batch // jax.process_count()
     return range(jax.process_index() * share, (jax.process_index() + 1) * share)
 
 
 def spread(own: Tree) -> Tree:
-    """One batch over all devices, from each process's own examples."""
+    """Assemble each process's examples into one batch, sharded over all devices."""
     return jax.tree.map(
         lambda part: jax.make_array_from_process_local_data(_sharding("batch"), part), own
     )
 
 
 def replicated(tree: Tree) -> Tree:
+    """Copy a tree of arrays to every device."""
     return jax.tree.map(
         lambda leaf: jax.make_array_from_process_local_data(_sharding(), np.asarray(leaf)), tree
     )

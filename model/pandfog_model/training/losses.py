@@ -1,6 +1,8 @@
-"""Losses on partial labels.
+"""Segmentation losses for partly labelled data.
 
-`scores` are a decoder's. `targets` and `known` are (batch, rows, columns, 3); where `known` is 0 there is no gradient.
+`scores` are a decoder's outputs. `targets` and `known` are (batch, rows, columns, 3). `known`
+weights each target, and there is no gradient where it is 0. In the formulas, p is a predicted
+probability, t is its target, and sums run over the whole batch. Each loss is a scalar.
 """
 
 import jax
@@ -16,7 +18,10 @@ OUTPUT_WEIGHTS = (0.7, 1.0, 0.15)
 
 
 def dice_and_entropy_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
-    """Cross-entropy on each output, plus 1 - 2 sum(p t) / (sum(p) + sum(t)) over the batch on lung and lesion."""
+    """Return binary cross-entropy on each output, plus a Dice loss on lung and lesion.
+
+    The Dice loss is `1 - 2 sum(p t) / (sum(p) + sum(t))`.
+    """
     logits = served(scores)
     entropy = (optax.sigmoid_binary_cross_entropy(logits, targets) * known).sum(PIXELS)
     entropy /= known.sum(PIXELS) + SMOOTHING_PIXELS
@@ -28,25 +33,31 @@ def dice_and_entropy_loss(scores: jax.Array, targets: jax.Array, known: jax.Arra
 
 
 def dice_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
-    """Paper 1's loss: 1 - 2 sum(p t) / (sum(p^2) + sum(t^2)) over the batch."""
+    """Return the Dice loss `1 - 2 sum(p t) / (sum(p^2) + sum(t^2))`.
+
+    This is the loss of the PANDFOG paper (docs/papers.md).
+    """
     predicted = jax.nn.sigmoid(served(scores))
     return _dice(predicted * targets, predicted**2 + targets**2, known) @ jnp.array(OUTPUT_WEIGHTS)
 
 
 def interaction_loss(scores: jax.Array, ancillary_scores: jax.Array, known: jax.Array) -> jax.Array:
-    """Paper 1, equation 3: the Dice loss against the ancillary decoder's one-hot answer.
+    """Return the Dice loss against the ancillary decoder's thresholded prediction.
 
-    An ancillary decoder has learnt only what its site labels, so it teaches only there.
+    This is equation 3 of the PANDFOG paper (docs/papers.md). An ancillary decoder has learnt only
+    what its site labels, so the loss applies only where the targets are known.
     """
     return dice_loss(scores, (served(ancillary_scores) > 0).astype(scores.dtype), known)
 
 
 def categorical_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
-    """Paper 2's cross-entropy over four classes: -log of the summed probability of those that the labels allow."""
-    may_be, may_not_be = (
-        jnp.moveaxis(side | (known < 0.25), -1, 0) for side in (targets >= 0.5, targets < 0.5)
-    )
-    (lung, lesion, consolidation), (not_lung, not_lesion, ground_glass) = may_be, may_not_be
+    """Return the four-class cross-entropy `-log sum(p)`, over the classes that the labels allow.
+
+    With complete labels, this is the loss of Singh et al. 2021, doi:10.1002/spe.3011.
+    """
+    unknown = known < 0.25
+    lung, lesion, consolidation = jnp.moveaxis((targets >= 0.5) | unknown, -1, 0)
+    not_lung, not_lesion, ground_glass = jnp.moveaxis((targets < 0.5) | unknown, -1, 0)
     allowed = jnp.stack(
         [not_lung & not_lesion, lung & not_lesion, lesion & ground_glass, lesion & consolidation],
         -1,

@@ -1,6 +1,7 @@
 """The Flax weights that a bundle carries, so that training can go on from it."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from pandfog.errors import TrainingError
 from pandfog.inference.bundle import WEIGHTS, Archive
 from pandfog_model.recipe import AnyRecipe, recipe_of
-from pandfog_model.training.checkpoint import flatten, name_of, pack
+from pandfog_model.training.checkpoint import flatten, name_of, new_learner, pack
 from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import POOLED, SHARED, Learner
 
@@ -17,7 +18,7 @@ NOT_EXPORTED: Any = {"name": True, "training": True, "network": {"gate", "pretra
 
 
 def pack_weights(learner: Learner) -> bytes:
-    """The exported path's variables. Kernels take half the room as float16."""
+    """Return the exported path's variables as `.npz`, with kernels in float16 to save space."""
     kernels = {
         name: array.astype(np.float16)
         for name, array in flatten(learner.state[SHARED]["parameters"]).items()
@@ -29,14 +30,30 @@ def pack_weights(learner: Learner) -> bytes:
     )
 
 
+def initial_learner(recipe: AnyRecipe, sites: Sequence[str], start: Archive[Any] | None) -> Learner:
+    """Build a learner with the weights of `start`, or else with random or ImageNet weights."""
+    learner = new_learner(recipe, sites, pretrained=not start)
+    if start:
+        start_from(start, learner, recipe)
+    return learner
+
+
 def start_from(bundle: Archive[Any], learner: Learner, recipe: AnyRecipe) -> None:
-    """Load a bundle's weights. Each site starts from the pooled normalisation and a copy of the global decoder."""
+    """Load a bundle's weights into a learner.
+
+    Each site starts from the pooled normalisation and a copy of the global decoder.
+
+    Raises:
+        TrainingError: If the bundle has another network or preprocessing than `recipe`, or lacks
+            some weights.
+    """
     if recipe_of(bundle).model_dump(exclude=NOT_EXPORTED) != recipe.model_dump(
         exclude=NOT_EXPORTED
     ):
         raise TrainingError(
             "The starting model has another network or preprocessing than the recipe",
-            "Leave [network] and [preprocessing] out of the recipe, or use the model as --teacher instead.",
+            "Leave [network] and [preprocessing] out of the recipe, "
+            "or use the model as --teacher instead.",
         )
     with np.load(io.BytesIO(bundle.member(WEIGHTS))) as stored:
 

@@ -1,4 +1,7 @@
-"""Glowworm swarm optimisation (Krishnanand and Ghose 2009), by paper 3's equations, in the unit cube."""
+"""Glowworm swarm optimisation (Krishnanand and Ghose 2009) in the unit cube.
+
+The equations are those of Laxmi Lydia et al. 2021, doi:10.1007/s00500-021-06514-6.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +14,11 @@ Points = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Swarm:
-    """The method's usual constants. Its lengths suit a space six wide, so here they are a sixth."""
+    """A swarm's size and constants.
+
+    The defaults are the method's usual values. Its usual lengths suit a space six units wide, so
+    they are divided by six here.
+    """
 
     glowworms: int
     step: float = 0.03 / 6
@@ -25,7 +32,9 @@ class Swarm:
     def fly(
         self, brightness: Callable[[Points], float], dimensions: int, rng: np.random.Generator
     ) -> Iterator[tuple[Points, Points]]:
-        """Each iteration's positions and their brightness, without end. One that has not moved is not scored again.
+        """Maximise `brightness`, yielding each iteration's positions and values without end.
+
+        Positions are (glowworms, dimensions). A glowworm that has not moved is not scored again.
 
         luciferin  l_i <- (1 - rho) l_i + gamma J(x_i)
         choice     p_ij = (l_j - l_i) / sum_k (l_k - l_i), over the brighter ones within r_i
@@ -33,11 +42,8 @@ class Swarm:
         range      r_i <- min(r_s, max(0, r_i + beta (n_t - |N_i|)))
         """
         count = self.glowworms
-        places, values, moved = (
-            rng.random((count, dimensions)),
-            np.zeros(count),
-            np.ones(count, bool),
-        )
+        places = rng.random((count, dimensions))
+        values, moved = np.zeros(count), np.ones(count, bool)
         luciferin, ranges = np.full(count, self.first_luciferin), np.full(count, self.sensor_range)
         while True:
             values[moved] = [brightness(place) for place in places[moved]]

@@ -1,1 +1,4 @@
-"""Paper 3's chest X-ray classifier: its data, its batches and its scores."""
+"""Data, batches and scores for the chest X-ray classifier.
+
+The classifier follows Laxmi Lydia et al. 2021, doi:10.1007/s00500-021-06514-6.
+"""

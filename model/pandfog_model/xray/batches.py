@@ -13,22 +13,31 @@ from pandfog_model.recipe import ClassifierTraining
 
 
 class ClassBatch(NamedTuple):
+    """X-ray training examples. `dropout` holds a factor for each feature of each image."""
+
     images: Floats
     targets: Floats
-    """One-hot."""
+    """The one-hot labels."""
     log_priors: Floats
-    """Of the classes here. The loss adds them to the logits, so no layer learns how common a class is at one site."""
+    """The logarithm of each class's frequency at this site.
+
+    The loss adds these to the logits, so that no layer learns how common a class is at one site.
+    """
     dropout: Floats
 
 
 class RadiographSampler:
-    """An example depends on the seed, the step and its place alone."""
+    """Draws augmented radiographs, reproducibly.
+
+    An example depends only on the seed, the step and its position in the batch.
+    """
 
     def __init__(self, images: Bytes, labels: Indices, config: ClassifierTraining) -> None:
         self._images, self._labels, self._config = images, labels, config
         self._log_priors = np.log(np.bincount(labels, minlength=len(CLASSES)) + 1, dtype=np.float32)
 
     def draw(self, step: int, places: range | None = None) -> dict[str | None, ClassBatch]:
+        """Return a step's batch under the key None. `places` selects positions within it."""
         seeds = np.random.default_rng([self._config.seed, step]).spawn(self._config.batch)
         examples = (self._example(seeds[place]) for place in places or range(self._config.batch))
         return {None: ClassBatch(*map(np.stack, zip(*examples, strict=True)))}
@@ -46,7 +55,10 @@ class RadiographSampler:
 
 
 def _jittered(grey: Bytes, strength: float, rng: np.random.Generator) -> Floats:
-    """Turned, moved, enlarged and differently exposed. Never mirrored: the heart lies on the left."""
+    """Randomly rotate, shift, zoom and gamma-correct an image.
+
+    It is never mirrored, because the heart lies on the left.
+    """
     angle, zoom, gamma, *shift = strength * rng.uniform(-1, 1, 5)
     side = len(grey)
     matrix = cv2.getRotationMatrix2D((side / 2, side / 2), 10 * angle, np.exp(0.12 * zoom))

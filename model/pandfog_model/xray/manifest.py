@@ -1,4 +1,4 @@
-"""A manifest of radiographs: `image, label, source, patient, split`, and `site` if they belong to several."""
+"""A manifest of radiographs: `image, label, source, patient, split` and an optional `site`."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ SPELLINGS = {"covid-19": "covid", "covid19": "covid", "covid 19": "covid"}
 
 @dataclass(frozen=True)
 class RadiographRow(Entry):
+    """A row of an X-ray manifest."""
+
     label: str
     source: str
     """The collection or the hospital that made the image."""
@@ -26,6 +28,7 @@ class RadiographRow(Entry):
 
 
 def lists_radiographs(path: Path) -> bool:
+    """Return whether the file is an X-ray manifest rather than a CT one."""
     with suppress(SettingsError):
         return any(
             "lesion" not in record.cells for record in read_records(path, ("image", "label"))[:1]
@@ -34,6 +37,7 @@ def lists_radiographs(path: Path) -> bool:
 
 
 def read_radiographs(path: Path) -> list[RadiographRow]:
+    """Read an X-ray manifest, and check its labels, files and splits."""
     rows = []
     for record in read_records(path, COLUMNS):
         label, source, image = record["label"].lower(), record["source"], record.file("image")
@@ -41,7 +45,8 @@ def read_radiographs(path: Path) -> list[RadiographRow]:
             raise SettingsError(
                 f"{record.where}: a cell is empty", f"Give each of {', '.join(COLUMNS)}."
             )
-        if (label := SPELLINGS.get(label, label)) not in CLASSES:
+        label = SPELLINGS.get(label, label)
+        if label not in CLASSES:
             raise SettingsError(
                 f"{record.where}: the label is '{label}'", f"Use one of {', '.join(CLASSES)}."
             )

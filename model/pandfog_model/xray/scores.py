@@ -1,4 +1,4 @@
-"""A classifier's scores, always beside what the images' source alone would score."""
+"""A classifier's scores, with a baseline that guesses from each image's source alone."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pandfog_model.xray.manifest import RadiographRow
 
 @dataclass(frozen=True)
 class ClassScores:
-    """In percent. `confusion` has a row for each label, and a column for each answer."""
+    """Scores in percent. `confusion` has a row per label and a column per prediction."""
 
     images: int
     accuracy: float
@@ -26,21 +26,21 @@ class ClassScores:
 def score_classifier(
     rows: Sequence[RadiographRow], classifier: Classifier, known: Sequence[RadiographRow]
 ) -> ClassScores:
-    """`known` are the rows from which the source's guess is learnt."""
+    """Score a classifier on `rows`. The source-only baseline is fitted to `known`."""
     check_known_answer(classifier)
     with thread_pool() as pool:
-        answers = pool.map(
+        predictions = pool.map(
             lambda row: classifier.probabilities(row.load(classifier.manifest.side)).argmax(), rows
         )
-        confusion = confusion_matrix([CLASSES.index(row.label) for row in rows], list(answers))
+        confusion = confusion_matrix([CLASSES.index(row.label) for row in rows], list(predictions))
     accuracy = 100 * float(np.trace(confusion)) / len(rows)
     return ClassScores(
         len(rows), accuracy, source_alone(rows, known), per_class(confusion), confusion
     )
 
 
-def confusion_matrix(labels: ArrayLike, answers: ArrayLike) -> list[list[int]]:
-    pairs = np.asarray(labels, np.intp) * len(CLASSES) + np.asarray(answers, np.intp)
+def confusion_matrix(labels: ArrayLike, predictions: ArrayLike) -> list[list[int]]:
+    pairs = np.asarray(labels, np.intp) * len(CLASSES) + np.asarray(predictions, np.intp)
     matrix: list[list[int]] = (
         np.bincount(pairs, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1).tolist()
     )
@@ -48,21 +48,21 @@ def confusion_matrix(labels: ArrayLike, answers: ArrayLike) -> list[list[int]]:
 
 
 def per_class(confusion: ArrayLike) -> dict[str, dict[str, float | None]]:
-    """Paper 3's measures, each class against the rest, and precision and F-score. None where one is undefined."""
+    """Return each class's one-against-the-rest metrics in percent, or None where undefined.
+
+    Sensitivity, specificity and accuracy are the measures of Laxmi Lydia et al. 2021,
+    doi:10.1007/s00500-021-06514-6. Precision and F-score are added.
+    """
     matrix = np.asarray(confusion)
-    hits, labelled, answered, total = (
-        np.diag(matrix),
-        matrix.sum(axis=1),
-        matrix.sum(axis=0),
-        matrix.sum(),
-    )
-    rejected = total - labelled - answered + hits
+    hits, total = np.diag(matrix), matrix.sum()
+    labelled, predicted = matrix.sum(axis=1), matrix.sum(axis=0)
+    rejected = total - labelled - predicted + hits
     fractions = {
         "sensitivity": (hits, labelled),
         "specificity": (rejected, total - labelled),
         "accuracy": (hits + rejected, np.full_like(hits, total)),
-        "precision": (hits, answered),
-        "f_score": (2 * hits, labelled + answered),
+        "precision": (hits, predicted),
+        "f_score": (2 * hits, labelled + predicted),
     }
     return {
         label: {
@@ -74,9 +74,9 @@ def per_class(confusion: ArrayLike) -> dict[str, dict[str, float | None]]:
 
 
 def source_alone(rows: Sequence[RadiographRow], known: Sequence[RadiographRow]) -> float:
-    """The accuracy of answering, without a look at the image, with the commonest label of its source.
+    """Return the accuracy of predicting each image's label as the commonest of its source.
 
-    For a source that `known` lacks, that label is taken from `rows` themselves.
+    The commonest label is taken from `known`, or from `rows` for a source that `known` lacks.
     """
     labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
     seen = {row.source.casefold() for row in known}

@@ -19,6 +19,7 @@ KINDS = {0: 0, 1: UNKNOWN_KIND}
 
 
 def cases(root: Path) -> Iterator[case.Case]:
+    """Yield the collection's cases under `root`, or nothing if it has no lesion masks there."""
     found: dict[str, dict[str, Path]] = {}
     for path in case.niftis(root):
         if match := NAME.search(case.stem(path)):
@@ -51,7 +52,11 @@ def cases(root: Path) -> Iterator[case.Case]:
 
 
 def _from_pictures(load: partial[LabelledScan], name: str) -> LabelledScan:
-    """These volumes are 0..255 of a window, and lie back to front of what their headers say."""
+    """Load a Radiopaedia volume, convert it to Hounsfield units and turn it upright.
+
+    These volumes hold 0..255 of a window, and their front and back are the reverse of what their
+    headers say.
+    """
     scan = load()
     grey = np.stack([scan.volume.axial(z) for z in range(scan.volume.geometry.axial_shape[0])])
     turned = np.s_[:: -1 if name == HEAD_FIRST else 1, ::-1]

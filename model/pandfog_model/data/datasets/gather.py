@@ -1,4 +1,4 @@
-"""From the folders of published collections to one folder with a manifest, split by patient."""
+"""Converts published collections into one folder with a manifest, split by patient."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -17,23 +17,24 @@ HELD_OUT_PATIENTS = {
     "radiopaedia": ("slices-42", "slices-66"),
     "sirm": ("1", "6", "11", "16", "21", "31", "36", "41", "46"),
 }
-"""Of the collections that it learnt from, the patients that it did not. They are the first to go to `test`."""
+"""The patients that the shipped model was not trained on. They are the first to go to `test`."""
 
 
 def find_cases(folders: Sequence[Path]) -> list[Case]:
+    """Find the cases of every known collection in the folders.
+
+    Raises:
+        SettingsError: If a folder does not exist, or holds no known collection.
+    """
     cases: dict[tuple[str, str], Case] = {}
     for folder in folders:
         if not folder.is_dir():
             raise SettingsError(
-                f"{folder} is no folder", "Check the path, and unzip the downloads."
+                f"{folder} is not a folder", "Check the path, and unzip the downloads."
             )
-        if not (
-            found := [
-                case
-                for reader in (nnunet, covid_ct_seg, mosmed, medseg)
-                for case in reader.cases(folder)
-            ]
-        ):
+        readers = nnunet, covid_ct_seg, mosmed, medseg
+        found = [case for reader in readers for case in reader.cases(folder)]
+        if not found:
             raise SettingsError(
                 f"{folder} holds no COVID-19-CT-Seg, MosMed, MedSeg or nnU-Net data with masks",
                 "Unzip each download into a folder of its name, and give the folder above them.",
@@ -50,7 +51,18 @@ def gather(
     val_share: float,
     on_case: Callable[[int], None],
 ) -> list[dict[str, str]]:
-    """Write each case as NIfTI in Hounsfield units with this project's labels, and then the manifest."""
+    """Write each case as NIfTI in Hounsfield units, and then write the manifest.
+
+    Args:
+        cases: The cases, as `find_cases` returns them.
+        out: The output folder, which must not hold a manifest yet.
+        test_share: The share of each site's patients that go to `test`.
+        val_share: The share that go to `val`.
+        on_case: Called after each case, with the number written so far.
+
+    Returns:
+        The manifest's rows.
+    """
     require_writable(out)
     if (out / MANIFEST).exists():
         raise SettingsError(
@@ -74,7 +86,11 @@ def gather(
 def _splits(
     cases: Sequence[Case], test_share: float, val_share: float
 ) -> dict[tuple[str, str | None], str]:
-    """Within each site, by a hash of the patient. Where a scan's patient is unknown, it may be any of the others."""
+    """Choose each site's `test` and `val` patients, by a hash of their identifiers.
+
+    A site with a scan of an unknown patient is not split, because that scan could belong to any of
+    its other patients.
+    """
     splits: dict[tuple[str, str | None], str] = {}
     for site in {case.site for case in cases}:
         patients = {case.patient for case in cases if case.site == site}

@@ -1,4 +1,7 @@
-"""MedSeg's two sets, 100 slices from SIRM and nine volumes from Radiopaedia: as NIfTI, or as Kaggle's arrays."""
+"""MedSeg's two data sets, read from NIfTI files or from Kaggle's arrays.
+
+One has 100 slices from SIRM, and the other nine volumes from Radiopaedia.
+"""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -30,23 +33,25 @@ Stack = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]
 
 
 def cases(root: Path) -> Iterator[case.Case]:
-    """Kaggle's copy of a set is taken only in the absence of the original."""
+    """Yield MedSeg's cases under `root`. Kaggle's copy is used only if the original is absent."""
     files = case.niftis(root)
     by_name = {case.stem(path): path for path in files} | {
         path.stem: path for path in root.rglob("*.npy")
     }
     by_folder = {(path.parent.name, case.stem(path)): path for path in files}
 
-    def beside(name: str) -> Path:
+    def required(name: str) -> Path:
         if name not in by_name:
             raise SettingsError(f"MedSeg's {name} is not under {root}", "Download it too.")
         return by_name[name]
 
     if "tr_im" in by_name:
         lungs = by_name.get("tr_lungmasks_updated")
-        yield from _slices(_from_nifti(by_name["tr_im"], beside("tr_mask"), lungs), _patients(root))
+        yield from _slices(
+            _from_nifti(by_name["tr_im"], required("tr_mask"), lungs), _patients(root)
+        )
     elif "images_medseg" in by_name:
-        yield from _slices(_from_arrays(by_name["images_medseg"], beside("masks_medseg")), {})
+        yield from _slices(_from_arrays(by_name["images_medseg"], required("masks_medseg")), {})
     if volumes := {name: path for (folder, name), path in by_folder.items() if folder == "rp_im"}:
         for name, image in volumes.items():
             if not (lesion := by_folder.get(("rp_msk", name))):
@@ -56,7 +61,7 @@ def cases(root: Path) -> Iterator[case.Case]:
             read = partial(_from_nifti, image, lesion, by_folder.get(("rp_lung_msk", name)))
             yield _volume(f"medseg-{name}", nib.Nifti1Image.from_filename(image).shape[2], read)
     elif "images_radiopedia" in by_name:
-        stack = _from_arrays(by_name["images_radiopedia"], beside("masks_radiopedia"))
+        stack = _from_arrays(by_name["images_radiopedia"], required("masks_radiopedia"))
         for number, (start, stop) in enumerate(pairwise(_volume_bounds(stack[0])), 1):
             yield _volume(f"kaggle-{number}", stop - start, partial(_part, stack, start, stop))
 
@@ -84,22 +89,26 @@ def _part(stack: Stack, start: int, stop: int) -> Stack:
 
 
 def _from_nifti(image: Path, lesion: Path, lung: Path | None) -> Stack:
-    """The slices are stored upright. A header that runs from head to feet is heeded."""
-    hu, masks = case.stored(image), []
-    header = nib.Nifti1Image.from_filename(image)
+    """Read slices that are stored upright. A volume that runs from head to feet is reversed."""
+    hu, header = case.stored(image), nib.Nifti1Image.from_filename(image)
     order = -1 if image.parent.name == "rp_im" and header.affine[2, 2] < 0 else 1
-    for path, labels in ((lesion, KINDS), (lung, case.EITHER_LUNG)):
-        if path and (values := case.stored(path)).shape != hu.shape:
+
+    def mask(path: Path, labels: dict[int, int]) -> NDArray[Any]:
+        values = case.stored(path)
+        if values.shape != hu.shape:
             raise SettingsError(
                 f"{path} has another shape than {image.name}", "Download both again."
             )
-        masks.append(case.relabelled(values, labels, path)[::order] if path else None)
-    assert masks[0] is not None
-    return hu[::order], masks[0], masks[1]
+        return case.relabelled(values, labels, path)[::order]
+
+    return hu[::order], mask(lesion, KINDS), mask(lung, case.EITHER_LUNG) if lung else None
 
 
 def _from_arrays(images: Path, masks: Path) -> Stack:
-    """Channels: ground glass, consolidation, other lung, background. No header says which way is up."""
+    """Read Kaggle's arrays, whose orientation must be guessed because they have no header.
+
+    The masks' channels are ground glass, consolidation, other lung and background.
+    """
     try:
         hu, classes = np.load(images, mmap_mode="r")[..., 0], np.load(masks, mmap_mode="r")
     except (ValueError, EOFError, IndexError) as error:
@@ -113,15 +122,18 @@ def _from_arrays(images: Path, masks: Path) -> Stack:
     best = np.stack([plane.argmax(axis=-1).astype(np.uint8) for plane in classes])
     lesion, lung = np.array([1, 2, 0, 0], np.uint8)[best], (best < 3).astype(np.uint8)
     usual = lung.mean(axis=0)
-    if (
-        abs(usual - usual[::-1]).sum() < abs(usual - usual[:, ::-1]).sum()
-    ):  # lungs mirror each other left to right
+    # The lungs mirror each other left to right, so symmetry from top to bottom means a transpose.
+    if abs(usual - usual[::-1]).sum() < abs(usual - usual[:, ::-1]).sum():
         return hu.transpose(0, 2, 1), lesion.transpose(0, 2, 1), lung.transpose(0, 2, 1)
     return hu, lesion, lung
 
 
 def _volume_bounds(hu: NDArray[Any]) -> list[int]:
-    """Kaggle's array joins nine volumes, in an order not given: it is the one that cuts at the largest changes."""
+    """Return the slice indices at which Kaggle's array divides into its nine volumes.
+
+    Their lengths are known but their order is not. The order chosen is the one whose cuts fall on
+    the largest changes between neighbouring slices.
+    """
     if len(hu) != sum(VOLUME_SLICES):
         raise SettingsError(
             f"images_radiopedia.npy has {len(hu)} slices, not {sum(VOLUME_SLICES)}",
@@ -134,7 +146,7 @@ def _volume_bounds(hu: NDArray[Any]) -> list[int]:
 
 
 def _patients(root: Path) -> dict[int, str]:
-    """Whose each of the 100 slices is, if MedSeg's list is there."""
+    """Return the patient of each of the 100 slices, if MedSeg's list is under `root`."""
     if not (path := next(root.rglob(PATIENT_LIST), None)):
         return {}
     rows = csv.DictReader(path.read_text("utf-8-sig", errors="replace").splitlines())

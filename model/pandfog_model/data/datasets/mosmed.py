@@ -10,9 +10,11 @@ from pandfog_model.data.manifest import UNKNOWN_KIND
 
 
 def cases(root: Path) -> Iterator[case.Case]:
+    """Yield each study under `root` that has a mask."""
     files = {case.stem(path): path for path in case.niftis(root) if path.name.startswith("study_")}
     for name, mask in files.items():
-        if (study := name.removesuffix("_mask")) != name:
+        if name.endswith("_mask"):
+            study = name.removesuffix("_mask")
             if study not in files:
                 raise SettingsError(
                     f"{mask} has no {study} beside it",

@@ -23,20 +23,23 @@ OTHER_WORDS = "background|effusion"
 
 
 def cases(root: Path) -> Iterator[case.Case]:
+    """Yield the labelled cases of each nnU-Net data set under `root`. Each set is one site."""
     for description in sorted(root.rglob("dataset.json")):
-        if not (folder := description.parent).joinpath("labelsTr").is_dir():
+        folder = description.parent
+        if not (folder / "labelsTr").is_dir():
             continue
         kinds, lungs = _labels(description)
         images = {
             case.stem(path).removesuffix("_0000"): path for path in case.niftis(folder / "imagesTr")
         }
         for mask in case.niftis(folder / "labelsTr"):
-            if not (image := images.get(name := case.stem(mask))):
+            name = case.stem(mask)
+            if name not in images:
                 raise SettingsError(
                     f"{mask} has no image {name}_0000 in imagesTr", "Add it, or remove the mask."
                 )
             yield case.Case(
-                folder.resolve().name, name, name, partial(_load, image, mask, kinds, lungs)
+                folder.resolve().name, name, name, partial(_load, images[name], mask, kinds, lungs)
             )
 
 
@@ -48,10 +51,12 @@ def _load(image: Path, mask: Path, kinds: dict[int, int], lungs: set[int]) -> La
 
 
 def _labels(description: Path) -> tuple[dict[int, int], set[int]]:
-    """Each value's kind of lesion, and the values that are clear lung."""
+    """Return the kind of lesion of each label value, and the values that mean healthy lung."""
     try:
         pairs = json.loads(description.read_bytes())["labels"].items()
-        named = {int(a): str(b) for a, b in ((k, v) if k.isdigit() else (v, k) for k, v in pairs)}
+        # Version 1 maps numbers to names, and version 2 maps names to numbers.
+        numbered = [(k, v) if k.isdigit() else (v, k) for k, v in pairs]
+        named = {int(value): str(name) for value, name in numbered}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SettingsError(
             f"{description} has no labels that can be read", "Give each name one number."
