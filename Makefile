@@ -6,7 +6,7 @@ OUT ?= $(if $(SCAN),out,out/phantoms)
 VENV ?= $(HOME)/pandfog-env
 export OUT SCAN VENV
 
-.PHONY: demo up env test pytest lint install pins
+.PHONY: demo up env test test-all quick-tests slow-tests lint install pins
 
 demo: $(UV)
 	$(UV) sync --locked --inexact --no-dev --extra local
@@ -22,10 +22,16 @@ env: $(UV)
 	$(UV) pip install --quiet --python "$$VENV" --compile-bytecode --reinstall-package pandfog .
 
 test:
-	$(MAKE) --jobs 2 lint pytest
+	$(MAKE) --jobs 2 lint quick-tests
 
-pytest: install
-	$(RUN) pytest --numprocesses 3
+test-all: test
+	$(MAKE) slow-tests
+
+quick-tests: install
+	$(RUN) pytest --numprocesses 3 -m "not slow"
+
+slow-tests: install
+	$(RUN) pytest --numprocesses 3 -m slow
 
 lint: install
 	$(RUN) ruff check

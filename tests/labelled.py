@@ -68,9 +68,8 @@ def xray_manifest(tmp_path_factory):
             folder / f"{index}.png"
         )
         source = "cohen" if index % 3 == 2 else "nih"
-        lines.append(
-            f"{index}.png,{CLASSES[index % 3]},{source},Miller-{index},{'train' if index < 75 else 'test'}"
-        )
+        split = "train" if index < 75 else "test"
+        lines.append(f"{index}.png,{CLASSES[index % 3]},{source},Miller-{index},{split}")
     (folder / "manifest.csv").write_text("\n".join(lines))
     return folder / "manifest.csv"
 

@@ -24,7 +24,10 @@ def block(page, holding, language="sh"):
 
 
 def follow(script, folder, *, without=None, **more):
-    """Run it in bash, less the lines that match `without`. `more` adds arguments, by subcommand, that make it quick."""
+    """Run it in bash, less the lines that match `without`.
+
+    `more` adds arguments, by subcommand, that make it quick.
+    """
     cases = "".join(f'{name}) set -- "$@" {shlex.join(extra)};; ' for name, extra in more.items())
     lines = (line for line in script.splitlines() if not (without and re.search(without, line)))
     shim = f'pandfog() {{ case "$1" in {cases}esac; command pandfog "$@"; }}'

@@ -7,6 +7,7 @@ from uv import find_uv_bin
 
 from support import has_masks_of, run
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 

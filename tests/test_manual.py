@@ -1,4 +1,5 @@
-"""Every command in the manual is parsed by the real command line, and those that need no AWS account or root are run.
+"""Every command in the manual is parsed by the real command line, and those that need no AWS
+account or root are run.
 
 `make demo`, `pip install`, the CDK and the commands across hospitals are run by their own tests.
 """
@@ -81,7 +82,7 @@ def test_the_readme_measures_and_compares(phantom, tmp_path):
     )
 
 
-def test_a_box_is_set_up_and_its_accounts_are_managed(tmp_path):
+def test_a_machine_is_set_up_and_its_accounts_are_managed(tmp_path):
     follow(block("docs/clinic.md", "pandfog doctor"), tmp_path, without="^pandfog agent$")
     assert (
         "ExecStart="

@@ -50,7 +50,7 @@ class Devices:
         site_queue = self._site_queue()
         if self._exists(thing):
             raise FogError(
-                f"{self._site} already has a box named {agent}",
+                f"{self._site} already has a device named {agent}",
                 "Choose another name, or revoke that device.",
             )
         key = ec.generate_private_key(ec.SECP256R1())

@@ -16,6 +16,8 @@ BEST_STEP_MM = (0.9, 3.1)
 SHARP_KERNEL = re.compile(
     r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE
 )
+ASKED_FOR = "was asked for."
+"""Ends the `choice` of a report whose series the user chose. Stored reports are matched by it."""
 
 
 def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
@@ -64,7 +66,7 @@ def asked_for(series: str) -> str:
         if len(series) < 12
         else f"with the hash {sha256(series.encode()).hexdigest()[:8]}"
     )
-    return f"Series {shown} was asked for."
+    return f"Series {shown} {ASKED_FOR}"
 
 
 def _number(stack: Stack) -> str:

@@ -1,4 +1,6 @@
-"""A federation in one process: the product's coordinator, sites and secure sum, with calls in place of the network."""
+"""A federation in one process: the product's coordinator, sites and secure sum, with calls in place
+of the network.
+"""
 
 import copy
 from types import SimpleNamespace
@@ -13,7 +15,10 @@ TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
 
 
 class DirectGrid:
-    """`change` may alter a message on its way. `deliver` may alter a reply, or drop it by giving None."""
+    """`change` may alter a message on its way.
+
+    `deliver` may alter a reply, or drop it by giving None.
+    """
 
     def __init__(
         self, sites, deliver=lambda name, message, reply: reply, change=lambda message: None

@@ -158,9 +158,11 @@ def _set_pixels(image, planes, syntax):
 
 
 def restack(folder, places, step_mm, syntax=uid.JPEGLosslessSV1, source=COVID_CHEST):
-    """A series with a real one's whole headers, whose slices lie at `places` in it, counted in its slices.
+    """A series with a real one's whole headers, whose slices lie at `places` in it, counted in its
+    slices.
 
-    A slice between two is their blend. Where `places` asks for the same one again, its coded pixels are used again.
+    A slice between two is their blend. Where `places` asks for the same one again, its coded pixels
+    are used again.
     """
     images = sorted(
         map(pydicom.dcmread, source.iterdir()), key=lambda image: image.ImagePositionPatient[2]
@@ -191,5 +193,7 @@ def restack(folder, places, step_mm, syntax=uid.JPEGLosslessSV1, source=COVID_CH
 
 
 def thin_chest(folder):
-    """covid-chest, which has every second slice of its series, with the others put back as blends: 247 at 1.25 mm."""
+    """covid-chest, which has every second slice of its series, with the others put back as blends:
+    247 at 1.25 mm.
+    """
     return restack(folder, np.arange(247) / 2, 1.25)

@@ -21,7 +21,9 @@ def test_a_burst_spills_to_the_cloud(tmp_path):
 
 
 def test_a_lone_scan_stays_at_the_edge(phantom_series, phantom_result, tmp_path):
-    """With a profile that does not exist and a proxy that does not answer, which the demo must not heed."""
+    """With a profile that does not exist and a proxy that does not answer, which the demo must not
+    heed.
+    """
     hostile = {"AWS_PROFILE": "absent", "HTTP_PROXY": "http://127.0.0.1:1", "no_proxy": ""}
     cli("demo", phantom_series, "-o", tmp_path, "--workers", 1, env=os.environ | hostile)
     assert read_report(tmp_path).placement.model_dump() == {"edge": 40, "cloud": 0}

@@ -5,7 +5,7 @@ from pandfog_edge.jobs.data_folder import DataFolder
 
 
 @pytest.fixture
-def box(tmp_path):
+def machine(tmp_path):
     """Makes the settings and the data folder of a gateway that works alone."""
 
     def make(**gateway):

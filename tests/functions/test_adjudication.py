@@ -165,7 +165,7 @@ def test_urgent_jobs_go_first_but_starve_none():
     cloud=st.tuples(st.floats(0, 100), st.floats(0.01, 10)),
     target_s=st.floats(0.1, 200),
 )
-def test_every_slab_is_placed_and_no_later_than_on_the_best_single_box(
+def test_every_slab_is_placed_and_no_later_than_on_the_best_single_worker(
     slabs, lanes, cloud, target_s
 ):
     workers = [Lane(str(n), backlog + each, each) for n, (backlog, each) in enumerate(lanes)]

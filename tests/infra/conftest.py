@@ -1,4 +1,6 @@
-"""The cloud tier as the real CDK command line deploys it to moto, its functions under the real runtime client."""
+"""The cloud tier as the real CDK command line deploys it to moto, its functions under the real
+runtime client.
+"""
 
 import json
 import os
@@ -20,7 +22,9 @@ CDK_CLI = "aws-cdk@2.1152.0"
 
 @pytest.fixture(scope="session")
 def cdk(tmp_path_factory):
-    """Runs the CDK command line in a folder that holds only cdk.json, as a user with the installed package has."""
+    """Runs the CDK command line in a folder that holds only cdk.json, as a user with the installed
+    package has.
+    """
     folder = tmp_path_factory.mktemp("cdk")
     run(program("npm"), "install", "--no-audit", "--no-fund", "--prefix", folder / "cli", CDK_CLI)
     (folder / "cdk.json").write_text(

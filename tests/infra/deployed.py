@@ -1,4 +1,7 @@
-"""The stack that `cdk deploy` makes on moto. What moto leaves out of it is taken from the synthesised template."""
+"""The stack that `cdk deploy` makes on moto.
+
+What moto leaves out of it is taken from the synthesised template.
+"""
 
 import json
 import os
@@ -94,7 +97,7 @@ def listed(value):
 
 
 def allows(statements, action, resource, context=(), thing=""):
-    """IAM's logic, for what these policies use: Allow, wildcards, the thing's name, and StringLike."""
+    """The part of IAM's logic that we use: Allow, wildcards, the thing's name, and StringLike."""
 
     def matches(value, patterns):
         filled = (

@@ -1,4 +1,6 @@
-"""AWS IoT's credentials provider on loopback, by its documented protocol, with moto's registry behind it."""
+"""AWS IoT's credentials provider on loopback, by its documented protocol, with moto's registry
+behind it.
+"""
 
 import json
 import re
@@ -37,7 +39,10 @@ def signed(name, public_key, key, issuer):
 
 
 def serve_moto(port_file):
-    """moto answers a signing request with a certificate for some other key. This one certifies the requested key."""
+    """moto answers a signing request with a certificate for some other key.
+
+    This one certifies the requested key.
+    """
 
     def from_request(backend, csr, set_as_active):
         request, issuer = (
@@ -91,7 +96,9 @@ class CredentialsProvider(ThreadingHTTPServer):
         }
 
     def finish_request(self, request, address):
-        """The client must name the endpoint by SNI, and prove that it has the key of an active certificate."""
+        """The client must name the endpoint by SNI, and prove that it has the key of an active
+        certificate.
+        """
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self._identity)
         tls.load_verify_locations(cadata="\n".join([self.root, *self.active()]))

@@ -1,4 +1,7 @@
-"""`train --cloud`. S3, the logs and the job's entry point are real, on moto. Batch itself is played here."""
+"""`train --cloud`.
+
+S3, the logs and the job's entry point are real, on moto. Batch itself is played here.
+"""
 
 import gzip
 import io
@@ -28,7 +31,7 @@ from pandfog_infra.loopback.environment import offline_environment
 from pandfog_infra.loopback.stack import LoopbackStack
 from support import run
 
-pytestmark = pytest.mark.xdist_group("cloud")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cloud")]
 OUTPUTS = {
     "Bucket": "training",
     "JobQueue": "queue",
@@ -55,7 +58,10 @@ class Account(LoopbackStack):
 
 
 class Batch:
-    """Runs the job's command, with a `pip` that only notes what it is asked. Spot takes the first attempt."""
+    """Runs the job's command, with a `pip` that only notes what it is asked.
+
+    Spot takes the first attempt.
+    """
 
     def __init__(self, account, container, session):
         self.account, self.container, self.job, self.submitted = account, container, None, 0

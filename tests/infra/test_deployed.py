@@ -1,4 +1,4 @@
-"""Enrolled boxes and the built functions, on the resources that `cdk deploy` made in moto."""
+"""Enrolled agents and the built functions, on the resources that `cdk deploy` made in moto."""
 
 import json
 import re
@@ -25,7 +25,7 @@ from pandfog_infra.functions import BROKER, INFERENCE
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
 from support import cli, has_masks_of
 
-pytestmark = pytest.mark.xdist_group("cloud")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cloud")]
 MARK = "Marked Müller+4711"
 SYNTAXES = (uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.JPEG2000Lossless)
 CALLED_BY_AWS = {
@@ -38,7 +38,10 @@ CALLED_BY_AWS = {
 
 @pytest.fixture(scope="module")
 def day(deployed, phantom, phantom_nifti, tmp_path_factory):
-    """A model is published. One scan goes to the function and one to a worker; others go through the inbox."""
+    """A model is published.
+
+    One scan goes to the function and one to a worker; others go through the inbox.
+    """
     folder, shipped = tmp_path_factory.mktemp("day"), load_bundle()
     other = Bundle.pack(
         shipped.manifest.model_copy(update={"name": "other"}),
@@ -75,7 +78,7 @@ def day(deployed, phantom, phantom_nifti, tmp_path_factory):
     return SimpleNamespace(data=data, jobs=jobs, inbox=inbox)
 
 
-def test_enrolled_boxes_finish_scans_through_the_deployed_resources(deployed, day, phantom_result):
+def test_enrolled_agents_finish_scans_through_the_deployed_resources(deployed, day, phantom_result):
     assert [set(job.slabs_by) for job in day.jobs] == [{names.CLOUD}, {"worker"}]
     assert all(has_masks_of(day.data.result(job.id), phantom_result) for job in day.jobs)
     assert stat.S_IMODE((deployed.folder / "worker.toml").stat().st_mode) == 0o600
@@ -167,7 +170,7 @@ def test_credentials_are_kept_then_renewed_and_end_with_revocation(deployed, mon
     [
         (
             ("enroll", "gateway", "--site", "north", "-o", "again.toml"),
-            "already has a box named gateway",
+            "already has a device named gateway",
         ),
         (("enroll", "new", "--site", "north", "-o", "gateway.toml"), "exists"),
         (("enroll", "new", "--site", "north", "-o", "no/folder.toml"), "can't be written"),

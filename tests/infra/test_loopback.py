@@ -45,7 +45,10 @@ def test_one_scan_gives_one_mask_on_every_route(chest, chest_result, tmp_path):
 
 
 def test_identity_stays_at_the_gateway(phantom, tmp_path):
-    """Every byte to and from AWS passes the relay: messages, keys and objects. The table is read at each step."""
+    """Every byte to and from AWS passes the relay: messages, keys and objects.
+
+    The table is read at each step.
+    """
     tags = (
         "PatientName",
         "PatientID",

@@ -15,7 +15,7 @@ from pandfog_infra.config import SITES_PER_STACK, TierConfig
 from pandfog_infra.functions import FUNCTIONS
 from support import program, run
 
-pytestmark = pytest.mark.xdist_group("cloud")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cloud")]
 ELF_AARCH64 = 183
 STACKS = ("pandfog", "pandfog-sites-b", "pandfog-training")
 

@@ -23,7 +23,10 @@ masks = arrays(bool, (4, 7, 6), fill=st.booleans())
 
 
 def test_the_measures_of_a_worked_case():
-    """Ten pixels in each of two slices. The second slice has no lung labels, and lesions of unknown kind."""
+    """Ten pixels in each of two slices.
+
+    The second slice has no lung labels, and lesions of unknown kind.
+    """
     lungs, lesions, lung_labels, lesion_labels = (
         np.array([[list(map(int, row))] for row in rows], np.uint8)
         for rows in (
@@ -122,8 +125,9 @@ def test_a_model_against_itself_differs_by_nothing(manifest, tmp_path):
     assert "data:image/jpeg" in (tmp_path / "a/b.html").read_text("utf-8")
 
 
-def test_the_twin_keeps_its_scores_on_the_test_patients():
-    """Floors just under the model card's figures. The card says which targets those miss."""
+@pytest.fixture(scope="module")
+def held_out_scores():
+    """The evaluation model's figures on the test patients, rounded as the model card has them."""
     report = json.loads(
         cli("evaluate", shared("ct/manifest.csv"), "--model", EVALUATION_MODEL, "--json").stdout
     )
@@ -132,16 +136,31 @@ def test_the_twin_keeps_its_scores_on_the_test_patients():
         for scan in report["scans"]
         if scan["slices"] > 1 and scan["scan"] != "radiopaedia-6.nii.gz"
     ]
-    lesion, lung, error = (
-        np.mean([scan[name] for scan in volumes])
-        for name in ("lesion_dice", "lung_dice", "involved_error")
-    )
     assert len(volumes) == 4
-    assert lesion >= 76.9
-    assert lung >= 97.95
-    assert error <= 2.3
+    scores = {
+        name: np.mean([scan[name] for scan in volumes])
+        for name in ("lesion_dice", "lung_dice", "involved_error")
+    }
     (sirm,) = (group for group in report["summary"] if group["group"].startswith("sirm"))
-    assert sirm["estimates"]["lesion_dice"]["value"] >= 82
+    scores["sirm_dice"] = sirm["estimates"]["lesion_dice"]["value"]
+    return {name: round(score, 1) for name, score in scores.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("scores")
+def test_the_evaluation_model_keeps_its_scores(held_out_scores):
+    """Raise these with a better model. Never lower them."""
+    assert held_out_scores["lesion_dice"] >= 77.1
+    assert held_out_scores["lung_dice"] >= 98.0
+    assert held_out_scores["involved_error"] <= 2.1
+    assert held_out_scores["sirm_dice"] >= 83.7
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("scores")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the present model reaches 77.1")
+def test_lesion_dice_is_the_best_that_any_of_our_models_has_reached(held_out_scores):
+    assert held_out_scores["lesion_dice"] >= 77.5
 
 
 def test_a_filled_lobe_and_a_filled_lung_are_measured_and_graded():

@@ -26,6 +26,7 @@ from pandfog_model.training.checkpoint import Run
 from pandfog_model.training.weights import start_from
 from support import missing
 
+pytestmark = pytest.mark.slow
 RNG = np.random.default_rng(0)
 
 
@@ -74,7 +75,7 @@ def test_a_large_network_matches_timm_and_its_bundle_serves(name, tmp_path):
         by="w",
     )
     np.testing.assert_array_equal(
-        result.labels((8, 64, 64)), inference.infer_slab(next(prepared.slabs()), bundle)
+        result.labels((8, 64, 64), channels=3), inference.infer_slab(next(prepared.slabs()), bundle)
     )
 
 

@@ -30,7 +30,7 @@ from pandfog_model.training.learner import Learner
 from pandfog_model.training.loop import train
 from support import cli
 
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import pytest
 
 import pandfog
 from pandfog.errors import BundleError, SettingsError
+from pandfog.inference.bundle import load_bundle
 from pandfog_model.export.bundle import export
 from pandfog_model.recipe import load_recipe
 from pandfog_model.training.checkpoint import load_checkpoint
@@ -13,7 +14,7 @@ from pandfog_model.xray.manifest import read_radiographs
 from pandfog_model.xray.scores import per_class, source_alone
 from support import cli
 
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_a_bundle_of_the_other_kind_is_named_as_that(model, xray_manifest, phant
     with pytest.raises(BundleError, match="outlines CT, and one that classifies X-rays is needed"):
         pandfog.classify(xray_manifest.parent / "0.png", model="shipped")
     with pytest.raises(SettingsError, match="differ in kind"):
-        load_recipe("squeezenet", start=pandfog.bundle.load_bundle())
+        load_recipe("squeezenet", start=load_bundle())
 
 
 def test_each_class_is_measured_against_the_rest():

@@ -1,4 +1,7 @@
-"""Writes timm_features.npz, which the encoders are tested against. Run it with a Python that has timm."""
+"""Writes timm_features.npz, which the encoders are tested against.
+
+Run it with a Python that has timm.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""What users stored with release 0.1.0 opens whole. That release's own code writes it, taken from the git history."""
+"""What users stored with release 0.1.0 opens whole.
+
+That release's own code writes it, taken from the git history.
+"""
 
 import json
 import os

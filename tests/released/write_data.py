@@ -1,4 +1,6 @@
-"""Run by release 0.1.0, commit 152ae2c: fills a folder with what its users would have stored, from phantoms."""
+"""Run by release 0.1.0, commit 152ae2c: fills a folder with what its users would have stored, from
+phantoms.
+"""
 
 import io
 import json

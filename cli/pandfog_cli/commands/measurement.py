@@ -76,18 +76,13 @@ def segment(
 
 def _is_current(report: Report, model: str, series: str | None, deidentify: bool) -> bool:
     """Whether a run with these options would give this report again."""
-    from pandfog.scans.choice import asked_for
+    from pandfog.scans.choice import ASKED_FOR, asked_for
 
     identified = bool(report.source.identity.name)
-    same_series = (
-        report.source.choice == asked_for(series)
-        if series
-        else "asked for" not in report.source.choice
-    )
+    choice = report.source.choice
+    same_series = choice == asked_for(series) if series else not choice.endswith(ASKED_FOR)
     # Release 0.1.0, whose reports list no segments, could measure part of a study that is whole.
-    in_doubt = report.source.format == "dicom" and (
-        report.source.choice or report.severity.withheld
-    )
+    in_doubt = report.source.format == "dicom" and (choice or report.severity.withheld)
     if in_doubt and not report.segments:
         return False
     return report.model.sha256 == model and identified != deidentify and same_series

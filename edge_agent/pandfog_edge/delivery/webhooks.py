@@ -69,9 +69,9 @@ class Webhooks:
         settings are dropped.
         """
         if any(map(self._retries.is_due, self._hooks)):
-            for job in sorted(
-                self._journal.with_hooks_due(), key=lambda job: self._failures[job.id]
-            ):
+            jobs = self._journal.with_hooks_due()
+            self._failures = Counter({job.id: self._failures[job.id] for job in jobs})
+            for job in sorted(jobs, key=lambda job: self._failures[job.id]):
                 remaining = tuple(
                     url
                     for url in job.hooks_due

@@ -37,11 +37,11 @@ def ports():
 
 
 @pytest.fixture
-def clinic(box, ports, tmp_path):
+def clinic(machine, ports, tmp_path):
     """The settings and data folder of a gateway between a sender and a PACS."""
     senders = [{"ae_title": title, "host": "127.0.0.1"} for title in ("CT1", "PACS")]
     pacs = {"ae_title": "PACS", "host": "127.0.0.1", "port": ports["pacs"]}
-    return box(
+    return machine(
         dicom=node(ports["gateway"]) | {"senders": senders},
         pacs=pacs,
         quiet_s=1.5,
@@ -51,7 +51,10 @@ def clinic(box, ports, tmp_path):
 
 @contextmanager
 def recording_pacs(port, modalities=RESULT):
-    """Unlike Orthanc, it shows each time that an object is sent. It knows no other classes than these."""
+    """Unlike Orthanc, it shows each time that an object is sent.
+
+    It knows no other classes than these.
+    """
     received, entity = [], AE("PACS")
     for modality in modalities:
         entity.add_supported_context(CLASSES[modality])

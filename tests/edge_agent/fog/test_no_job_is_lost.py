@@ -1,4 +1,6 @@
-"""The real adjudication, board and journal, on a network that loses, repeats and reorders, with restarts."""
+"""The real adjudication, board and journal, on a network that loses, repeats and reorders, with
+restarts.
+"""
 
 from pathlib import Path
 from secrets import token_hex

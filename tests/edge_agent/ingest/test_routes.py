@@ -17,9 +17,9 @@ from peers import dcmtk, ended, node, orthanc
 from support import cli, dicom_errors, eventually, four_masks, has_masks_of, segments_by_itk
 
 
-def test_from_the_scanner_to_a_pacs_that_was_down(box, chest, chest_result, tmp_path):
+def test_from_the_scanner_to_a_pacs_that_was_down(machine, chest, chest_result, tmp_path):
     port, pacs_port = free_port(), free_port()
-    settings, data = box(
+    settings, data = machine(
         dicom=node(port),
         pacs={"ae_title": "PACS", "host": "127.0.0.1", "port": pacs_port},
         quiet_s=2,
@@ -51,15 +51,15 @@ def test_from_the_scanner_to_a_pacs_that_was_down(box, chest, chest_result, tmp_
     )
 
 
-def test_unlisted_senders_are_rejected(box):
+def test_unlisted_senders_are_rejected(machine):
     for title, listed_host in (("OTHER", "127.0.0.1"), ("CT1", "127.0.0.2")):
-        with running(box(dicom=node(port := free_port(), listed_host))[0]):
+        with running(machine(dicom=node(port := free_port(), listed_host))[0]):
             assert "Association Rejected" in dcmtk("echoscu", port, title=title, check=False).stderr
 
 
-def test_late_images_bring_a_redo_that_supersedes(box, phantom_series, phantom_result):
+def test_late_images_bring_a_redo_that_supersedes(machine, phantom_series, phantom_result):
     files = sorted(phantom_series.iterdir())
-    settings, data = box(dicom=node(port := free_port()), quiet_s=1.5)
+    settings, data = machine(dicom=node(port := free_port()), quiet_s=1.5)
     with running(settings):
         dcmtk("storescu", port, *files[:25])
         ended(data, 1)
@@ -80,9 +80,9 @@ def test_late_images_bring_a_redo_that_supersedes(box, phantom_series, phantom_r
 
 
 def test_the_watched_folder_waits_for_copies_and_takes_each_scan_once(
-    box, phantom, phantom_nifti, phantom_result, tmp_path
+    machine, phantom, phantom_nifti, phantom_result, tmp_path
 ):
-    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=1.5)
+    settings, data = machine(watch=(inbox := tmp_path / "inbox"), quiet_s=1.5)
     with running(settings):
         with (inbox / "slow.nii.gz").open("wb", buffering=0) as file:
             for part in np.array_split(np.frombuffer(phantom_nifti.read_bytes(), "u1"), 12):
@@ -108,8 +108,8 @@ def test_the_watched_folder_waits_for_copies_and_takes_each_scan_once(
         assert [job.name for job in ended(data, 5)[4:]] == ["new.nii.gz"]
 
 
-def test_the_watched_folder_goes_by_whole_names(box, phantom, tmp_path):
-    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
+def test_the_watched_folder_goes_by_whole_names(machine, phantom, tmp_path):
+    settings, data = machine(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
     names = ["DICOMDIR", "lost+found again", "patient-DICOMDIR"]
     for name in names:
         write_series(inbox / name, *phantom, StudyInstanceUID=generate_uid())
@@ -121,9 +121,9 @@ def test_the_watched_folder_goes_by_whole_names(box, phantom, tmp_path):
 
 
 def test_results_that_land_in_the_watched_folder_are_no_scans(
-    box, phantom, phantom_nifti, tmp_path
+    machine, phantom, phantom_nifti, tmp_path
 ):
-    settings, data = box(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
+    settings, data = machine(watch=(inbox := tmp_path / "inbox"), quiet_s=0.2)
     scan = write_series(inbox / "scan", *phantom)
     with running(settings):
         (job,) = ended(data, 1)
@@ -143,11 +143,13 @@ def test_results_that_land_in_the_watched_folder_are_no_scans(
         assert [job.name for job in data.journal.recent(99)] == ["scan", "last.nii.gz"]
 
 
-def test_images_that_share_one_instance_uid_are_all_kept(box, phantom, phantom_result, tmp_path):
+def test_images_that_share_one_instance_uid_are_all_kept(
+    machine, phantom, phantom_result, tmp_path
+):
     images = list(datasets(*phantom))
     for image in images:
         image.SOPInstanceUID = "2.25.5"
-    settings, data = box(dicom=node(port := free_port()))
+    settings, data = machine(dicom=node(port := free_port()))
     with running(settings):
         dcmtk("storescu", port, *save(tmp_path / "scan", images).iterdir())
         assert has_masks_of(data.delivered_copy(ended(data, 1)[-1]), phantom_result)

@@ -51,8 +51,8 @@ class Clinic:
 
 
 @pytest.fixture
-def clinic(box, phantom):
-    return Clinic(box()[1], phantom)
+def clinic(machine, phantom):
+    return Clinic(machine()[1], phantom)
 
 
 @pytest.fixture

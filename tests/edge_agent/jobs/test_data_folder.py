@@ -1,4 +1,4 @@
-"""Who can read a gateway's files, what it leaves alone, and its timers when the clock is set back."""
+"""Who can read a gateway's files, what it leaves alone, and its timers under a set-back clock."""
 
 import os
 import stat
@@ -22,7 +22,7 @@ YEAR_S = 365 * 86400
 
 
 def readers(path, top):
-    """Which of the group and the others can read this file, going through its folders from `top`."""
+    """Which of the group and the others can reach this file from `top`, and read it."""
     folders = [folder for folder in path.parents if folder.is_relative_to(top)]
     bits = {"group": (stat.S_IRGRP, stat.S_IXGRP), "others": (stat.S_IROTH, stat.S_IXOTH)}
     return {
@@ -97,9 +97,9 @@ def clock_set_back():
 
 class TestAClockThatIsSetBack:
     @pytest.fixture
-    def start(self, box):
+    def start(self, machine):
         def start():
-            data = box()[1]
+            data = machine()[1]
             return Context(Gateway("box", data), Studies(data), None)
 
         return start
@@ -130,9 +130,9 @@ class TestAClockThatIsSetBack:
         assert len(here.audit.entries(2**62, 9, "job")) == 2
 
     def test_the_later_scan_still_supersedes_and_does_not_expire_when_the_clock_is_put_right(
-        self, box, phantom_series
+        self, machine, phantom_series
     ):
-        data = box()[1]
+        data = machine()[1]
 
         def measure():
             gateway, job = Gateway("box", data), take_in(data, phantom_series)
@@ -142,7 +142,7 @@ class TestAClockThatIsSetBack:
 
         first = measure()
         with clock_set_back():
-            data = box()[1]
+            data = machine()[1]
             second = measure()
         assert data.journal.get(second).received_at < data.journal.get(first).received_at
         assert data.journal.get(first).superseded_by == second

@@ -38,8 +38,8 @@ def run_dry(gateway):
 
 
 @pytest.fixture
-def gateway(box):
-    return Gateway("box", box()[1])
+def gateway(machine):
+    return Gateway("box", machine()[1])
 
 
 @pytest.fixture
@@ -70,9 +70,9 @@ def test_whatever_goes_missing_is_made_again(gateway, job, phantom_result, victi
 
 
 def test_a_slab_that_fails_everywhere_fails_its_job_and_the_scan_is_kept(
-    box, phantom_series, monkeypatch
+    machine, phantom_series, monkeypatch
 ):
-    gateway = Gateway("box", data := box(keep_days=0)[1])
+    gateway = Gateway("box", data := machine(keep_days=0)[1])
     monkeypatch.setattr(gateway_module, "label_slab", lambda *_, **__: 1 / 0)
     job = take_in(data, phantom_series)
     run_dry(gateway)
@@ -127,8 +127,8 @@ def test_neither_another_series_nor_a_fragment_supersedes(
     ]
 
 
-def test_a_scout_waits_for_its_scan_and_starts_no_redo(box, phantom):
-    studies = Studies(data := box(quiet_s=0.2)[1])
+def test_a_scout_waits_for_its_scan_and_starts_no_redo(machine, phantom):
+    studies = Studies(data := machine(quiet_s=0.2)[1])
     scout, late_scout = datasets(
         phantom[0][:, :, :2], phantom[1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"]
     )
@@ -151,8 +151,8 @@ def test_a_bad_scan_is_refused_under_its_own_name(gateway, phantom, tmp_path):
     )
 
 
-def test_only_delivered_jobs_grow_old(box, phantom_nifti, tmp_path):
-    gateway = Gateway("box", data := box(keep_days=1, results=tmp_path / "out")[1])
+def test_only_delivered_jobs_grow_old(machine, phantom_nifti, tmp_path):
+    gateway = Gateway("box", data := machine(keep_days=1, results=tmp_path / "out")[1])
     job = take_in(data, phantom_nifti)
     run_dry(gateway)
     (tmp_path / "out").write_text("in the way")
@@ -167,8 +167,8 @@ def test_only_delivered_jobs_grow_old(box, phantom_nifti, tmp_path):
     assert (data.delivered_copy(job) / "report.json").exists()
 
 
-def test_scans_are_refused_before_the_disk_is_full(box, phantom_nifti, tmp_path):
-    _, data = box(min_free_gb=2 * shutil.disk_usage(tmp_path).total / 1e9)
+def test_scans_are_refused_before_the_disk_is_full(machine, phantom_nifti, tmp_path):
+    _, data = machine(min_free_gb=2 * shutil.disk_usage(tmp_path).total / 1e9)
     with pytest.raises(OutputError, match="GB free"):
         take_in(data, phantom_nifti)
     assert not list(data.jobs.iterdir())

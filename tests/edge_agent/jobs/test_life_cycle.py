@@ -1,4 +1,7 @@
-"""The real journal, data folder, courier and retention, under any order of events. Only the measuring is left out."""
+"""The real journal, data folder, courier and retention, under any order of events.
+
+Only the measuring is left out.
+"""
 
 import shutil
 from collections import Counter

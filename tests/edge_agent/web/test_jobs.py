@@ -100,7 +100,8 @@ def test_a_bad_upload_is_refused_and_leaves_nothing(
 
 def test_an_upload_that_breaks_off_or_says_it_is_too_large_leaves_nothing(gateway, client):
     uploads, before = gateway.data.root / "uploads", client.get("/jobs").json()["total"]
-    head = f"POST /jobs HTTP/1.1\r\nHost: x\r\nAuthorization: {client.headers['authorization']}\r\nContent-Length: "
+    token = client.headers["authorization"]
+    head = f"POST /jobs HTTP/1.1\r\nHost: x\r\nAuthorization: {token}\r\nContent-Length: "
     with socket.create_connection(("127.0.0.1", urlsplit(gateway.url).port)) as cut:
         cut.sendall(f"{head}9000\r\n\r\nhalf".encode())
         eventually(lambda: list(uploads.iterdir()))
@@ -137,8 +138,8 @@ def test_redo_trend_delete_and_the_audit_log(gateway, client, done, zipped):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])
-def test_a_cancelled_job_says_not_analysed_even_after_a_restart(box, phantom_series, steps):
-    _, data = box()
+def test_a_cancelled_job_says_not_analysed_even_after_a_restart(machine, phantom_series, steps):
+    _, data = machine()
     gateway, job = Gateway("box", data), take_in(data, phantom_series)
     for step in (gateway.store_next, gateway.take_over)[:steps]:
         assert step()
@@ -149,8 +150,8 @@ def test_a_cancelled_job_says_not_analysed_even_after_a_restart(box, phantom_ser
     assert names_in(data.result(job.id)) == {"error.json", "summary.dcm"}
 
 
-def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(box, phantom_result):
-    journal, finding = box()[1].journal, Finding.of(phantom_result.report)
+def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(machine, phantom_result):
+    journal, finding = machine()[1].journal, Finding.of(phantom_result.report)
 
     def graded(**changes):
         return "done", {
@@ -183,8 +184,8 @@ def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(box, phanto
     ] == [("4", 1), ("3", 8)]
 
 
-def test_only_a_result_hides_a_result(box):
-    journal, previous = box()[1].journal, None
+def test_only_a_result_hides_a_result(machine):
+    journal, previous = machine()[1].journal, None
     for name in "abcd":
         previous = journal.add(Job(id=name, name=name, supersedes=previous and previous.id))
         journal.start_computing(name, "model")
@@ -308,8 +309,8 @@ def test_a_redo_clicked_many_times_makes_one_job_and_deleting_that_leaves_nothin
     assert not [path for job in (first, second) for path in gateway.data.root.rglob(f"*{job[:8]}*")]
 
 
-def test_a_cancellation_that_is_accepted_holds_however_late(box, phantom_nifti, monkeypatch):
-    gateway = Gateway("box", data := box()[1])
+def test_a_cancellation_that_is_accepted_holds_however_late(machine, phantom_nifti, monkeypatch):
+    gateway = Gateway("box", data := machine()[1])
     job, write_result = take_in(data, phantom_nifti), JobFiles.write_result
 
     def cancel_at_the_last_moment(*arguments):

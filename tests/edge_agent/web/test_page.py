@@ -16,13 +16,15 @@ from pandfog.process.children import free_port
 from pandfog.scans import read_scan
 from support import program
 
-pytestmark = pytest.mark.xdist_group("web")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("web")]
 PATIENCE_MS = 120_000
 
 
 @pytest.fixture
 def page():
-    """It fails the test on a console error, a dialog of a script's, or a request to any other place."""
+    """It fails the test on a console error, a dialog of a script's, or a request to any other
+    place.
+    """
     program("chromium")
     expect.set_options(timeout=PATIENCE_MS)
     with chromium() as browser:
@@ -41,7 +43,9 @@ def page():
 
 
 def look(page, name):
-    """PANDFOG_SCREENSHOTS names a folder for pictures of each screen, at a desk's size and a tablet's."""
+    """PANDFOG_SCREENSHOTS names a folder for pictures of each screen, at a desk's size and a
+    tablet's.
+    """
     for size, (width, height) in (("tablet", (820, 1180)), ("desk", (1440, 900))):
         page.set_viewport_size({"width": width, "height": height})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -17,6 +17,7 @@ from pandfog_model.federation.keys import make_key, read_public_keys
 from pandfog_model.federation.local import split_by_site, write_site_manifests
 from support import cli, eventually
 
+pytestmark = pytest.mark.slow
 OPTIONS = ["--recipe=squeezenet", *(f"--set={change}" for change in XRAY_CHANGES)]
 
 

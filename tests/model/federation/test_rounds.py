@@ -23,7 +23,7 @@ from pandfog_model.training.checkpoint import flatten
 from pandfog_model.training.learner import POOLED, SHARED
 from pandfog_model.xray.scores import score_classifier
 
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 
 
 class StopError(Exception):

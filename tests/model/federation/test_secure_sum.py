@@ -17,6 +17,7 @@ from pandfog_model.federation.secure_sum import (
     update_record,
 )
 
+pytestmark = pytest.mark.slow
 STAGES = ("setup", "share_keys", "collect_masked_vectors", "unmask")
 
 
@@ -37,7 +38,10 @@ def site_with(update, weight=1):
 
 
 def mean_of(updates, weights, leaving=None, change=lambda message: None):
-    """`leaving` gives, by site, the stage from which it is silent. Returns the mean, its sites and all replies."""
+    """`leaving` gives, by site, the stage from which it is silent.
+
+    Returns the mean, its sites and all replies.
+    """
     replies = []
 
     def deliver(name, message, reply):

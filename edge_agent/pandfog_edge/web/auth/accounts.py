@@ -46,11 +46,11 @@ class Accounts:
 
     def __init__(self, database: Database, clock: Callable[[], float] = time) -> None:
         self._run, self._clock = database.run, clock
-        # These are OWASP's parameters. Only one hash is verified at a time, so that a flood of
+        # These are OWASP's parameters. Only one hash is computed at a time, so that a flood of
         # logins can't exhaust a Raspberry Pi.
         self._hasher = PasswordHasher(time_cost=2, memory_cost=19_456, parallelism=1)
         self._hashing = Lock()
-        self._dummy_hash = self._hasher.hash(token_urlsafe())
+        self._dummy_hash = self._hash(token_urlsafe())
 
     def all(self) -> list[Account]:
         rows = self._run("SELECT name, kind, scopes FROM accounts ORDER BY name")
@@ -69,7 +69,7 @@ class Accounts:
             account.name,
             account.kind,
             " ".join(account.scopes),
-            self._hasher.hash(secret),
+            self._hash(secret),
             account.kind == "person",
         )
         self._run("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", *values)
@@ -82,7 +82,7 @@ class Accounts:
         renewed = self._run(
             "UPDATE accounts SET secret = ?, one_time = kind = 'person' "
             "WHERE name = ? AND kind = ? RETURNING name",
-            self._hasher.hash(secret),
+            self._hash(secret),
             account.name,
             account.kind,
         )
@@ -143,7 +143,7 @@ class Accounts:
         """Set a permanent password, and revoke the account's tokens."""
         self._run(
             "UPDATE accounts SET secret = ?, one_time = 0 WHERE name = ?",
-            self._hasher.hash(password),
+            self._hash(password),
             name,
         )
         self._sign_out(name)
@@ -171,6 +171,10 @@ class Accounts:
     def withdraw(self, token: str) -> None:
         """Revoke one token."""
         self._run("DELETE FROM tokens WHERE digest = ?", _digest(token))
+
+    def _hash(self, secret: str) -> str:
+        with self._hashing:
+            return self._hasher.hash(secret)
 
     def _sign_out(self, name: str) -> bool:
         """Revoke all the tokens of an account, and return whether it had any."""

@@ -66,7 +66,9 @@ def change_password(
     """Change the caller's password, and end their other sessions."""
     _verified(request, context, access.caller.name, change.old)
     account = context.accounts.get(access.caller.name)
-    if change.new == change.old or not account:
+    if not account:
+        raise HTTPException(401, "This account has been removed.")
+    if change.new == change.old:
         raise HTTPException(422, "The new password must differ from the old one.")
     context.accounts.set_password(account.name, change.new)
     access.record("changed password")
