@@ -5,6 +5,8 @@ RUN := $(UV) run --no-sync
 OUT ?= $(if $(SCAN),out,out/phantoms)
 VENV ?= $(HOME)/pandfog-env
 export OUT SCAN VENV
+# Many containers set this. The demo and the tests start many processes, and each would compile every library again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo up env test test-all quick-tests slow-tests lint install pins
 

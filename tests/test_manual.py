@@ -104,6 +104,7 @@ def test_curl_sends_a_study_and_fetches_its_report(phantom_series, tmp_path):
     assert '"schema_version": 1' in said
 
 
+@pytest.mark.slow
 def test_a_researcher_trains_scores_and_serves_a_ct_model(manifest, phantom_nifti, tmp_path):
     shutil.copytree(manifest.parent, tmp_path / "ct")
     script = block("docs/training.md", "pandfog export").replace("SCAN", str(phantom_nifti))
@@ -116,6 +117,7 @@ def test_a_researcher_trains_scores_and_serves_a_ct_model(manifest, phantom_nift
     assert {"worst.html", "model.zip", "result"} <= {path.name for path in tmp_path.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_researcher_trains_and_uses_an_xray_model(xray_manifest, tmp_path):
     shutil.copytree(xray_manifest.parent, tmp_path / "cxr")
     shutil.copy(tmp_path / "cxr/76.png", tmp_path / "chest.png")
@@ -127,6 +129,7 @@ def test_a_researcher_trains_and_uses_an_xray_model(xray_manifest, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_one_command_federates_on_loopback(xray_manifest, tmp_path):
     """With the X-ray recipe, which starts sooner."""
     script = block("docs/federation.md", "federate local").replace(

@@ -11,6 +11,7 @@ from pandfog.results.report import read_report
 from support import cli, eventually, has_masks_of, names_in
 
 
+@pytest.mark.slow
 def test_a_burst_spills_to_the_cloud(tmp_path):
     shown = cli("demo", "-o", tmp_path).stdout
     placements = [read_report(folder).placement for folder in sorted(tmp_path.glob("phantom-*"))]
@@ -20,6 +21,7 @@ def test_a_burst_spills_to_the_cloud(tmp_path):
     assert all(words in shown for words in ("worker-1", "worker-2", "with the cloud"))
 
 
+@pytest.mark.slow
 def test_a_lone_scan_stays_at_the_edge(phantom_series, phantom_result, tmp_path):
     """With a profile that does not exist and a proxy that does not answer, which the demo must not
     heed.
@@ -56,6 +58,7 @@ def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_process_is_left_behind(tmp_path, number):
     command = [sys.executable, "-m", "pandfog_cli", "demo", "-o", tmp_path / "out"]
     with subprocess.Popen(
@@ -74,6 +77,7 @@ def test_no_process_is_left_behind(tmp_path, number):
     assert number == signal.SIGKILL or not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_up_restarts_a_worker_that_dies(tmp_path):
     command = [
         sys.executable,

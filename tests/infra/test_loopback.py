@@ -30,6 +30,7 @@ def through(stack, data, scan):
     return stack.wait_for("the job", lambda: (job := data.journal.get(job_id)).delivered and job)
 
 
+@pytest.mark.slow
 def test_one_scan_gives_one_mask_on_every_route(chest, chest_result, tmp_path):
     with LoopbackStack(tmp_path, SitePolicy()) as stack:
         data = stack.start_gateway("gateway", last_resort=False)
@@ -117,6 +118,7 @@ def test_identity_stays_at_the_gateway(phantom, tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_a_published_model_is_rolled_out_and_back(phantom_nifti, tmp_path):
     shipped = load_bundle()
     other = Bundle.pack(
@@ -151,6 +153,7 @@ def test_a_published_model_is_rolled_out_and_back(phantom_nifti, tmp_path):
         assert through(stack, data, phantom_nifti).model == shipped.sha256
 
 
+@pytest.mark.slow
 def test_operation_submit_status_doctor_and_a_clean_drain(phantom_series, phantom_result, tmp_path):
     with LoopbackStack(tmp_path, SitePolicy(cloud="never")) as stack:
         stack.start_worker("worker")
@@ -184,6 +187,7 @@ def test_operation_submit_status_doctor_and_a_clean_drain(phantom_series, phanto
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the faults use Linux's process limits")
+@pytest.mark.slow
 def test_no_scan_is_lost_while_things_break():
     assert (
         " 0 lost or wrong"

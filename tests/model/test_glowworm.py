@@ -28,6 +28,7 @@ def test_glowworms_stay_in_the_cube_and_move_one_step_at_most(count, dimensions,
 
 
 @pytest.mark.xdist_group("training")
+@pytest.mark.slow
 def test_tuning_spends_its_budget_and_never_opens_a_test_image(
     xray_manifest, xray_recipe, tmp_path
 ):

@@ -34,6 +34,7 @@ def test_a_real_chest_has_two_lungs_on_their_sides_no_table_and_a_grade(chest_re
     assert report.severity.ct_grade == 1
 
 
+@pytest.mark.slow
 def test_noise_kernel_thickness_and_plane_move_a_real_chest_little(chest):
     original, moved = robustness.shifts(chest)
     assert np.abs(list(moved.values())).max() <= 2

@@ -17,6 +17,7 @@ from pandfog_edge.ingest.intake import take_in
 from peers import dcmtk, ended, node, orthanc
 from support import dicom_errors, eventually, has_masks_of
 
+pytestmark = pytest.mark.slow
 REFUSE_SEGMENTATIONS = """
 function ReceivedInstanceFilter(dicom)
   assert(dicom.Modality ~= 'SEG')  -- to return false would drop it, and still answer with success

@@ -17,6 +17,7 @@ from peers import dcmtk, ended, node, orthanc
 from support import cli, dicom_errors, eventually, four_masks, has_masks_of, segments_by_itk
 
 
+@pytest.mark.slow
 def test_from_the_scanner_to_a_pacs_that_was_down(machine, chest, chest_result, tmp_path):
     port, pacs_port = free_port(), free_port()
     settings, data = machine(

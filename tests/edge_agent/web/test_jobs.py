@@ -234,6 +234,7 @@ def test_one_slice_gets_its_four_classes(client, phantom, phantom_nifti, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped):
     heard, secret = [], "twenty-four characters or more"
 

@@ -276,6 +276,7 @@ class TestChoice:
         assert pandfog.read_scan(tmp_path).source.identity.series_number == "3"
 
     @pytest.mark.parametrize("missing", [6, 12])
+    @pytest.mark.slow
     def test_a_real_thick_series_that_stops_short_of_the_bases_loses_to_a_thin_one(
         self, chest, tmp_path, missing
     ):

@@ -67,6 +67,7 @@ def test_what_is_no_chest_ct_is_refused_for_that(name, reason):
         "formats/pydicom/693_J2KR.dcm",
     ],
 )
+@pytest.mark.slow
 def test_voxels_and_geometry_agree_with_dcm2niix(name, tmp_path):
     (ours, our_affine), (plain, *_) = (
         canonical(*voxels_of(shared(name))),
@@ -129,6 +130,7 @@ def test_the_axial_series_of_a_study_is_chosen():
     )
 
 
+@pytest.mark.slow
 def test_every_labelled_image_is_accepted_and_every_whole_chest_is_graded():
     with shared("ct/manifest.csv").open() as manifest:
         reports = {
