@@ -5,6 +5,7 @@ from time import sleep
 
 import numpy as np
 import pydicom
+import pytest
 from pydicom.uid import generate_uid
 
 import pandfog
