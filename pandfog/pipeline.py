@@ -3,18 +3,21 @@
 `segment` runs all three in one process.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from os import PathLike
 from time import perf_counter
 
 import numpy as np
 
-from pandfog.analysis.cleanup import to_segmentation
+from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
 from pandfog.analysis.measurements import measure
 from pandfog.analysis.severity import assess, require_chest, require_no_blanks
+from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes, Hounsfield
 from pandfog.image.grid import Grid
 from pandfog.image.hounsfield import require_hounsfield
+from pandfog.image.segmentation import Segmentation
 from pandfog.image.volume import Volume
 from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.inference.grid_fitting import fit_grid, sample_indices, seen_slices
@@ -26,7 +29,7 @@ from pandfog.results.report import Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
 from pandfog.scans import read_scan
 
-__all__ = ["Prepared", "finish", "infer_slab", "prepare", "segment"]
+__all__ = ["Prepared", "finish", "infer_slab", "measure_segmentation", "prepare", "segment"]
 
 
 class Prepared:
@@ -115,15 +118,54 @@ def finish(
         UnsuitableScanError: if the scan does not show a chest.
     """
     started = perf_counter()
-    settings = bundle.manifest.preprocessing
     require_no_blanks(images)
     segmentation, exposed_share = to_segmentation(
         labels, images, grid, volume.geometry, bundle.manifest
     )
+    timings = timings | {"finish_s": perf_counter() - started}
+    return _result(volume, segmentation, images, exposed_share, bundle, placement, timings)
+
+
+def measure_segmentation(volume: Volume, segmentation: Segmentation, bundle: Bundle) -> Result:
+    """Measure and grade masks that a user gave or edited. They are not cleaned up.
+
+    Args:
+        volume: the scan.
+        segmentation: its masks, on any grid.
+        bundle: the model that the report names. Its network is not run.
+
+    Returns:
+        The masks and the report, ready to be saved.
+
+    Raises:
+        UnsuitableScanError: if the masks are of another scan, or show no chest.
+    """
+    if segmentation.geometry != volume.geometry:
+        raise UnsuitableScanError("The masks are not this scan's", "Give those that are.")
+    settings = bundle.manifest.preprocessing
+    prepared = Prepared(volume, segmentation.grid, settings, {})
+    deque(prepared.slabs(), maxlen=0)
+    exposed_share = exposed_share_of(segmentation, prepared.images, settings)
+    placement = Placement(edge=0, cloud=0)
+    return _result(volume, segmentation, prepared.images, exposed_share, bundle, placement, {})
+
+
+def _result(
+    volume: Volume,
+    segmentation: Segmentation,
+    images: Bytes,
+    exposed_share: float,
+    bundle: Bundle,
+    placement: Placement,
+    timings: dict[str, float],
+) -> Result:
+    """Check, measure and grade a segmentation. `images` is the scan on its grid."""
+    started = perf_counter()
+    settings = bundle.manifest.preprocessing
     require_chest(segmentation, images, settings, volume.source.choice)
     lungs, segments = measure(segmentation)
     severity, warnings = assess(lungs, segmentation, exposed_share, volume.source.age_years)
-    timings = timings | {"finish_s": perf_counter() - started}
+    timings = timings | {"finish_s": timings.get("finish_s", 0) + perf_counter() - started}
     report = Report(
         lungs=lungs,
         segments=segments,
@@ -133,7 +175,7 @@ def finish(
         model=Model(
             name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence
         ),
-        slices_per_outline=grid.group,
+        slices_per_outline=segmentation.grid.group,
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
     )

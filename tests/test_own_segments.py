@@ -47,6 +47,10 @@ def with_changes(manifest, **changes):
 
 @pytest.fixture(scope="module")
 def toy():
+    return toy_bundle(DENSE_CORE, refines=1)
+
+
+def toy_bundle(core, **core_channel):
     """The shipped network, with two channels more that are thresholds: -550 HU and 260 HU."""
     shipped = load_bundle()
     model = onnx.load_from_string(shipped.member(GRAPH))
@@ -70,10 +74,10 @@ def toy():
     manifest = with_changes(
         shipped.manifest,
         format_version=2,
-        segments=[*described["segments"], DENSE_CORE, BONE],
+        segments=[*described["segments"], core, BONE],
         channels=[
             *described["channels"],
-            {"segment": DENSE_CORE["key"], "refines": 1},
+            {"segment": core["key"], **core_channel},
             {"segment": "bone"},
         ],
     )
@@ -139,6 +143,22 @@ def test_they_appear_in_every_file(toy, phantom, phantom_series, phantom_result,
     assert "skeleton.nii.gz" not in names_in(tmp_path)
 
 
+@pytest.mark.parametrize("parent", ["lungs", None])
+@pytest.mark.parametrize("refines", [None, 1])
+def test_a_further_mask_over_the_lesions_changes_no_standard_figure(
+    phantom, phantom_result, parent, refines
+):
+    bundle = toy_bundle(DENSE_CORE | {"mask": "cores", "parent": parent}, refines=refines)
+    result = pandfog.segment(pandfog.Volume.from_array(*phantom), model=bundle)
+    np.testing.assert_array_equal(result.lungs, phantom_result.lungs)
+    np.testing.assert_array_equal(result.lesions, phantom_result.lesions)
+    assert result.report.severity == phantom_result.report.severity
+    cores = result.segmentation.mask("cores") > 0
+    assert cores[result.lesions > 0].any()
+    if not refines:
+        assert cores[result.lungs == 0].any() == (parent is None)
+
+
 def test_a_gateway_delivers_them_and_its_viewer_shows_them(toy, phantom_series, tmp_path):
     gateway = WebGateway(tmp_path)
     Models(gateway.data.models).adopt(toy.sha256, lambda: toy.content)
@@ -166,7 +186,8 @@ def test_a_gateway_delivers_them_and_its_viewer_shows_them(toy, phantom_series, 
         (BONE | {"mask": "lesions", "value": 2}, "its own value"),
         (BONE | {"mask": "lungs"}, "third lung"),
         (BONE | {"mask": "../scan"}, "pattern"),
-        (BONE, "the others each other segment"),
+        (BONE, "no channel marks bone"),
+        (BONE | {"parnt": "lungs"}, "parnt"),
     ],
 )
 def test_a_table_that_does_not_fit_is_refused(segment, cause):

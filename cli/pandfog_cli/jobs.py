@@ -20,8 +20,8 @@ from pandfog_edge.jobs.job import ENDED
 from pandfog_edge.status import JobStatus, Status, read_status
 from pandfog_edge.wakeup import CommandWakeups
 
-REFRESH_S = 0.25
-"""The longest wait between status reads. The gateway also wakes this command at each step."""
+REFRESH_S = 1.0
+"""The longest wait between status reads, in case a wake-up from the gateway is lost."""
 
 
 def run_scans(

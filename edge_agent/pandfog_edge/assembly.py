@@ -61,7 +61,7 @@ def assemble(
     WAITING_SLABS.set_function(
         lambda: sum(len(progress.waiting) for progress in gateway.board.jobs())
     )
-    live_status = _LiveStatusWriter(gateway, link, offers)
+    live_status = _LiveStatusWriter(gateway, link, offers, wakeups)
     if data.settings.webhooks:
         from pandfog_edge.delivery.webhooks import Webhooks
 
@@ -98,8 +98,14 @@ def _start_ingest(data: DataFolder, studies: Studies, listeners: ExitStack) -> l
 class _LiveStatusWriter:
     """Collects the gateway's live status, and writes it to the status file when it changes."""
 
-    def __init__(self, gateway: Gateway, link: BrokerLink | None, offers: Offers | None) -> None:
-        self._gateway, self._link, self._offers = gateway, link, offers
+    def __init__(
+        self,
+        gateway: Gateway,
+        link: BrokerLink | None,
+        offers: Offers | None,
+        wakeups: GatewayWakeups,
+    ) -> None:
+        self._gateway, self._link, self._offers, self._wakeups = gateway, link, offers, wakeups
         self._written: LiveStatus | None = None
 
     def now(self) -> LiveStatus:
@@ -117,3 +123,4 @@ class _LiveStatusWriter:
         if (live_status := self.now()) != self._written:
             live_status.write(self._gateway.data)
             self._written = live_status
+            self._wakeups.wake_followers()

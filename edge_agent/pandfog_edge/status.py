@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from pandfog.fog.messages import Fleet
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.finding import Finding
 from pandfog_edge.jobs.job import Job, State
+from pandfog_edge.jobs.result_summary import Finding
 
 
 class Running(BaseModel, frozen=True):

@@ -9,10 +9,10 @@ from pandfog.image.segmentation import LABELS, Segmentation, look_up
 from pandfog.image.segments import LEFT_LUNG, LUNGS, RIGHT_LUNG, Origin, mask_names
 from pandfog.image.volume import Geometry
 from pandfog.inference.bundle import Manifest
-from pandfog.inference.channels import CLEAR_LUNG
+from pandfog.inference.channels import CLEAR_LUNG, MOST_LABELS, channels_by_mask
 from pandfog.inference.preprocessing import Preprocessing
 
-LEFT_BIT = 128
+LEFT_BIT = MOST_LABELS
 """This is added to a network's label in the left lung."""
 SMALLEST_SHARE = 0.03
 """A piece smaller than this share of the largest is bowel gas or an airway."""
@@ -44,26 +44,43 @@ def to_segmentation(
 ) -> tuple[Segmentation, float]:
     """Turn a network's labels into a segmentation, in place.
 
-    Also returns the share of the lungs' outline that has no chest wall round it. Segments that lie
-    outside the lungs are not cleaned up.
+    Also returns the share of the lungs' outline that has no chest wall round it. Only the lungs and
+    the lesions are cleaned up. A further segment whose parent is the lungs is cut to fit them.
     """
-    by_key = {segment.key: segment for segment in manifest.segments}
-    values = {name: np.zeros(LABELS, np.uint8) for name in mask_names(manifest.segments)}
-    for label, channel in enumerate(manifest.channels, 1):
-        segment, both_sides = by_key.get(channel.segment or ""), [label, label + LEFT_BIT]
-        if segment:
-            values[segment.mask][both_sides] = segment.value
-        if not segment or segment.parent:
-            values[LUNGS][both_sides] = RIGHT_LUNG.value, LEFT_LUNG.value
-    outside = None
-    if any(not segment.parent and segment.mask != LUNGS for segment in manifest.segments):
-        outside = look_up(np.arange(LABELS) * (values[LUNGS] == 0), labels)
-        labels -= outside
+    groups = channels_by_mask(manifest.channels, manifest.segments)
+    further_digits = None
+    if len(groups) > 1:
+        further_digits = labels - labels % np.uint8(len(groups[0]) + 1)
+        labels -= further_digits
     exposed_share = clean(labels, images, grid, manifest.preprocessing)
-    if outside is not None:
-        np.copyto(labels, outside, where=outside > 0)
+    if further_digits is not None:
+        labels += further_digits
+    values = _mask_values(manifest, groups)
     origins: dict[str, Origin] = dict.fromkeys(values, "model")
     return Segmentation(labels, values, grid, geometry, manifest.segments, origins), exposed_share
+
+
+def _mask_values(manifest: Manifest, groups: list[list[int]]) -> dict[str, Bytes]:
+    """For each mask, the value that each cleaned label stands for."""
+    is_left, rest = np.divmod(np.arange(LABELS), LEFT_BIT)
+    in_lungs = rest % (len(groups[0]) + 1) > 0
+    values = {name: np.zeros(LABELS, np.uint8) for name in mask_names(manifest.segments)}
+    values[LUNGS][in_lungs] = np.where(is_left, LEFT_LUNG.value, RIGHT_LUNG.value)[in_lungs]
+    by_key = {segment.key: segment for segment in manifest.segments}
+    for group in groups:
+        rest, digit = np.divmod(rest, len(group) + 1)
+        for rank, index in enumerate(group, 1):
+            if segment := by_key.get(manifest.channels[index].segment or ""):
+                marked = (digit == rank) & (in_lungs if segment.parent else True)
+                values[segment.mask][marked] = segment.value
+    return values
+
+
+def exposed_share_of(segmentation: Segmentation, images: Bytes, settings: Preprocessing) -> float:
+    """The share of the lungs' outline that has no chest wall round it, for masks from elsewhere."""
+    (air_grey,) = settings.to_grey(np.array([AIR_BELOW_HU], np.int16))
+    lung = look_up(segmentation.values[LUNGS], segmentation.labels[:, ::2, ::2]) > 0
+    return _lung_pieces(lung, images[:, ::2, ::2] < air_grey)[1]
 
 
 def clean(labels: Bytes, images: Bytes, grid: Grid, settings: Preprocessing) -> float:

@@ -44,45 +44,47 @@ class Segmentation:
     @classmethod
     def from_masks(
         cls,
-        masks: Mapping[str, Bytes],
+        masks: Mapping[str, NDArray[np.number]],
         geometry: Geometry,
-        origin: Origin,
+        origins: Mapping[str, Origin],
         segments: Sequence[Segment] = STANDARD_SEGMENTS,
     ) -> Self:
         """Join masks that lie on the scan's own voxels.
 
         Args:
             masks: every mask that `segments` names, indexed as nibabel indexes the scan.
-            geometry: the scan's geometry.
-            origin: where the masks came from.
+            geometry: the scan's.
+            origins: where each mask came from.
             segments: what their values mean.
 
         Returns:
-            A segmentation whose cells are the scan's voxels.
+            A segmentation on the grid of the scan's voxels.
 
         Raises:
-            UnsuitableScanError: if a mask has another shape, or a value that is no segment's.
+            UnsuitableScanError: if a mask is missing, has another shape or a value that is no
+                segment's, or if a segment reaches outside its parent.
         """
         labels = np.zeros(geometry.axial_shape, np.uint8)
         values: dict[str, Bytes] = {}
         for name in mask_names(segments):
             known = [0, *(segment.value for segment in segments if segment.mask == name)]
-            if masks[name].T.shape != geometry.shape or not np.isin(masks[name], known).all():
+            mask = masks[name].T if name in masks else np.empty(0)
+            if mask.shape != geometry.shape or not all(np.isin(p, known).all() for p in mask):
                 raise UnsuitableScanError(
-                    f"The {name} mask does not fit the scan",
+                    f"The {name} mask is missing or does not fit the scan",
                     f"Give it the scan's shape, and only the values {known}.",
                 )
-            # Each pair of a label so far and a value of this mask becomes a label.
-            pairs = labels.astype(np.uint16) * LABELS + geometry.to_axial(masks[name].T)
-            used = np.union1d(pairs, [0])
-            if len(used) > LABELS:
-                raise UnsuitableScanError("The masks overlap in too many ways", "Give fewer.")
-            labels = np.searchsorted(used, pairs).astype(np.uint8)
-            old_labels, new_values = np.divmod(np.pad(used, (0, LABELS - len(used))), LABELS)
+            old_labels, new_values = _add_mask(labels, geometry.to_axial(mask.astype(np.uint8)))
             values = {other: table[old_labels] for other, table in values.items()}
-            values[name] = new_values.astype(np.uint8)
-        origins = dict.fromkeys(values, origin)
-        return cls(labels, values, Grid.of_voxels(geometry), geometry, segments, origins)
+            values[name] = new_values
+        joined = cls(labels, values, Grid.of_voxels(geometry), geometry, segments, origins)
+        for segment in segments:
+            if segment.parent and joined.covers(segment)[values[segment.parent] == 0].any():
+                raise UnsuitableScanError(
+                    f"{segment.name} is marked outside the {segment.parent}",
+                    f"Give a mask of the {segment.parent} that includes it.",
+                )
+        return joined
 
     def covers(self, segment: Segment) -> Mask:
         """For each label, whether it is part of this segment."""
@@ -158,6 +160,28 @@ class Segmentation:
         """Along each of the source's axes, the grid's cell for each voxel."""
         cells, axes = self.grid.cells(self.geometry), self.geometry.axial_axes
         return [cells[a][:: -1 if axes[a][1] else 1] for a in self._stored_order]
+
+
+def _add_mask(labels: Bytes, mask: Bytes) -> tuple[Bytes, Bytes]:
+    """Give a new label, in place, to each pair of an old label and a value of the mask.
+
+    Returns the old label and the value that each new label stands for.
+    """
+
+    def pairs(index: int) -> NDArray[np.uint16]:
+        return np.asarray(labels[index].astype(np.uint16) * LABELS + mask[index])
+
+    is_used = np.arange(LABELS**2) == 0
+    for index in range(len(labels)):
+        is_used[pairs(index)] = True
+    used = np.flatnonzero(is_used)
+    if len(used) > LABELS:
+        raise UnsuitableScanError("The masks overlap in too many ways", "Give fewer.")
+    new_label = (is_used.cumsum() - 1).astype(np.uint8)
+    for index in range(len(labels)):
+        labels[index] = new_label[pairs(index)]
+    old_labels, values = np.divmod(np.pad(used, (0, LABELS - len(used))), LABELS)
+    return old_labels.astype(np.uint8), values.astype(np.uint8)
 
 
 def look_up(table: ArrayLike, labels: Bytes) -> Bytes:

@@ -1,6 +1,6 @@
 """The table of segments: what each value of each mask means, and how it is shown and coded.
 
-Measurements, files, pictures, the viewer and evaluation all read this table. A bundle may bring a
+Measurements, files, pictures and the viewer all read this table. A bundle may bring a
 longer one.
 """
 
@@ -32,7 +32,7 @@ ORGAN = Code("91772007", "SCT", "Organ")
 ABNORMALITY = Code("49755003", "SCT", "Morphologically Abnormal Structure")
 
 
-class Segment(BaseModel, frozen=True):
+class Segment(BaseModel, frozen=True, extra="forbid"):
     """One structure that is outlined and measured."""
 
     key: Key

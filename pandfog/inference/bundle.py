@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -18,7 +19,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validat
 from pandfog.errors import BundleError, list_problems
 from pandfog.image.arrays import Bytes
 from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, SegmentTable
-from pandfog.inference.channels import STANDARD_CHANNELS, Channel
+from pandfog.inference.channels import MOST_LABELS, STANDARD_CHANNELS, Channel, channels_by_mask
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import Slab
 
@@ -51,13 +52,25 @@ class Manifest(BaseModel, frozen=True):
     licence: str
     provenance: dict[str, JsonValue]
 
+    @property
+    def label_count(self) -> int:
+        """How many different labels the network can give, 0 included."""
+        return prod(len(group) + 1 for group in channels_by_mask(self.channels, self.segments))
+
     @model_validator(mode="after")
     def _channels_fit_the_segments(self) -> Self:
+        if self.channels[0].segment:
+            raise ValueError("the first channel marks lung, so its segment must be null")
         marked = {channel.segment for channel in self.channels[1:]}
-        if self.channels[0].segment or marked != {s.key for s in self.segments if s.mask != LUNGS}:
-            raise ValueError("the first channel must mark lung, and the others each other segment")
+        listed = {segment.key for segment in self.segments if segment.mask != LUNGS}
+        if unknown := marked - listed:
+            raise ValueError(f"a channel can't mark {', '.join(sorted(map(str, unknown)))}")
+        if unmarked := listed - marked:
+            raise ValueError(f"no channel marks {', '.join(sorted(unmarked))}")
         if any(c.refines is not None and c.refines >= i for i, c in enumerate(self.channels)):
             raise ValueError("a channel can refine only an earlier one")
+        if self.label_count > MOST_LABELS:
+            raise ValueError(f"the masks can overlap in more than {MOST_LABELS} ways")
         return self
 
 
@@ -89,8 +102,8 @@ class Archive[M: BaseModel]:
             manifest = cls.manifest_type.model_validate_json(_member(content, MANIFEST))
         except ValidationError as error:
             raise BundleError(
-                f"The model bundle is not one for this release ({list_problems(error.errors())})",
-                FIX,
+                f"The bundle's {MANIFEST} can't be used ({list_problems(error.errors())})",
+                "Correct it, or export again. A bundle from a later release needs that release.",
             ) from error
         return cls(content, hashlib.sha256(content).hexdigest(), manifest)
 

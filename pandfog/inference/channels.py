@@ -1,4 +1,9 @@
-"""What a network's output channels mean, and how their logits become labels."""
+"""What a network's output channels mean, and how their logits become labels.
+
+Each mask is decided on its own, so that a further mask never changes the lungs or the lesions. A
+pixel's label is a mixed-radix number with one digit for each group of `channels_by_mask`, the first
+group lowest. A digit is the rank of the group's last positive channel, or 0 if none is positive.
+"""
 
 from collections.abc import Sequence
 
@@ -6,15 +11,17 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
+from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS, LESIONS, STANDARD_SEGMENTS, Segment
 
 CLEAR_LUNG = 1
-"""The label of the first channel. Each channel's label is its index plus one."""
+"""The label of a pixel where only the first channel is positive."""
+MOST_LABELS = 128
+"""A label's top bit is kept free for the side of its lung."""
 SURE_LOGIT, NEIGHBOUR_WEIGHT = 6.0, 0.3
 
 
 class Channel(BaseModel, frozen=True, extra="forbid"):
-    """One logit for each pixel. Where several are positive, the last channel wins."""
+    """One logit for each pixel. Where several of one mask are positive, the last wins."""
 
     segment: str | None
     """The key of the segment that it marks. None marks lung that has no other segment."""
@@ -32,13 +39,31 @@ STANDARD_CHANNELS = (
 )
 
 
-def decide(logits: Floats, channels: Sequence[Channel]) -> Bytes:
+def channels_by_mask(channels: Sequence[Channel], segments: Sequence[Segment]) -> list[list[int]]:
+    """Group the channels' indices by mask. The first group is the lung channel and the lesions."""
+    masks = {segment.key: segment.mask for segment in segments}
+    groups: dict[str, list[int]] = {}
+    for index, channel in enumerate(channels):
+        groups.setdefault(masks[channel.segment] if channel.segment else LESIONS, []).append(index)
+    return list(groups.values())
+
+
+def decide(
+    logits: Floats,
+    channels: Sequence[Channel] = STANDARD_CHANNELS,
+    segments: Sequence[Segment] = STANDARD_SEGMENTS,
+) -> Bytes:
     """The label of each pixel of one slice, from logits with the channels first."""
-    positive, labels = logits > 0, np.zeros(logits.shape[1:], np.uint8)
+    positive = logits > 0
     for index, channel in enumerate(channels):
         if channel.refines is not None:
             positive[index] &= positive[channel.refines]
-        np.maximum(labels, positive[index] * np.uint8(index + 1), out=labels)
+    labels = np.zeros(logits.shape[1:], np.uint8)
+    for group in reversed(channels_by_mask(channels, segments)):
+        digit = np.zeros_like(labels)
+        for rank, index in enumerate(group, 1):
+            np.maximum(digit, positive[index] * np.uint8(rank), out=digit)
+        labels = labels * np.uint8(len(group) + 1) + digit
     return labels
 
 

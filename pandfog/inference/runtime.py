@@ -58,7 +58,7 @@ def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
         )
     if slab.context:
         blend_neighbours(logits, manifest.channels)
-    return np.stack([decide(plane, manifest.channels) for plane in logits])
+    return np.stack([decide(plane, manifest.channels, manifest.segments) for plane in logits])
 
 
 def run_network(image: Floats, bundle: Archive[Any]) -> Floats:

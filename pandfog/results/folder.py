@@ -53,8 +53,9 @@ def file_names(folder: Path) -> list[str]:
     """The files that the result in this folder may have, with `report.json` last."""
     masks = []
     with suppress(OSError, ValueError, TypeError, KeyError):
-        segments = json.loads((folder / REPORT).read_bytes())["segments"]
-        masks = [mask_file(mask) for mask in mask_names(map(Segment.model_validate, segments))]
+        rows = json.loads((folder / REPORT).read_bytes())["segments"]
+        segments = [Segment.model_validate(row, extra="ignore") for row in rows]
+        masks = [mask_file(mask) for mask in mask_names(segments)]
     return list(dict.fromkeys([*masks, *FILES]))
 
 

@@ -143,8 +143,8 @@ class SlabResult(BaseModel, frozen=True):
         except ValueError as error:
             raise StoreError("A slab's result is damaged", FIX) from error
 
-    def labels(self, shape: tuple[int, ...], channels: int) -> Bytes:
-        """Decompress the labels. Raises `StoreError` unless they fit this shape and `channels`."""
+    def labels(self, shape: tuple[int, ...], label_count: int) -> Bytes:
+        """Decompress the labels. Raises `StoreError` unless they fit this shape and count."""
         inflater = zlib.decompressobj()
         try:
             labels = np.frombuffer(
@@ -152,7 +152,7 @@ class SlabResult(BaseModel, frozen=True):
             ).reshape(shape)
         except (zlib.error, ValueError) as error:
             raise StoreError("A slab's labels are damaged", FIX) from error
-        if not inflater.eof or labels.max() > channels:
+        if not inflater.eof or labels.max() >= label_count:
             raise StoreError("A slab's labels are damaged", FIX)
         return labels
 

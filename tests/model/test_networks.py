@@ -75,7 +75,8 @@ def test_a_large_network_matches_timm_and_its_bundle_serves(name, tmp_path):
         by="w",
     )
     np.testing.assert_array_equal(
-        result.labels((8, 64, 64), channels=3), inference.infer_slab(next(prepared.slabs()), bundle)
+        result.labels((8, 64, 64), bundle.manifest.label_count),
+        inference.infer_slab(next(prepared.slabs()), bundle),
     )
 
 

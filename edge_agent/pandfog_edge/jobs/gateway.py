@@ -30,11 +30,11 @@ from pandfog.storage.slab_store import SlabResult, label_slab
 from pandfog_edge import telemetry
 from pandfog_edge.jobs.board import Board, Progress
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.finding import Finding
 from pandfog_edge.jobs.job import ENDED, Job, State
 from pandfog_edge.jobs.job_files import JobFiles
 from pandfog_edge.jobs.journal import Outcome
 from pandfog_edge.jobs.models import Models
+from pandfog_edge.jobs.result_summary import Finding
 from pandfog_edge.jobs.succession import may_merge
 from pandfog_edge.loops import Loop, Retries
 from pandfog_edge.telemetry import log, log_error
@@ -61,6 +61,7 @@ class Gateway:
         self.on_progress: list[Callable[[], None]] = []
         """Called whenever `on_change` is, and also after each slab."""
         self.on_end: list[Callable[[Job], None]] = []
+        """Called for one job at a time, in the order in which jobs end. They must not block."""
         self.megapixels_per_s: float | None = None
         """The speed of the last slab that the gateway labelled itself."""
         self._files: dict[str, JobFiles] = {}
@@ -151,7 +152,12 @@ class Gateway:
             telemetry.REFUSED_RESULTS.inc()
             raise
         files.keep(slab, content)
-        self.board.slab_done(job_id, slab, result.by, monotonic() if from_fog else None)
+        with self._board_lock:
+            # Another result may have come first, or the job may have been repaired meanwhile.
+            progress = self.board.get(job_id)
+            if not progress or slab in progress.done or self._files.get(job_id) is not files:
+                return
+            self.board.slab_done(job_id, slab, result.by, monotonic() if from_fog else None)
         telemetry.SLABS.labels(result.by).inc()
         self._finisher.wake()
         self._progressed()
@@ -331,8 +337,8 @@ class Gateway:
         with self._board_lock:
             ended = self.data.journal.end(job.id, state, **outcome)
             self._take_off_board(job.id)
-        for notify in self.on_end:
-            notify(ended)
+            for notify in self.on_end:
+                notify(ended)
         self._progressed()
         telemetry.JOBS.labels(state).inc()
         telemetry.JOB_SECONDS.observe(ended.seconds or 0)

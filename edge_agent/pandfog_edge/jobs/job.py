@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, computed_field
 from pandfog.image.patient import Patient
 from pandfog.image.source import Identity
 from pandfog.results.wording import person
-from pandfog_edge.jobs.finding import Finding
+from pandfog_edge.jobs.result_summary import Finding
 
 State = Literal["receiving", "received", "computing", "done", "refused", "failed", "cancelled"]
 UNFINISHED: tuple[State, ...] = ("receiving", "received", "computing")

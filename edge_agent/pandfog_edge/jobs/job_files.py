@@ -65,7 +65,7 @@ class JobFiles:
             raise StoreError("The result is for another job, slab, model or input", FIX)
         slices, *plane = contents.grid.shape
         return result.labels(
-            (len(slab_ranges(slices)[slab]), *plane), len(self.bundle.manifest.channels)
+            (len(slab_ranges(slices)[slab]), *plane), self.bundle.manifest.label_count
         )
 
     def keep(self, slab: int, content: bytes) -> None:

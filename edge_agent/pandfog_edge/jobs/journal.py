@@ -16,9 +16,9 @@ from pandfog.image.source import Identity
 from pandfog_edge.clock import SteadyClock
 from pandfog_edge.database import Database
 from pandfog_edge.jobs import succession
-from pandfog_edge.jobs.finding import Finding
 from pandfog_edge.jobs.job import ENDED, MOST_SERIES, UNFINISHED, Job, State, described
 from pandfog_edge.jobs.journal_upgrade import from_version_2
+from pandfog_edge.jobs.result_summary import Finding
 
 FORMAT_VERSION = 3
 SCHEMA = """

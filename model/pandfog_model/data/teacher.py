@@ -36,7 +36,7 @@ class TeacherPrediction:
         def predict(image: tuple[Bytes, int, int]) -> tuple[Bytes, Bytes]:
             logits = run_network(network_input(*image), teacher)[: len(STANDARD_CHANNELS)]
             scaled = np.rint(127.5 * (1 + np.tanh(logits / 2))).astype(np.uint8)  # 255 * sigmoid
-            return decide(logits, STANDARD_CHANNELS), scaled.transpose(1, 2, 0)
+            return decide(logits), scaled.transpose(1, 2, 0)
 
         with thread_pool() as pool:
             labels, self._probabilities = map(

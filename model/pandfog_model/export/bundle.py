@@ -10,7 +10,7 @@ from flax import nnx
 
 from pandfog.image.volume import Volume
 from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, WEIGHTS, Archive, Bundle, Manifest
-from pandfog.inference.channels import STANDARD_CHANNELS, decide
+from pandfog.inference.channels import decide
 from pandfog.inference.preprocessing import Preprocessing, network_input
 from pandfog.inference.runtime import check_known_answer
 from pandfog.inference.slab import Slab
@@ -101,8 +101,6 @@ def _known_answer(network: MultiDecoder, settings: Preprocessing) -> dict[str, A
     )
     images = jax.numpy.asarray(network_input(slab.slices, 0, slab.context).transpose(1, 2, 0)[None])
     with jax.default_matmul_precision("highest"):  # a GPU would round to ten bits
-        labels = decide(
-            np.asarray(nnx.jit(MultiDecoder.__call__)(network, images))[0].transpose(2, 0, 1),
-            STANDARD_CHANNELS,
-        )
+        logits = np.asarray(nnx.jit(MultiDecoder.__call__)(network, images))
+    labels = decide(logits[0].transpose(2, 0, 1))
     return {"slices": slab.slices, "context": slab.context, "labels": labels[None]}

@@ -19,10 +19,10 @@ from builders.scans import write_series
 from builders.web_gateway import WebGateway, measured, statuses
 from pandfog.image.segments import RIGHT_LUNG
 from pandfog_edge.ingest.intake import take_in
-from pandfog_edge.jobs.finding import Finding
 from pandfog_edge.jobs.gateway import Gateway
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.job_files import JobFiles
+from pandfog_edge.jobs.result_summary import Finding
 from support import eventually, names_in
 
 pytestmark = pytest.mark.xdist_group("web")

@@ -70,7 +70,7 @@ def test_a_later_format_is_refused(store):
 def test_a_result_survives_the_wire_whole_or_not_at_all(store):
     content = label_slab(*store.slab_files(0), "a" * 32, 0, load_bundle(), by="w")[0].to_bytes()
     shape = (16, *store.contents.grid.shape[1:])
-    assert SlabResult.from_bytes(content).labels(shape, 3).any()
+    assert SlabResult.from_bytes(content).labels(shape, 4).any()
     for damaged in (content[:-1], content[:-30] + bytes(30), content[5:]):
         with pytest.raises(StoreError):
-            SlabResult.from_bytes(damaged).labels(shape, 3)
+            SlabResult.from_bytes(damaged).labels(shape, 4)
