@@ -107,35 +107,47 @@ def remove_ours(folder: Path, names: Iterable[str], recognise: Recogniser | None
 
 
 def require_writable(folder: Path) -> None:
-    """Raise `OutputError` if a folder can't be written to, so that no work is done in vain."""
-    with scratch_in(folder) as stage:
-        (stage / "probe").write_bytes(b"probe")
+    """Raise `OutputError` if a folder can't be written to, so that no work is done in vain.
+
+    The folder is not made. Removing it again would upset other commands that are writing there.
+    """
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    with _explaining(folder), _scratch(nearest) as name:
+        Path(name, "probe").write_bytes(b"probe")
 
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder inside `folder`. Folders made for it are removed if they stay empty."""
-    made: list[Path] = []
+    made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-            yield Path(name)
+        with _explaining(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with _scratch(folder) as name:
+                yield Path(name)
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def _scratch(folder: Path) -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix=".partial-", dir=folder)
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    """Turn an error of the file system into an `OutputError`."""
+    try:
+        yield
     except OSError as error:
-        cause = (
-            "a file has that name"
-            if isinstance(error, FileExistsError)
-            else error.strerror or error
-        )
+        is_file = isinstance(error, FileExistsError | NotADirectoryError)
+        cause = "a file has that name" if is_file else error.strerror or error
         raise OutputError(
             f"Can't write to {folder} ({cause})",
             "Choose a folder that you may write to, on a disk with room, "
             "and close any of its files that is open.",
         ) from error
-    finally:
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
 
 
 def _read_record(folder: Path) -> dict[str, list[str]]:

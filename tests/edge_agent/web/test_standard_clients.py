@@ -63,7 +63,7 @@ def test_node_wot_finds_its_way_from_the_description_over_tls(
         ssl.create_default_context(cafile=certificate),
     )
     with WebGateway(tmp_path, trust, web=web) as gateway, Zeroconf(["127.0.0.1"]) as zeroconf:
-        found = zeroconf.get_service_info(SERVICE, f"PANDFOG machine.{SERVICE}", 20_000)
+        found = zeroconf.get_service_info(SERVICE, f"PANDFOG box.{SERVICE}", 20_000)
         address = "{scheme}://{0}:{1}{td}".format(
             found.parsed_addresses()[0], found.port, **found.decoded_properties
         )
@@ -118,9 +118,7 @@ def test_dicomweb_client_stores_a_study(gateway, client, phantom_series, phantom
 
 
 def test_schemathesis_finds_no_server_error(phantom_nifti, tmp_path):
-    """Left out are the two streams that never end, and signing out, which would end the run's
-    token.
-    """
+    """Leaves out the two endless streams, and signing out, which would end the run's token."""
     with WebGateway(tmp_path) as gateway:
         client = gateway.program("fuzzer", "read", "submit", "admin")
         job = measured(client, phantom_nifti.read_bytes())["job"]

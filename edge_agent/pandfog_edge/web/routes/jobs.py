@@ -4,6 +4,7 @@ from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import Path as PathParameter
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 
@@ -175,8 +176,13 @@ def trend(context: ContextDep, access: Reader, job: JobDep) -> list[JobStatus]:
     )
 
 
+FileName = Annotated[
+    str, PathParameter(pattern=r"^[a-z0-9_]{1,32}\.[a-z.]{3,6}$", examples=list(files.FILES))
+]
+
+
 @router.get("/jobs/{job}/files/{name}", response_class=FileResponse)
-def result_file(context: ContextDep, access: Reader, job: JobDep, name: str) -> FileResponse:
+def result_file(context: ContextDep, access: Reader, job: JobDep, name: FileName) -> FileResponse:
     """Download a file of the job's result."""
     folder = context.data.result(job.id)
     path = folder / name
