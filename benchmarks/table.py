@@ -35,9 +35,11 @@ import routes
 from builders.scans import SHARED_DATA, restack, voxels_of, write_nifti
 from pandfog.fog.policy import INBOX_MAX_SLICES
 from pandfog.inference.bundle import load_bundle
-from pandfog.inference.runtime import run_network
+from pandfog.inference.runtime import find_anatomy, slab_logits
+from pandfog.inference.slab import Slab
 from pandfog.pipeline import prepare
 from pandfog.process.cores import available_cores
+from pandfog_model.recipe import load_recipe
 
 RAW, JPEG, J2K, NIFTI = "raw", "JPEG Lossless", "JPEG 2000", "NIfTI"
 SOURCES = {
@@ -112,11 +114,11 @@ class Table:
     def _floor(self, kind, slices):
         """Return the floor for a scan, in seconds of one core."""
         bundle = load_bundle()
-        count, *plane = prepare(
-            pandfog.read_scan(self.scan(kind, min(slices, 30))), bundle.manifest.preprocessing
-        ).grid.shape
-        image = np.zeros((3, *plane), "f4")
-        network_s = seconds(lambda: run_network(image, bundle)) * count / min(slices, 30)
+        prepared = prepare(pandfog.read_scan(self.scan(kind, min(slices, 30))), bundle)
+        slabs = list(prepared.slabs())
+        both_s = seconds(lambda: [slab_logits(slab, bundle) for slab in slabs], 3)
+        both_s += seconds(lambda: find_anatomy(prepared.images, prepared.grid, bundle), 3)
+        network_s = both_s * available_cores() / min(slices, 30)
         if kind == NIFTI:
             content = self.scan(kind, 30).read_bytes()
             return slices * (network_s + seconds(lambda: igzip.decompress(content), 3) / 30)
@@ -203,8 +205,10 @@ class Table:
             with TemporaryDirectory(dir=self.folder) as out:
                 options = "-o", out, f"--steps={count}", "--set=training.site_share=0,0"
                 runs.append(command("train", self.manifest(30, "train"), *options))
-        crops, image = 6 * (steps[1] - steps[0]), np.zeros((3, 192, 192), "f4")
-        floor_s = 3 * crops * seconds(lambda: run_network(image, load_bundle())) / available_cores()
+        config = load_recipe("compact").training
+        batch = Slab(np.zeros((config.batch, config.crop, config.crop), "u1"), 0)
+        crops = config.batch * (steps[1] - steps[0])
+        floor_s = 3 * crops / config.batch * seconds(lambda: slab_logits(batch, load_bundle()))
         self.add("train", "crops", crops, runs[1][0] - runs[0][0], runs[1][1], floor_s)
 
     def manifest(self, slices, split, copies=1):

@@ -3,29 +3,31 @@
 `segment` runs all three in one process.
 """
 
-from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from os import PathLike
 from time import perf_counter
 
 import numpy as np
 
 from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
+from pandfog.analysis.doubts import find_doubts
+from pandfog.analysis.header_check import check_header
 from pandfog.analysis.measurements import measure
-from pandfog.analysis.severity import assess, require_chest, require_no_blanks
+from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks
 from pandfog.errors import UnsuitableScanError
-from pandfog.image.arrays import Bytes, Hounsfield
+from pandfog.image.arrays import Bytes
 from pandfog.image.grid import Grid
-from pandfog.image.hounsfield import require_hounsfield
 from pandfog.image.segmentation import Segmentation
+from pandfog.image.segments import EFFUSION
 from pandfog.image.volume import Volume
+from pandfog.inference.anatomy import Anatomy
 from pandfog.inference.bundle import Bundle, load_bundle
-from pandfog.inference.grid_fitting import fit_grid, sample_indices, seen_slices
-from pandfog.inference.preprocessing import Preprocessing
-from pandfog.inference.runtime import check_known_answer, infer_slab
+from pandfog.inference.grid_fitting import GriddedScan
+from pandfog.inference.runtime import check_known_answer, find_anatomy, infer_slab
 from pandfog.inference.slab import Slab, slab_ranges
 from pandfog.process.cores import thread_pool
-from pandfog.results.report import Model, Placement, Report, SourceSummary
+from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
 from pandfog.scans import read_scan
 
@@ -33,44 +35,37 @@ __all__ = ["Prepared", "finish", "infer_slab", "measure_segmentation", "prepare"
 
 
 class Prepared:
-    """A volume whose grid is fixed. Its slabs are made as they are asked for."""
+    """A volume whose grid is fixed. It is decoded when its images, anatomy or slabs are read."""
 
-    def __init__(
-        self, volume: Volume, grid: Grid, settings: Preprocessing, sample: dict[int, Hounsfield]
-    ) -> None:
-        self.volume, self.grid = volume, grid
-        self.images = np.empty(grid.shape, np.uint8)
-        """The scan on the grid. It is complete once all slabs have been taken."""
-        self._settings, self._sample = settings, sample
+    def __init__(self, gridded: GriddedScan, bundle: Bundle) -> None:
+        self.grid, self._gridded, self._bundle = gridded.grid, gridded, bundle
+
+    @property
+    def images(self) -> Bytes:
+        """The scan on the grid."""
+        return self._gridded.images
+
+    @cached_property
+    def anatomy(self) -> Anatomy | None:
+        """What the anatomy network finds, or None for a scan that is too short to tell."""
+        return find_anatomy(self.images, self.grid, self._bundle)
 
     def slabs(self) -> Iterator[Slab]:
-        """Yield the slabs in order, while other threads decode the slices of later ones."""
-        with thread_pool() as pool:
-            filled = [pool.submit(self._fill, index) for index in range(len(self.images))]
-            for span in slab_ranges(len(self.images)):
-                needed = self.grid.with_context(span.start, span.stop)
-                for index in needed:
-                    filled[index].result()
-                yield Slab(self.images[needed], self.grid.context)
-
-    def _fill(self, index: int) -> None:
-        """Make one grid slice. Slices that the network skips are decoded too, to find damage."""
-        members = self.grid.members(index, self.volume.geometry)
-        planes = {
-            z: self._sample[z] if z in self._sample else self.volume.axial(z) for z in members
-        }
-        blank = [z for z, plane in planes.items() if len(planes) > 1 and plane.min() == plane.max()]
-        # A blank slice is passed on even if the network would skip it, so that `finish` finds it.
-        used = blank[:1] or seen_slices(self.grid, index, self.volume.geometry, self._settings)
-        self.images[index] = self.grid.resample([self._settings.to_grey(planes[z]) for z in used])
+        """Yield the slabs in order, each with its part of the anatomy if the model is guided."""
+        anatomy = self.anatomy if self._bundle.manifest.guided else None
+        guide = anatomy.guide(self.grid.shape) if anatomy else None
+        for span in slab_ranges(len(self.images)):
+            slices = self.images[self.grid.with_context(span.start, span.stop)]
+            part = None if guide is None else guide[span.start : span.stop]
+            yield Slab(slices, self.grid.context, part)
 
 
-def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = False) -> Prepared:
+def prepare(volume: Volume, bundle: Bundle, *, every_slice: bool = False) -> Prepared:
     """Check a sample of a volume's slices, and lay the network's grid on the body.
 
     Args:
         volume: the scan.
-        settings: the preprocessing that the network was trained with, from its bundle's manifest.
+        bundle: the model that will label it.
         every_slice: turn slice subsampling off, so that the network sees all thin slices and not
             one in about 2.5 mm.
 
@@ -81,12 +76,8 @@ def prepare(volume: Volume, settings: Preprocessing, *, every_slice: bool = Fals
         UnsuitableScanError: if the scan is not in Hounsfield units, or shows only air.
         PandfogError: if a sampled slice is damaged or can't be read.
     """
-    indices = sample_indices(volume.geometry)
-    with thread_pool() as pool:
-        sample = list(pool.map(volume.axial, indices))
-    require_hounsfield(sample)
-    grid = fit_grid(volume.geometry, sample, settings, every_slice=every_slice)
-    return Prepared(volume, grid, settings, dict(zip(indices, sample, strict=True)))
+    settings = bundle.manifest.preprocessing
+    return Prepared(GriddedScan.fit(volume, settings, every_slice=every_slice), bundle)
 
 
 def finish(
@@ -95,6 +86,7 @@ def finish(
     images: Bytes,
     labels: Bytes,
     *,
+    anatomy: Anatomy | None,
     bundle: Bundle,
     placement: Placement,
     timings: dict[str, float],
@@ -106,6 +98,7 @@ def finish(
         grid: the grid that `prepare` laid on it.
         images: the scan on that grid.
         labels: the labels of all slabs, in order. They are changed in place.
+        anatomy: what `prepare` found. If it is None, the anatomy network is run here.
         bundle: the model that gave the labels.
         placement: how many slices were labelled at the edge and in the cloud.
         timings: the seconds that each earlier step took, for the report.
@@ -117,13 +110,24 @@ def finish(
         DamagedScanError: if slices in the middle of the scan are blank.
         UnsuitableScanError: if the scan does not show a chest.
     """
-    started = perf_counter()
+    started, manifest = perf_counter(), bundle.manifest
     require_no_blanks(images)
+    anatomy = anatomy or find_anatomy(images, grid, bundle)
     segmentation, exposed_share = to_segmentation(
-        labels, images, grid, volume.geometry, bundle.manifest
+        labels, images, grid, volume.geometry, manifest, anatomy
+    )
+    require_chest(segmentation, images, manifest.preprocessing, volume.source.choice)
+    pose = anatomy.pose if anatomy else None
+    checks = Checks(
+        exposed_share=exposed_share,
+        in_view=pose.in_view if pose else None,
+        header=check_header(pose, volume),
+        doubts=find_doubts(segmentation, images, manifest.preprocessing, anatomy),
     )
     timings = timings | {"finish_s": perf_counter() - started}
-    return _result(volume, segmentation, images, exposed_share, bundle, placement, timings)
+    return _result(
+        volume, segmentation, images, checks, manifest.spread, bundle, placement, timings
+    )
 
 
 def measure_segmentation(volume: Volume, segmentation: Segmentation, bundle: Bundle) -> Result:
@@ -143,35 +147,38 @@ def measure_segmentation(volume: Volume, segmentation: Segmentation, bundle: Bun
     if segmentation.geometry != volume.geometry:
         raise UnsuitableScanError("The masks are not this scan's", "Give those that are.")
     settings = bundle.manifest.preprocessing
-    prepared = Prepared(volume, segmentation.grid, settings, {})
-    deque(prepared.slabs(), maxlen=0)
-    exposed_share = exposed_share_of(segmentation, prepared.images, settings)
+    images = GriddedScan(volume, segmentation.grid, settings).images
+    require_chest(segmentation, images, settings, volume.source.choice)
+    checks = Checks(exposed_share=exposed_share_of(segmentation, images, settings))
     placement = Placement(edge=0, cloud=0)
-    return _result(volume, segmentation, prepared.images, exposed_share, bundle, placement, {})
+    return _result(volume, segmentation, images, checks, None, bundle, placement, {})
 
 
 def _result(
     volume: Volume,
     segmentation: Segmentation,
     images: Bytes,
-    exposed_share: float,
+    checks: Checks,
+    spread: float | None,
     bundle: Bundle,
     placement: Placement,
     timings: dict[str, float],
 ) -> Result:
-    """Check, measure and grade a segmentation. `images` is the scan on its grid."""
+    """Measure and grade a segmentation. `images` is the scan on its grid."""
     started = perf_counter()
-    settings = bundle.manifest.preprocessing
-    require_chest(segmentation, images, settings, volume.source.choice)
-    lungs, segments = measure(segmentation)
-    severity, warnings = assess(lungs, segmentation, exposed_share, volume.source.age_years)
+    lungs, segments = measure(segmentation, spread)
+    severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
+    lungs, segments = checks.header.censored(lungs, segments)
     timings = timings | {"finish_s": timings.get("finish_s", 0) + perf_counter() - started}
     report = Report(
+        not_assessed=NOT_ASSESSED if EFFUSION in segmentation.values else (EFFUSION, *NOT_ASSESSED),
         lungs=lungs,
         segments=segments,
         severity=severity,
+        lungs_in_view_percent=None if checks.in_view is None else round(100 * checks.in_view),
+        doubts=checks.doubts,
         source=SourceSummary.of(volume),
-        warnings=[*volume.source.warnings, *warnings],
+        warnings=[*volume.source.warnings, *warnings, *map(str, checks.doubts)],
         model=Model(
             name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence
         ),
@@ -179,7 +186,7 @@ def _result(
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
     )
-    return Result(report, segmentation, volume, images, settings)
+    return Result(report, segmentation, volume, images, bundle.manifest.preprocessing)
 
 
 def segment(
@@ -211,10 +218,11 @@ def segment(
     with thread_pool(1) as background:
         checked = background.submit(check_known_answer, bundle)
         volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
-        prepared = prepare(volume, bundle.manifest.preprocessing, every_slice=every_slice)
+        prepared = prepare(volume, bundle, every_slice=every_slice)
+        labels = np.empty_like(prepared.images)
         checked.result()
         background.submit(load_writers)
-        opened, labels = perf_counter(), np.empty_like(prepared.images)
+        opened = perf_counter()
         for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
             labels[span.start : span.stop] = infer_slab(slab, bundle)
     timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
@@ -224,6 +232,7 @@ def segment(
         prepared.grid,
         prepared.images,
         labels,
+        anatomy=prepared.anatomy,
         bundle=bundle,
         placement=placement,
         timings=timings,

@@ -1,10 +1,12 @@
 """Helpers that tests share."""
 
 import gzip
+import io
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from time import monotonic, sleep
 
 import nibabel as nib
@@ -72,6 +74,12 @@ def has_masks_of(folder, result):
     return all(
         map(np.array_equal, saved_masks(folder), (result.lungs, result.lesions), strict=True)
     )
+
+
+def members_of(bundle):
+    """A bundle's files, less its manifest."""
+    names = zipfile.ZipFile(io.BytesIO(bundle.content)).namelist()
+    return {name: bundle.member(name) for name in names if name != "bundle.json"}
 
 
 def canonical(array, affine):

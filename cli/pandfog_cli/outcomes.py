@@ -17,7 +17,7 @@ from pandfog.results.batch import (
     other_results,
     write_summary,
 )
-from pandfog.results.wording import percent
+from pandfog.results.wording import involvement
 from pandfog.scans import require_exists
 from pandfog.scans.members import export_root, fingerprint
 from pandfog.storage.ownership import require_writable
@@ -68,9 +68,7 @@ class Destination:
         self._outcomes[index] = outcome
         scan = one_line(shown_as or outcome.scan)
         if report := outcome.report:
-            right, left = (
-                percent(lung.involved_percent) for lung in (report.lungs.right, report.lungs.left)
-            )
+            right, left = (involvement(lung) for lung in (report.lungs.right, report.lungs.left))
             figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
             print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
             for note in (report.severity.withheld, report.source.choice, *report.warnings):

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from pandfog.errors import SettingsError, list_problems
-from pandfog.inference.bundle import Archive
+from pandfog.inference.bundle import Archive, Bundle
 from pandfog.inference.preprocessing import Preprocessing
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -26,6 +27,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class NetworkConfig(BaseModel, frozen=True, extra="forbid"):
     """The architecture of a CT network: a recipe's `[network]` table."""
 
+    task: Literal["lesions", "anatomy"] = "lesions"
+    """Whether the network outlines slices, or is the 3D network that sees the whole scan."""
+    guided: bool = False
+    """Whether it takes the anatomy network's masks beside the slices, and outlines effusion too."""
     encoder: Literal["compact", "resnext50", "efficientnet-b0"] = "compact"
     decoder: Literal["compact", "separable", "unet"] = "compact"
     gate: Literal["sse", "cse", "scse", "rr"] = "sse"
@@ -67,8 +72,15 @@ class TrainingConfig(DescentConfig, frozen=True):
     augmentation: Literal["full", "geometric"] = "full"
     synthetic_share: Share = 0.2
     severe_share: Share = 0.15
-    spot_share: Share = 0
     teacher_weight: Share = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, table: Any) -> Any:
+        """Drop `spot_share`, which the bundles, checkpoints and plans of release 0.1.0 record."""
+        if isinstance(table, dict):
+            return {key: value for key, value in table.items() if key != "spot_share"}
+        return table
 
 
 class ClassifierConfig(BaseModel, frozen=True, extra="forbid"):
@@ -129,6 +141,12 @@ class Recipe(_Recipe, frozen=True):
             raise ValueError(
                 "only the compact network takes slices of any size: give preprocessing.side"
             )
+        if (network.guided or network.task == "anatomy") and (
+            architecture != ("compact", "compact", 3) or len(network.widths) < 3
+        ):
+            raise ValueError("only a compact network of three or more widths can be guided, or 3D")
+        if network.task == "anatomy" and (network.guided or any(self.training.site_share)):
+            raise ValueError("the anatomy network takes neither a guide nor site steps")
         if self.training.loss == "categorical" and network.outputs != 4:
             raise ValueError("the categorical loss needs network.outputs = 4")
         if network.pretrained and network.encoder == "compact":
@@ -161,7 +179,7 @@ def load_recipe(
         SettingsError: If the recipe can't be read, is invalid, or is not of the same kind (CT or
             X-ray) as `start`.
     """
-    built_in = {f.name.removesuffix(".toml"): f for f in (files(__package__) / "recipes").iterdir()}
+    built_in = _built_in()
     fix = (
         f"Name a built-in recipe ({', '.join(sorted(built_in))}), "
         "or start your own from a copy of one."
@@ -173,7 +191,9 @@ def load_recipe(
     except (OSError, ValueError) as error:
         raise SettingsError(f"Recipe {name_or_path} can't be read ({error})", fix) from error
     if start:
-        inherited = recipe_of(start).model_dump(exclude={"training"})
+        network = tables.get("network")
+        task = network.get("task", "lesions") if isinstance(network, dict) else "lesions"
+        inherited = recipe_of(start, task).model_dump(exclude={"training"})
         if _is_classifier(tables) != _is_classifier(inherited):
             raise SettingsError(
                 f"The recipe {name_or_path} and the starting model differ in kind: one is for CT, "
@@ -184,6 +204,11 @@ def load_recipe(
         tables = tables | inherited if _is_classifier(inherited) else inherited | tables
     for change in changes:
         _apply(change, tables)
+    if isinstance(training := tables.get("training"), dict) and "spot_share" in training:
+        raise SettingsError(
+            f"Recipe {name_or_path} sets spot_share, which taught models to mark vessels",
+            "Remove it. Training no longer paints small balls.",
+        )
     try:
         return _validate(tables)
     except ValidationError as error:
@@ -197,15 +222,38 @@ def load_recipe(
         ) from error
 
 
-def recipe_of(bundle: Archive[Any]) -> AnyRecipe:
-    """Return the recipe that is recorded in a bundle's provenance."""
+def recipe_of(bundle: Archive[Any], task: str = "lesions") -> AnyRecipe:
+    """Return the recipe that is recorded in the provenance of one of a bundle's networks."""
+    manifest = bundle.manifest
+    if task == "anatomy" and isinstance(bundle, Bundle):
+        manifest = bundle.with_anatomy().manifest.anatomy
     try:
-        return _validate(bundle.manifest.provenance.get("recipe"))
+        return _validate(manifest.provenance.get("recipe"))
     except ValidationError as error:
         raise SettingsError(
             f"The starting model's recipe can't be read ({list_problems(error.errors())})",
             "Give one made by `pandfog export`.",
         ) from error
+
+
+def differs_only_in_defaults(wanted: AnyRecipe, stored: AnyRecipe) -> bool:
+    """Whether `wanted` has a built-in recipe's values wherever it differs from `stored`.
+
+    The two may then come from one command, run with releases whose built-in recipes differ.
+    """
+    if wanted.name != stored.name or wanted.name not in _built_in():
+        return False
+    ours, theirs, default = (_settings(r) for r in (wanted, stored, load_recipe(wanted.name)))
+    return all(value in (theirs.get(key), default.get(key)) for key, value in ours.items())
+
+
+def _settings(recipe: AnyRecipe) -> dict[tuple[str, str], object]:
+    tables = recipe.model_dump(exclude={"name"})
+    return {(name, key): value for name, table in tables.items() for key, value in table.items()}
+
+
+def _built_in() -> dict[str, Traversable]:
+    return {f.name.removesuffix(".toml"): f for f in (files(__package__) / "recipes").iterdir()}
 
 
 def _validate(tables: Any) -> AnyRecipe:

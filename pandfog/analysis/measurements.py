@@ -1,6 +1,7 @@
 """Millilitres and percentages, counted on the source's own voxels."""
 
 from functools import partial
+from math import ceil, floor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,21 +9,29 @@ from pydantic import BaseModel
 
 from pandfog.image.arrays import Mask
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.segments import LESIONS, SIDES, Origin, Segment
+from pandfog.image.segments import EFFUSION, LESIONS, LUNGS, SIDES, Origin, Segment
 
 
 class LungFigures(BaseModel, frozen=True, extra="allow"):
-    """The figures of one lung or of both. Each further segment in the lungs adds its `KEY_ml`."""
+    """The figures of one lung or of both. Each further segment in the lungs adds its `KEY_ml`.
 
-    volume_ml: float
-    ground_glass_ml: float
-    consolidation_ml: float
+    A figure is None if it rests on a header that the anatomy contradicts.
+    """
+
+    volume_ml: float | None
+    ground_glass_ml: float | None
+    consolidation_ml: float | None
     involved_percent: float | None
-    """None where no lung was found on this side, since 0 would read as clear."""
+    """Also None where no lung was found on this side, since 0 would read as clear."""
+    involved_range_percent: tuple[float, float] | None = None
+    """Where an expert's figure is likely to lie. None if the model is not calibrated."""
+    effusion_ml: float | None = None
+    """The pleural fluid beside the lung. None if the model does not outline it."""
 
-    def volume_of(self, segment: Segment) -> float:
+    def volume_of(self, segment: Segment) -> float | None:
         """The millilitres of a segment that lie in this lung."""
-        return float(getattr(self, f"{segment.key}_ml"))
+        volume_ml: float | None = getattr(self, f"{segment.key}_ml")
+        return volume_ml
 
 
 class Lungs(BaseModel, frozen=True):
@@ -41,16 +50,18 @@ class MeasuredSegment(Segment, frozen=True):
     """A row of the table of segments, with its origin and its volume in one scan."""
 
     origin: Origin
-    volume_ml: float
+    volume_ml: float | None
 
 
-def measure(segmentation: Segmentation) -> tuple[Lungs, list[MeasuredSegment]]:
-    """The figures of each lung, and the volume of each segment."""
+def measure(
+    segmentation: Segmentation, spread: float | None = None
+) -> tuple[Lungs, list[MeasuredSegment]]:
+    """The figures of each lung, and the volume of each segment. `spread` is the bundle's."""
     geometry = segmentation.geometry
     voxel_ml = np.array(geometry.thickness_mm) * geometry.pixel_area_mm2 / 1000
     label_ml = voxel_ml @ segmentation.voxels_per_label
-    right, left = map(segmentation.covers, SIDES)
-    figures = partial(_lung_figures, segmentation, label_ml)
+    right, left = ([side.value] for side in SIDES)
+    figures = partial(_lung_figures, segmentation, label_ml, spread)
     segments = [
         MeasuredSegment(
             **dict(segment),
@@ -59,21 +70,41 @@ def measure(segmentation: Segmentation) -> tuple[Lungs, list[MeasuredSegment]]:
         )
         for segment in segmentation.segments
     ]
-    return Lungs(right=figures(right), left=figures(left), total=figures(right | left)), segments
+    return Lungs(right=figures(right), left=figures(left), total=figures(right + left)), segments
+
+
+def involved_range(percent: float, spread: float) -> tuple[float, float]:
+    """The percentages whose square roots lie within `spread` of this one's.
+
+    Errors grow about as that root does, because a larger opacity has a longer outline.
+    """
+    low, high = np.clip(np.sqrt(percent) + np.array([-spread, spread]), 0, 10) ** 2
+    return floor(10 * low) / 10, ceil(10 * high) / 10
 
 
 def _lung_figures(
-    segmentation: Segmentation, label_ml: NDArray[np.float64], lung: Mask
+    segmentation: Segmentation,
+    label_ml: NDArray[np.float64],
+    spread: float | None,
+    sides: list[int],
 ) -> LungFigures:
+    def millilitres(labels: Mask) -> float:
+        return round(float(label_ml @ labels), 2)
+
+    lung, effusion = np.isin(segmentation.values[LUNGS], sides), segmentation.values.get(EFFUSION)
     volume_ml = label_ml @ lung
     involved_ml = label_ml @ (lung & (segmentation.values[LESIONS] > 0))
+    percent = round(100 * involved_ml / volume_ml, 2) if volume_ml else None
+    has_range = percent is not None and spread is not None
     inside_ml = {
-        f"{segment.key}_ml": round(float(label_ml @ (lung & segmentation.covers(segment))), 2)
+        f"{segment.key}_ml": millilitres(lung & segmentation.covers(segment))
         for segment in segmentation.segments
         if segment.parent
     }
     return LungFigures(
-        volume_ml=round(volume_ml, 2),
-        involved_percent=round(100 * involved_ml / volume_ml, 2) if volume_ml else None,
+        volume_ml=millilitres(lung),
+        involved_percent=percent,
+        involved_range_percent=involved_range(percent or 0, spread or 0) if has_range else None,
+        effusion_ml=None if effusion is None else millilitres(np.isin(effusion, sides)),
         **inside_ml,
     )

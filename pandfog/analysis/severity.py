@@ -6,11 +6,14 @@ two whole adult lungs.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from pydantic import BaseModel, Field
 
+from pandfog.analysis.doubts import Doubt
+from pandfog.analysis.header_check import ADULT_YEARS, HeaderCheck
 from pandfog.analysis.measurements import Lungs
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.image.arrays import Bytes, Indices
@@ -26,7 +29,6 @@ GRADE_WORDS = (
     "opacity in 50 to 75 % of the worse lung",
     "opacity in 75 % or more of the worse lung",
 )
-ADULT_YEARS = 18
 PLAUSIBLE_ML = (1200, 10_000)
 SMALLEST_RATIO = 0.5
 USUAL_LEFT_TO_RIGHT = (0.72, 1.05)
@@ -40,8 +42,8 @@ CLIPPED_END_SHARE = 0.03
 """Between this share and `CUT_END_SHARE`, little is missing: the scan is graded with a warning."""
 EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
-GAP_SHARE = 0.3
-"""A lung has a gap where a slice holds under this share of its area both above and below."""
+LEAST_IN_VIEW = 0.8
+"""The anatomy network may miss this much of the lungs before the scan counts as partial."""
 THICK_MM = 5.5
 SMALLEST_SECTION_CM2, AERATED_BELOW_HU = 25, -150
 BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
@@ -50,6 +52,23 @@ BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
 Such a scan is at least this long and holds less than this much lung, all of it at the top: the mean
 cross-section of lung is under this share of the widest.
 """
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What is known about a segmentation's worth, besides its figures.
+
+    Attributes:
+        exposed_share: the share of the lungs' outline that has no chest wall round it.
+        in_view: the share of the lungs that the scan holds, by the anatomy network.
+        header: whether the anatomy bears the header out.
+        doubts: the reasons for a reader to review it.
+    """
+
+    exposed_share: float = 0
+    in_view: float | None = None
+    header: HeaderCheck = field(default_factory=HeaderCheck)
+    doubts: Sequence[Doubt] = ()
 
 
 class Severity(BaseModel, frozen=True):
@@ -117,25 +136,25 @@ def require_chest(
 
 
 def assess(
-    lungs: Lungs, segmentation: Segmentation, exposed_share: float, age_years: float | None
+    lungs: Lungs, segmentation: Segmentation, checks: Checks, age_years: float | None
 ) -> tuple[Severity, list[str]]:
     """Grade a scan or withhold its grade, and list the warnings for its report."""
+    if checks.header.reason:  # Every other check believes the header.
+        return Severity(ct_grade=None, withheld=checks.header.reason), []
     reasons = []
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
     areas, grid = segmentation.lung_cells, segmentation.grid
-    if gaps := _gaps(areas):
-        reasons.append(
-            f"The outline of the {' and the '.join(gaps)} lung breaks off and resumes, "
-            "so part of it is missed."
-        )
-    if cut := _cut_edges(areas, exposed_share):
+    right_ml, left_ml = lungs.right.volume_ml or 0, lungs.left.volume_ml or 0
+    if cut := _cut_edges(areas, checks.exposed_share):
         reasons.append(
             "The lungs are only partly in view: "
             f"the scan cuts them off at the {' and the '.join(cut)}."
         )
+    elif checks.in_view is not None and checks.in_view < LEAST_IN_VIEW:
+        reasons.append(f"The lungs are only partly in view: about {checks.in_view:.0%} of them.")
     else:
-        reasons += _implausible(lungs)
+        reasons += _implausible(right_ml, left_ml)
     warnings = []
     if not cut and (clipped := _ends_in_lung(areas, CLIPPED_END_SHARE)):
         warnings.append(
@@ -150,7 +169,7 @@ def assess(
         return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
     worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
     grade = grade_of(worst_percent)
-    left_to_right = lungs.left.volume_ml / lungs.right.volume_ml
+    left_to_right = left_ml / right_ml
     if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:
         reason = (
             f"The left lung measures {left_to_right:.0%} of the right: "
@@ -160,27 +179,16 @@ def assess(
     return Severity(ct_grade=grade, withheld=None), warnings
 
 
-def _implausible(lungs: Lungs) -> Iterator[str]:
+def _implausible(right_ml: float, left_ml: float) -> Iterator[str]:
     """Yield each reason why these volumes are not those of two whole adult lungs."""
-    if not PLAUSIBLE_ML[0] <= lungs.total.volume_ml <= PLAUSIBLE_ML[1]:
-        yield f"A lung volume of {lungs.total.volume_ml:.0f} ml is implausible for an adult."
-    (small_ml, side), (large_ml, _) = sorted(
-        [(lungs.right.volume_ml, "right"), (lungs.left.volume_ml, "left")]
-    )
+    if not PLAUSIBLE_ML[0] <= right_ml + left_ml <= PLAUSIBLE_ML[1]:
+        yield f"A lung volume of {right_ml + left_ml:.0f} ml is implausible for an adult."
+    (small_ml, side), (large_ml, _) = sorted([(right_ml, "right"), (left_ml, "left")])
     if small_ml < SMALLEST_RATIO * large_ml:
         yield (
             f"The {side} lung measures only {small_ml / large_ml:.0%} of the other: "
             "part of it may be collapsed, consolidated or removed, and is not counted."
         )
-
-
-def _gaps(areas: Indices) -> list[str]:
-    """The sides whose outline breaks off and resumes."""
-    around = np.minimum(
-        np.maximum.accumulate(areas, axis=1), np.maximum.accumulate(areas[:, ::-1], axis=1)[:, ::-1]
-    )
-    broken = (areas < GAP_SHARE * around) & (around > GAP_SHARE * areas.max(axis=1, keepdims=True))
-    return [side for side, slices in zip(("right", "left"), broken, strict=True) if slices.any()]
 
 
 def _cut_edges(areas: Indices, exposed_share: float) -> list[str]:

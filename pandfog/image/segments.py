@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 LUNGS, LESIONS = "lungs", "lesions"
 """The two masks that every result has. Each mask is saved as `NAME.nii.gz`."""
+EFFUSION = "effusion"
 PRIVATE_SCHEME = "99PANDFOG"
 
 Key = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]
@@ -50,7 +51,7 @@ class Segment(BaseModel, frozen=True, extra="forbid"):
     """Our private code for its volume in a lung. By default, its key."""
 
 
-# The colours are Okabe and Ito's, which colour-blind readers can tell apart.
+# The colours follow Okabe and Ito's, which colour-blind readers can tell apart.
 RIGHT_LUNG = Segment(
     key="right_lung",
     name="Right lung",
@@ -91,6 +92,24 @@ CONSOLIDATION = Segment(
 )
 SIDES, LESION_KINDS = (RIGHT_LUNG, LEFT_LUNG), (GROUND_GLASS, CONSOLIDATION)
 STANDARD_SEGMENTS = (*SIDES, *LESION_KINDS)
+PLEURAL_EFFUSION = Code("60046008", "SCT", "Pleural effusion")
+RIGHT_EFFUSION = Segment(
+    key="right_effusion",
+    name="Right effusion",
+    mask=EFFUSION,
+    value=1,
+    colour=(204, 121, 167),
+    type=PLEURAL_EFFUSION,
+)
+LEFT_EFFUSION = Segment(
+    key="left_effusion",
+    name="Left effusion",
+    mask=EFFUSION,
+    value=2,
+    colour=(150, 130, 255),
+    type=PLEURAL_EFFUSION,
+)
+EFFUSIONS = (RIGHT_EFFUSION, LEFT_EFFUSION)
 
 
 def mask_names(segments: Iterable[Segment]) -> list[str]:
@@ -102,12 +121,14 @@ def _checked(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """Refuse a table that lacks the standard segments, repeats one, or misplaces a new one."""
     if segments[: len(STANDARD_SEGMENTS)] != STANDARD_SEGMENTS:
         raise ValueError("the table must begin with the two lungs, ground glass and consolidation")
-    keys = {segment.key for segment in segments} - {"volume"}  # that is a lung's own figure
+    keys = {segment.key for segment in segments} - {"volume", EFFUSION}  # a lung's own figures
     if not len(keys) == len({(s.mask, s.value) for s in segments}) == len(segments):
         raise ValueError("each segment needs its own key, and its own value in its mask")
     for segment in segments[len(SIDES) :]:
         if segment.mask == LUNGS or (segment.mask == LESIONS and not segment.parent):
             raise ValueError(f"{segment.key} can't be a third lung, nor a lesion outside the lungs")
+    if tuple(s for s in segments if s.mask == EFFUSION) not in ((), EFFUSIONS):
+        raise ValueError("the effusion mask holds the right and the left effusion, and no other")
     return segments
 
 

@@ -25,7 +25,9 @@ from pandfog.inference.slab import Slab
 
 MANIFEST, GRAPH = "bundle.json", "model.onnx"
 KNOWN_ANSWER, WEIGHTS = "known_answer.npz", "weights.npz"
-INPUT, OUTPUT = "images", "logits"
+ANATOMY_GRAPH, ANATOMY_ANSWER = "anatomy.onnx", "anatomy_known_answer.npz"
+ANATOMY_WEIGHTS = "anatomy_weights.npz"
+INPUT, GUIDE, OUTPUT = "images", "guide", "logits"
 SEGMENTER, CLASSIFIER, SHIPPED = "ct-segmentation", "xray-classification", "shipped"
 SHIPPED_FILE = files("pandfog") / "assets" / "compact.zip"
 KINDS = {
@@ -35,10 +37,18 @@ KINDS = {
 FIX = "Give a file made by `pandfog export`; one from a later release needs that release."
 
 
-class Manifest(BaseModel, frozen=True):
-    """`bundle.json`: what a network gives, and how it is run.
+class AnatomyManifest(BaseModel, frozen=True):
+    """How a bundle's anatomy network is run, and where it came from."""
 
-    Version 1 has no `segments`, `channels` or `mirrored`, and means their defaults.
+    preprocessing: Preprocessing
+    licence: str
+    provenance: dict[str, JsonValue]
+
+
+class Manifest(BaseModel, frozen=True):
+    """`bundle.json`: what the networks give, and how they are run.
+
+    Version 1 has only the fields without a default, and means the defaults of the others.
     """
 
     format_version: Literal[1, 2] = 2
@@ -49,6 +59,12 @@ class Manifest(BaseModel, frozen=True):
     channels: tuple[Channel, ...] = Field(STANDARD_CHANNELS, min_length=1, max_length=100)
     mirrored: bool = True
     """Whether every second slice is run mirrored, where slices lie close enough to be blended."""
+    guided: bool = False
+    """Whether the lesion network takes the anatomy as a second input, and runs only near lung."""
+    anatomy: AnatomyManifest | None = None
+    """Without an anatomy network of its own, a bundle is served with the shipped one."""
+    spread: float | None = Field(None, ge=0, le=10)
+    """How far the square root of an involved percentage may be off, if that was calibrated."""
     licence: str
     provenance: dict[str, JsonValue]
 
@@ -62,6 +78,7 @@ class Manifest(BaseModel, frozen=True):
         if self.channels[0].segment:
             raise ValueError("the first channel marks lung, so its segment must be null")
         marked = {channel.segment for channel in self.channels[1:]}
+        marked |= {channel.left for channel in self.channels if channel.left}
         listed = {segment.key for segment in self.segments if segment.mask != LUNGS}
         if unknown := marked - listed:
             raise ValueError(f"a channel can't mark {', '.join(sorted(map(str, unknown)))}")
@@ -69,6 +86,8 @@ class Manifest(BaseModel, frozen=True):
             raise ValueError(f"no channel marks {', '.join(sorted(unmarked))}")
         if any(c.refines is not None and c.refines >= i for i, c in enumerate(self.channels)):
             raise ValueError("a channel can refine only an earlier one")
+        if self.guided and (self.preprocessing.side_multiple % 8 or not self.anatomy):
+            raise ValueError("a guided network needs an anatomy network, and sides in eighths")
         if self.label_count > MOST_LABELS:
             raise ValueError(f"the masks can overlap in more than {MOST_LABELS} ways")
         return self
@@ -134,7 +153,12 @@ class Bundle(Archive[Manifest]):
     def known_answer(self) -> tuple[Slab, Bytes]:
         """A synthetic slab, and the labels that the network gave it in Flax."""
         with np.load(io.BytesIO(self.member(KNOWN_ANSWER))) as arrays:
-            return Slab(arrays["slices"], int(arrays["context"])), arrays["labels"]
+            slab = Slab(arrays["slices"], int(arrays["context"]), arrays.get("guide"))
+            return slab, arrays["labels"]
+
+    def with_anatomy(self) -> Bundle:
+        """The bundle whose anatomy network serves this one: itself, or else the shipped one."""
+        return self if self.manifest.anatomy else _shipped()
 
 
 def is_shipped(path: str | PathLike[str]) -> bool:

@@ -1,8 +1,9 @@
 """What a network's output channels mean, and how their logits become labels.
 
-Each mask is decided on its own, so that a further mask never changes the lungs or the lesions. A
-pixel's label is a mixed-radix number with one digit for each group of `channels_by_mask`, the first
-group lowest. A digit is the rank of the group's last positive channel, or 0 if none is positive.
+Each mask is decided on its own, so a further mask changes the lungs and the lesions only if its
+channel says so. A pixel's label is a mixed-radix number with one digit for each group of
+`channels_by_mask`, the first group lowest. A digit is the rank of the group's last positive
+channel, or 0 if none is positive.
 """
 
 from collections.abc import Sequence
@@ -11,10 +12,16 @@ import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS, LESIONS, STANDARD_SEGMENTS, Segment
+from pandfog.image.segments import (
+    CONSOLIDATION,
+    GROUND_GLASS,
+    LEFT_EFFUSION,
+    LESIONS,
+    RIGHT_EFFUSION,
+    STANDARD_SEGMENTS,
+    Segment,
+)
 
-CLEAR_LUNG = 1
-"""The label of a pixel where only the first channel is positive."""
 MOST_LABELS = 128
 """A label's top bit is kept free for the side of its lung."""
 SURE_LOGIT, NEIGHBOUR_WEIGHT = 6.0, 0.3
@@ -25,10 +32,14 @@ class Channel(BaseModel, frozen=True, extra="forbid"):
 
     segment: str | None
     """The key of the segment that it marks. None marks lung that has no other segment."""
+    left: str | None = None
+    """The key of the segment that it marks instead, on the side of the left lung."""
     refines: NonNegativeInt | None = None
     """The index of an earlier channel. This one then counts only where that one is positive."""
     blended: bool = False
     """Whether its logits are blended with those of the neighbouring slices."""
+    displaces: bool = False
+    """Whether what it marks is neither lung nor lesion, whatever their channels say."""
 
 
 STANDARD_CHANNELS = (
@@ -36,6 +47,10 @@ STANDARD_CHANNELS = (
     # A lesion counts even where the lung channel missed it, so that it never vanishes.
     Channel(segment=GROUND_GLASS.key, blended=True),
     Channel(segment=CONSOLIDATION.key, refines=1),
+)
+GUIDED_CHANNELS = (
+    *STANDARD_CHANNELS,
+    Channel(segment=RIGHT_EFFUSION.key, left=LEFT_EFFUSION.key, blended=True, displaces=True),
 )
 
 
@@ -55,11 +70,14 @@ def decide(
 ) -> Bytes:
     """The label of each pixel of one slice, from logits with the channels first."""
     positive = logits > 0
+    groups = channels_by_mask(channels, segments)
     for index, channel in enumerate(channels):
         if channel.refines is not None:
             positive[index] &= positive[channel.refines]
+        if channel.displaces:
+            positive[groups[0]] &= ~positive[index]
     labels = np.zeros(logits.shape[1:], np.uint8)
-    for group in reversed(channels_by_mask(channels, segments)):
+    for group in reversed(groups):
         digit = np.zeros_like(labels)
         for rank, index in enumerate(group, 1):
             np.maximum(digit, positive[index] * np.uint8(rank), out=digit)

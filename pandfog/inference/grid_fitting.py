@@ -1,15 +1,19 @@
 """Laying a network's grid on a scan: a box around the body, and the slices that are used."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
 
 import cc3d
 import numpy as np
 from PIL import Image
 
-from pandfog.image.arrays import Hounsfield, Indices, Mask
+from pandfog.image.arrays import Bytes, Hounsfield, Indices, Mask
 from pandfog.image.grid import Grid
-from pandfog.image.volume import Geometry
+from pandfog.image.hounsfield import require_hounsfield
+from pandfog.image.volume import Geometry, Volume
 from pandfog.inference.preprocessing import Preprocessing
+from pandfog.process.cores import thread_pool
 
 SAMPLE_SLICES = 12
 TISSUE_HU = -400
@@ -23,6 +27,49 @@ THICKEST_GROUP_MM = 2.6
 
 At least two of those slices then cut an opacity of 6 mm, wherever it lies.
 """
+
+
+class GriddedScan:
+    """A volume with a grid laid on it. Its slices are decoded when `images` is first read."""
+
+    def __init__(self, volume: Volume, grid: Grid, settings: Preprocessing) -> None:
+        self.volume, self.grid, self._settings = volume, grid, settings
+        self._decoded: dict[int, Hounsfield] = {}
+
+    @classmethod
+    def fit(cls, volume: Volume, settings: Preprocessing, *, every_slice: bool = False) -> Self:
+        """Check a sample of a volume's slices, and lay a network's grid on the body.
+
+        Raises:
+            UnsuitableScanError: if the scan is not in Hounsfield units, or shows only air.
+            PandfogError: if a sampled slice is damaged or can't be read.
+        """
+        indices = sample_indices(volume.geometry)
+        with thread_pool() as pool:
+            sample = list(pool.map(volume.axial, indices))
+        require_hounsfield(sample)
+        grid = fit_grid(volume.geometry, sample, settings, every_slice=every_slice)
+        gridded = cls(volume, grid, settings)
+        gridded._decoded = dict(zip(indices, sample, strict=True))
+        return gridded
+
+    @cached_property
+    def images(self) -> Bytes:
+        """The scan on the grid, in grey values."""
+        slices, *plane = self.grid.shape
+        with thread_pool() as pool:
+            return np.fromiter(pool.map(self._image, range(slices)), (np.uint8, plane), slices)
+
+    def _image(self, index: int) -> Bytes:
+        """Make one grid slice. Slices that the network skips are decoded too, to find damage."""
+        planes = {
+            z: self._decoded.pop(z) if z in self._decoded else self.volume.axial(z)
+            for z in self.grid.members(index, self.volume.geometry)
+        }
+        blank = [z for z, plane in planes.items() if len(planes) > 1 and plane.min() == plane.max()]
+        # A blank slice is passed on even if the network would skip it, so that `finish` finds it.
+        used = blank[:1] or seen_slices(self.grid, index, self.volume.geometry, self._settings)
+        return self.grid.resample([self._settings.to_grey(planes[z]) for z in used])
 
 
 def fit_grid(

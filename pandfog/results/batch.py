@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from pandfog.analysis.measurements import LungFigures, Lungs
+from pandfog.analysis.measurements import Lungs
 from pandfog.errors import PandfogError, one_line
 from pandfog.results import folder as files
 from pandfog.results.report import Report, read_report
@@ -16,20 +16,25 @@ from pandfog.storage.ownership import is_ours, require_replaceable, write_output
 
 SUMMARY = "summary.csv"
 IDENTITY_COLUMNS = ("patient_id", "study_date", "accession_number", "series_number")
-FIGURE_COLUMNS = tuple(
-    f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LungFigures.model_fields
-)
-COLUMNS = (
+FIGURES = ("volume_ml", "ground_glass_ml", "consolidation_ml", "involved_percent")
+LATER_FIGURES = ("effusion_ml", "involved_low_percent", "involved_high_percent")
+RELEASED_COLUMNS = (
     "scan",
     "folder",
     "status",
     *IDENTITY_COLUMNS,
     "ct_grade",
     "withheld",
-    *FIGURE_COLUMNS,
+    *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in FIGURES),
     "warnings",
     "error",
     "model",
+)
+"""The columns of release 0.1.0. Later ones follow them, so that these keep their places."""
+COLUMNS = (
+    *RELEASED_COLUMNS,
+    "needs_review",
+    *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LATER_FIGURES),
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -99,9 +104,9 @@ def write_summary(out: Path, outcomes: Sequence[Outcome]) -> None:
     write_output(out / SUMMARY, _table(map(_cells, outcomes)), is_summary)
 
 
-def _table(rows: Iterable[Mapping[str, str]]) -> bytes:
+def _table(rows: Iterable[Mapping[str, str]], columns: Sequence[str] = COLUMNS) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS)
+    writer = csv.DictWriter(text, columns)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue().encode()
@@ -121,7 +126,8 @@ def is_summary(path: Path) -> bool:
     with suppress(ValueError, csv.Error):
         content = path.read_bytes()
         rows = list(csv.DictReader(io.StringIO(content.decode(), newline="")))
-        return _table(rows) == content and all(
+        columns = COLUMNS if COLUMNS[-1].encode() in content else RELEASED_COLUMNS
+        return _table(rows, columns) == content and all(
             _agrees(row, path.parent / row["folder"]) for row in rows
         )
     return False
@@ -133,7 +139,7 @@ def _agrees(row: dict[str, str], folder: Path) -> bool:
     if not report or report.model.sha256 != row["model"]:  # its result was removed, or made again
         return row["status"] in ("measured", "refused")
     expected = _cells(Outcome("", folder, report)) | {"scan": row["scan"]}
-    return row == dict.fromkeys(COLUMNS, "") | expected
+    return all(cell == expected.get(column, "") for column, cell in row.items())
 
 
 def _is_free_for(folder: Path, fingerprint: str) -> bool:
@@ -158,10 +164,13 @@ def _row(outcome: Outcome) -> dict[str, object]:
     if report := outcome.report:
         row |= {key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS}
         for lung, figures in report.lungs.model_dump().items():
+            low, high = figures["involved_range_percent"] or (None, None)
+            figures.update(involved_low_percent=low, involved_high_percent=high)
             row |= {f"{lung}_{key}": value for key, value in figures.items()}
         row |= {
             **report.severity.model_dump(),
             "status": "measured",
+            "needs_review": int(bool(report.doubts)),
             "warnings": " ".join(report.warnings),
             "model": report.model.sha256,
         }

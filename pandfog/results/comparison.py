@@ -109,7 +109,11 @@ def _differences(earlier: Report, later: Report) -> list[str]:
     if earlier.model.sha256 != later.model.sha256:
         found.append("Two different models made these results. Measure both scans with one.")
     before_ml, after_ml = earlier.lungs.total.volume_ml, later.lungs.total.volume_ml
-    if abs(after_ml - before_ml) > BREATH_SHARE * max(before_ml, after_ml):
+    if (
+        before_ml
+        and after_ml
+        and abs(after_ml - before_ml) > BREATH_SHARE * max(before_ml, after_ml)
+    ):
         found.append(
             f"Lung volume went from {before_ml:.0f} to {after_ml:.0f} ml. "
             "Another depth of breath, or lung too dense to be outlined, "

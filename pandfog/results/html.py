@@ -5,7 +5,13 @@ from functools import cache
 
 import jinja2
 
-from pandfog.results.wording import iso_date, millilitres, percent, person
+from pandfog.results.wording import (
+    involvement,
+    iso_date,
+    likely_range,
+    millilitres,
+    person,
+)
 
 
 def render(name: str, package: str = __package__, **values: object) -> str:
@@ -24,9 +30,8 @@ def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters.update(
-        data_uri=_data_uri, date=iso_date, person=person, percent=percent, ml=millilitres
-    )
+    environment.filters.update(data_uri=_data_uri, date=iso_date, person=person, ml=millilitres)
+    environment.filters.update(involvement=involvement, range=likely_range)
     return environment
 
 

@@ -98,7 +98,7 @@ def _is_mask_of(report: Report, path: Path) -> bool:
         else (total.ground_glass_ml, total.consolidation_ml)
     )
     voxel_ml = abs(np.linalg.det(affine_mm(image)[:3, :3])) / 1000
-    return np.allclose(counts * voxel_ml, expected_ml, rtol=1e-6, atol=ROUNDING_ML)
+    return np.allclose(counts * voxel_ml, np.array(expected_ml, float), rtol=1e-6, atol=ROUNDING_ML)
 
 
 def _voxels_by_segment(path: Path) -> NDArray[np.float64]:

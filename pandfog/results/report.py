@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from pandfog.analysis.doubts import Doubt
 from pandfog.analysis.measurements import Lungs, MeasuredSegment
 from pandfog.analysis.severity import Severity
 from pandfog.errors import StoreError
@@ -15,7 +16,7 @@ from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
 
 NOTICE = "Research software, not a medical device. It measures lung opacity and does not diagnose."
-NOT_ASSESSED = ("effusion", "pneumothorax", "nodules", "embolism")
+NOT_ASSESSED = ("pneumothorax", "nodules", "embolism")
 
 
 class SourceSummary(BaseModel, frozen=True):
@@ -77,6 +78,10 @@ class Report(BaseModel, frozen=True):
         segments: the table of segments, with their volumes. It is empty in a report of release
             0.1.0, for which `table` gives that release's segments.
         severity: the grade, or the reason why it is withheld.
+        lungs_in_view_percent: how much of the lungs the scan is estimated to hold, if it is long
+            enough to tell.
+        doubts: the reasons to review the outlines, with the slices to look at. Each is also among
+            the warnings.
         source: the scan that was measured.
         warnings: what a reader should know before relying on the figures.
         model: the model that gave the masks.
@@ -91,6 +96,8 @@ class Report(BaseModel, frozen=True):
     lungs: Lungs
     segments: tuple[MeasuredSegment, ...] = ()
     severity: Severity
+    lungs_in_view_percent: int | None = None
+    doubts: tuple[Doubt, ...] = ()
     source: SourceSummary
     warnings: list[str]
     model: Model

@@ -2,6 +2,10 @@
 
 import re
 
+from pandfog.analysis.measurements import LungFigures
+
+WITHHELD = "withheld"
+
 
 def iso_date(dicom_date: str) -> str:
     return re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", dicom_date)
@@ -21,6 +25,18 @@ def percent(value: float | None) -> str:
     return "not found" if value is None else f"{f'{value:.2f}'[:-1]} %"
 
 
-def millilitres(value: float) -> str:
+def involvement(lung: LungFigures) -> str:
+    """Format a lung's involved percentage, or say why it has none."""
+    return WITHHELD if lung.volume_ml is None else percent(lung.involved_percent)
+
+
+def likely_range(lung: LungFigures) -> str:
+    """Format the range of a lung's involved percentage, or return nothing if it has none."""
+    return "{:g} to {:g} %".format(*ends) if (ends := lung.involved_range_percent) else ""
+
+
+def millilitres(value: float | None) -> str:
     """Format a volume, with a decimal only below 10 ml."""
+    if value is None:
+        return WITHHELD
     return f"{value:.1f}" if 0 < value < 10 else f"{value:.0f}"

@@ -19,13 +19,14 @@ from pandfog.image.arrays import Bytes, Hounsfield
 from pandfog.image.grid import Grid
 from pandfog.image.source import Source
 from pandfog.image.volume import Geometry, Volume
-from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.anatomy import Anatomy, Pose
+from pandfog.inference.bundle import Bundle
 from pandfog.inference.slab import slab_ranges
 from pandfog.pipeline import prepare
 from pandfog.storage import slab_store
 from pandfog.storage.slab_store import FIX, METADATA_KEY, chunk_key, input_hash
 
-VOLUME = "volume"
+VOLUME, ANATOMY = "volume", "anatomy"
 CHUNK_PLANES = 8
 
 
@@ -33,11 +34,13 @@ class Contents(BaseModel, frozen=True):
     """The group's attributes. They are written last, so a store that has them is whole."""
 
     format: Literal["pandfog-scan"] = "pandfog-scan"
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """Version 1 holds no anatomy."""
     geometry: Geometry
     grid: Grid
     slab_sha256: tuple[str, ...]
     slab_bytes: int
+    has_anatomy: bool = False
 
     @property
     def slabs(self) -> int:
@@ -51,15 +54,22 @@ class ScanStore:
         self.folder = folder
 
     @classmethod
-    def write(cls, folder: Path, volume: Volume, settings: Preprocessing) -> Self:
-        """Store a volume and its slabs, decoding each plane once.
+    def write(cls, folder: Path, volume: Volume, bundle: Bundle) -> Self:
+        """Store a volume, its anatomy and its slabs, decoding each plane once.
 
         Nothing is flushed. Damage from a power cut is detected on reading, and the gateway keeps
         the scan as it arrived.
         """
         store = cls(folder)
-        prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), settings)
-        slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
+        prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), bundle)
+        slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape[0])
+        if anatomy := prepared.anatomy:
+            shape, codec = anatomy.maps.shape, BloscCodec(cname="zstd", clevel=1)
+            pose = anatomy.pose.model_dump() if anatomy.pose else None
+            array = slab_store.create_array(
+                folder / ANATOMY, shape, shape, "uint8", codec, pose=pose
+            )
+            array[...] = anatomy.maps
         metadata = store._read(METADATA_KEY)
         keys = [chunk_key(index) for index in range(len(slab_ranges(prepared.grid.shape[0])))]
         contents = Contents(
@@ -67,6 +77,7 @@ class ScanStore:
             grid=prepared.grid,
             slab_sha256=tuple(input_hash(metadata, store._read(key)) for key in keys),
             slab_bytes=max((folder / key).stat().st_size for key in keys),
+            has_anatomy=bool(anatomy),
         )
         zarr.open_group(folder, mode="a").update_attributes(contents.model_dump(mode="json"))
         return store
@@ -86,6 +97,14 @@ class ScanStore:
     def volume(self, source: Source | None = None) -> Volume:
         """Open the stored volume. The store has no identity, so the caller gives the `source`."""
         return Volume(_StoredPlanes(self._read), self.contents.geometry, source or Source())
+
+    def anatomy(self) -> Anatomy | None:
+        """What the anatomy network found when the scan was stored, if it ran."""
+        if not self.contents.has_anatomy:
+            return None
+        files = self._read(f"{ANATOMY}/zarr.json"), self._read(f"{ANATOMY}/c.0.0.0.0")
+        maps, attributes = slab_store.decode_chunk(*files, 0)
+        return Anatomy(maps, Pose(**attributes["pose"]) if attributes["pose"] else None)
 
     def slab_files(self, index: int) -> tuple[bytes, bytes]:
         """Read the array's metadata and one slab's chunk, and check them against their hash."""

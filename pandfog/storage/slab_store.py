@@ -2,7 +2,8 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -21,7 +22,7 @@ from pandfog.fog.names import LABELS, SLABS, RandomId, Sha256
 from pandfog.image.arrays import Bytes
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.runtime import infer_slab
-from pandfog.inference.slab import SLAB_SLICES, Slab, slab_ranges
+from pandfog.inference.slab import GUIDE_STRIDE, SLAB_SLICES, Slab, slab_ranges
 
 METADATA_KEY = f"{SLABS}/zarr.json"
 FIX = "Send the scan again."
@@ -78,36 +79,46 @@ def decode_chunk(metadata: bytes, chunk: bytes, number: int) -> tuple[NDArray[An
         raise StoreError(f"A stored chunk is damaged ({type(error).__name__})", FIX) from error
 
 
-def write_slabs(
-    folder: Path, slabs: Iterable[Slab], shape: tuple[int, int, int], context: int
-) -> None:
-    """Write a scan's slabs, padding the last one to the size of a chunk."""
-    chunk = (SLAB_SLICES + 2 * context, *shape[1:])
-    codec = BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle")
-    count = len(slab_ranges(shape[0]))
+def write_slabs(folder: Path, slabs: Iterator[Slab], slices: int) -> None:
+    """Write a scan's slabs, padding the last one to the size of a chunk.
+
+    In version 2 of the format, each labelled slice has its guide in further rows, so that one chunk
+    still holds all that a worker needs. Slabs without a guide are of version 1.
+    """
+    first = next(slabs)
+    _, rows, columns = first.slices.shape
+    guide_rows = 0 if first.guide is None else first.guide[0].size // columns
+    shape = (SLAB_SLICES + 2 * first.context, rows + guide_rows, columns)
     array = create_array(
         folder / SLABS,
-        (count, *chunk),
-        (1, *chunk),
+        (len(slab_ranges(slices)), *shape),
+        (1, *shape),
         "uint8",
-        codec,
-        format_version=1,
-        slices=shape[0],
-        context=context,
+        BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle"),
+        slices=slices,
+        context=first.context,
+        **({"format_version": 2, "rows": rows} if guide_rows else {"format_version": 1}),
     )
-    for index, slab in enumerate(slabs):
-        array[index] = np.pad(slab.slices, ((0, chunk[0] - len(slab.slices)), (0, 0), (0, 0)))
+    for index, slab in enumerate(chain([first], slabs)):
+        chunk = np.zeros(shape, np.uint8)
+        chunk[: len(slab.slices), :rows] = slab.slices
+        if slab.guide is not None:
+            chunk[: len(slab), rows:] = slab.guide.reshape(len(slab), guide_rows, columns)
+        array[index] = chunk
 
 
 def read_slab(metadata: bytes, chunk: bytes, index: int) -> Slab:
     """Decode one slab from the array's metadata and the slab's chunk."""
-    (slices,), attributes = decode_chunk(metadata, chunk, index)
-    if attributes.get("format_version") != 1:
+    (planes,), attributes = decode_chunk(metadata, chunk, index)
+    if attributes.get("format_version") not in (1, 2):
         raise StoreError(
             "The slab is in a format that this release does not know", "Upgrade this machine."
         )
-    context = attributes["context"]
-    return Slab(slices[: len(slab_ranges(attributes["slices"])[index]) + 2 * context], context)
+    count, context = len(slab_ranges(attributes["slices"])[index]), attributes["context"]
+    rows, guide = attributes.get("rows"), None
+    if rows:
+        guide = planes[:count, rows:].reshape(count, 2, rows // GUIDE_STRIDE, -1)
+    return Slab(planes[: count + 2 * context, :rows], context, guide)
 
 
 def input_hash(metadata: bytes, chunk: bytes) -> str:

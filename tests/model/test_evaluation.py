@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import ndimage, stats
 
-import severe
 from builders.scans import EVALUATION_MODEL
-from pandfog.image.segments import LEFT_LUNG
 from pandfog.inference.bundle import load_bundle
 from pandfog_model.data.manifest import Row, read_manifest
-from pandfog_model.evaluation.measures import PARTS, count, measures
+from pandfog_model.evaluation.measures import PARTS, count, count_effusion, count_slices, measures
 from pandfog_model.evaluation.page import worst_cases
 from pandfog_model.evaluation.scores import Score, score
 from pandfog_model.evaluation.summary import compare, summarise
@@ -163,11 +161,12 @@ def test_lesion_dice_is_the_best_that_any_of_our_models_has_reached(held_out_sco
     assert held_out_scores["lesion_dice"] >= 77.5
 
 
-def test_a_filled_lobe_and_a_filled_lung_are_measured_and_graded():
-    (row,) = (
-        row for row in read_manifest(shared("ct/manifest.csv")) if row.patient == "coronacases-010"
-    )
-    found = list(severe.fillings(row.load(), LEFT_LUNG.value))
-    for _, opaque_percent, report in found:
-        assert report.lungs.left.involved_percent == pytest.approx(opaque_percent, abs=4)
-    assert [report.severity.ct_grade for _, _, report in found] == [1, 2, 4]
+def test_effusion_and_marked_slices_are_counted():
+    lesions, effusion, labelled = np.zeros((3, 4, 10, 10), bool)
+    labelled[0, :4], effusion[0, :3], lesions[0, 3, :4], lesions[1:3, :5] = True, True, True, True
+    counts = count_effusion(effusion, lesions, labelled)
+    counts += count_slices(lesions, np.array([True, True, False, False]), (5, 1, 1))
+    found = measures(counts)
+    assert found["effusion_dice"] == pytest.approx(600 / 7)
+    assert found["effusion_as_lesion"] == 10
+    assert (found["slice_sensitivity"], found["slice_specificity"]) == (50, 50)

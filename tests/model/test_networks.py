@@ -10,6 +10,7 @@ from pandfog.errors import TrainingError
 from pandfog.image.volume import Volume
 from pandfog.inference import runtime as inference
 from pandfog.inference.bundle import load_bundle
+from pandfog.inference.slab import Slab
 from pandfog.phantom import chest_phantom
 from pandfog.pipeline import prepare
 from pandfog.storage.slab_store import METADATA_KEY, chunk_key, label_slab, write_slabs
@@ -19,7 +20,7 @@ from pandfog_model.networks.efficientnet import EfficientNetB0
 from pandfog_model.networks.gates import GATES
 from pandfog_model.networks.imagenet import load_imagenet
 from pandfog_model.networks.layers import ConvNorm
-from pandfog_model.networks.multi_decoder import served
+from pandfog_model.networks.multi_decoder import log_odds
 from pandfog_model.recipe import load_recipe, recipe_of
 from pandfog_model.training import losses
 from pandfog_model.training.checkpoint import Run
@@ -41,11 +42,12 @@ def run_of(recipe, sites=()):
 
 
 def assert_graph_matches(network, bundle, shape):
-    image = RNG.random((3, *shape), dtype=np.float32)
-    flax = nnx.jit(type(network).__call__)(network, image.transpose(1, 2, 0)[None])[0].transpose(
-        2, 0, 1
-    )
-    np.testing.assert_allclose(inference.run_network(image, bundle), flax, atol=5e-3, rtol=1e-3)
+    slices = RNG.integers(256, size=(3, *shape), dtype="u1")
+    guide = RNG.integers(30, 256, size=(1, 2, shape[0] // 4, shape[1] // 4), dtype="u1")
+    inputs = (x.transpose(0, 2, 3, 1) / np.float32(255) for x in (slices[None], guide))
+    flax = nnx.jit(type(network).__call__)(network, *inputs)[0].transpose(2, 0, 1)
+    (served,) = inference.slab_logits(Slab(slices, 1, guide), bundle)
+    np.testing.assert_allclose(served, flax, atol=5e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["resnext50", "efficientnet-b0"])
@@ -65,8 +67,8 @@ def test_a_large_network_matches_timm_and_its_bundle_serves(name, tmp_path):
         )
     bundle = export(run_of(recipe), learner, licence="none")
     assert_graph_matches(learner.network(), bundle, (64, 64))
-    prepared = prepare(Volume.from_array(*chest_phantom(slices=8)), recipe.preprocessing)
-    write_slabs(tmp_path, prepared.slabs(), prepared.grid.shape, prepared.grid.context)
+    prepared = prepare(Volume.from_array(*chest_phantom(slices=8)), bundle)
+    write_slabs(tmp_path, prepared.slabs(), prepared.grid.shape[0])
     result, _ = label_slab(
         *((tmp_path / key).read_bytes() for key in (METADATA_KEY, chunk_key(0))),
         "0" * 32,
@@ -107,6 +109,16 @@ def test_a_regrouped_convolution_is_the_grouped_one(channels, groups, size, stri
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 2), (3, 1), (1, 1)])
+def test_a_3d_convolution_by_slices_is_the_3d_one(size, stride):
+    layer = ConvNorm(3, 5, size=size, stride=stride, axes=3, rngs=nnx.Rngs(0))
+    x, results = RNG.random((2, 6, 8, 4, 3), "f4"), []
+    for regrouped in (False, True):
+        layer.eval(regrouped=regrouped)
+        results.append(nnx.jit(ConvNorm.__call__)(layer, x))
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "varies"),
     [("sse", (1, 4, 4, 1)), ("cse", (1, 1, 1, 8)), ("scse", (1, 4, 4, 8)), ("rr", (1, 4, 4, 8))],
@@ -125,7 +137,7 @@ def test_four_classes_are_served_as_the_same_odds():
     _, clear, ground_glass, consolidation = np.asarray(jax.nn.softmax(scores)).T
     lesion = ground_glass + consolidation
     np.testing.assert_allclose(
-        jax.nn.sigmoid(served(scores)).T,
+        jax.nn.sigmoid(log_odds(scores)).T,
         [clear + lesion, lesion, consolidation / lesion],
         atol=1e-5,
     )
@@ -140,7 +152,7 @@ def test_the_shipped_graph_matches_the_flax_weights_beside_it_and_every_site_sta
 
     @nnx.jit
     def gated_and_ancillary(network, images):
-        scores, gates = network.ancillary(features := network.encode(images))
+        scores, gates = network.ancillary(features := network.encode(images, None))
         return network.decoder(features, gates)[0], scores, network(images)
 
     *at_site, plain = gated_and_ancillary(
@@ -158,15 +170,11 @@ def test_a_missing_label_gives_no_gradient(loss):
         (RNG.random((2, 32, 32, 3)) > 0.5).astype("f4"),
     )
     targets = (RNG.random(logits.shape) > 0.5).astype("f4")
-    gradient = np.asarray(jax.jit(jax.grad(loss))(logits, targets, known))
+    total = jax.jit(lambda *arrays: loss(*arrays).mean())
+    gradient = np.asarray(jax.grad(total)(logits, targets, known))
     assert not gradient[known == 0].any()
     assert gradient[known == 1].all()
-    assert (
-        0
-        <= jax.jit(loss)(40 * targets - 20, targets, known)
-        < 1e-3
-        < jax.jit(loss)(logits, targets, known)
-    )
+    assert 0 <= total(40 * targets - 20, targets, known) < 1e-3 < total(logits, targets, known)
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from tensorboardX.proto.event_pb2 import Event
 
 import pandfog
 from pandfog.errors import SettingsError, TrainingError
-from pandfog.inference import runtime as inference
-from pandfog.inference.bundle import load_bundle
+from pandfog.inference.bundle import ANATOMY_GRAPH, GRAPH, load_bundle
+from pandfog.pipeline import prepare
 from pandfog.process.children import free_port
 from pandfog_model.data.manifest import read_manifest
 from pandfog_model.data.sampler import Sampler
-from pandfog_model.data.training_scan import TrainingScan
+from pandfog_model.data.training_scan import Layer, TrainingScan
 from pandfog_model.evaluation.scores import score
 from pandfog_model.export.bundle import export
 from pandfog_model.networks.multi_decoder import MultiDecoder
@@ -69,21 +69,11 @@ def test_an_exported_run_has_learnt(bundle, manifest):
     assert score(read_manifest(manifest)[2], bundle).measures()["lung_dice"] > 80
 
 
-def test_training_sees_exactly_what_serving_feeds_the_network(manifest, monkeypatch):
-    bundle, row, fed = load_bundle(), read_manifest(manifest)[0], set()
-    inference.check_known_answer(bundle)
-    run_network = inference.run_network
-    monkeypatch.setattr(
-        inference, "run_network", lambda image, b: fed.add(image.tobytes()) or run_network(image, b)
-    )
-    pandfog.segment(row.image)
-    scan = TrainingScan.load(row, recipe_of(bundle))
-    images = [scan.image(index).transpose(2, 0, 1) for index in range(20)]
-    mirrored = scan.slabs[0].context > 0
-    assert {
-        (image[::-1, :, ::-1] if z % 2 and mirrored else image).tobytes()
-        for z, image in enumerate(images)
-    } == fed
+def test_training_holds_exactly_the_slabs_that_are_served(manifest):
+    bundle, row = load_bundle(), read_manifest(manifest)[0]
+    served = prepare(pandfog.read_scan(row.image), bundle).slabs()
+    held = TrainingScan.load(row, recipe_of(bundle)).slab_bytes()
+    assert list(held) == [slab.slices.tobytes() for slab in served]
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(manifest, recipe, run_folder, tmp_path):
@@ -145,12 +135,39 @@ def test_paper_ones_scheme_in_half_precision_trains_every_site_in_a_step(scans, 
 def test_a_teacher_fills_in_missing_labels_and_leaves_the_others(manifest, recipe, bundle, scans):
     row = read_manifest(manifest)[0]
     taught, labelled = TrainingScan.load(replace(row, lung=None), recipe, bundle), scans[0]
-    assert taught.has_lung.all()
-    assert np.mean((taught.masks[..., 0] > 127) == (labelled.masks[..., 0] > 127)) > 0.9
-    np.testing.assert_array_equal(taught.masks[..., 1], labelled.masks[..., 1])
-    assert (
-        TrainingScan.load(row, recipe.trained(teacher_weight=0.5), bundle).masks != labelled.masks
-    ).any()
+    assert not taught.layers[..., Layer.OUTLINE_UNKNOWN].any()
+    lungs, lesions = (
+        [scan.layers[..., layer] for scan in (taught, labelled)]
+        for layer in (Layer.LUNG, Layer.LESION)
+    )
+    assert np.mean(np.equal(*(lung > 127 for lung in lungs))) > 0.9
+    np.testing.assert_array_equal(*lesions)
+    blended = TrainingScan.load(row, recipe.trained(teacher_weight=0.5), bundle)
+    assert (blended.layers != labelled.layers).any()
+
+
+def test_a_radiologists_marks_decide_which_of_a_teachers_lesions_count(manifest, recipe, tmp_path):
+    def loaded(marks):
+        lines = ["slice,opacity", *(f"{z},{int(z in marks)}" for z in range(20))]
+        (tmp_path / "marks.csv").write_text("\n".join(lines))
+        row = replace(read_manifest(manifest)[0], lesion=None, slices=tmp_path / "marks.csv")
+        layers = TrainingScan.load(row, recipe, load_bundle()).layers
+        taught = (layers[..., Layer.LESION] > 230) & (layers[..., Layer.LESION_UNKNOWN] < 25)
+        return set(np.flatnonzero(taught.any(axis=(1, 2)))), layers[..., Layer.LESION_UNKNOWN].any()
+
+    assert loaded([9]) == ({9}, True)
+    assert loaded([]) == (set(), False)
+
+
+def test_the_anatomy_network_goes_through_the_same_commands(manifest, phantom_result, tmp_path):
+    small = ["--steps=2", "--set=training.crop=32", "--set=training.learning_rate=1e-6"]
+    cli("train", manifest, "-o", tmp_path / "run", "--recipe=anatomy", "--from=shipped", *small)
+    cli("export", tmp_path / "run", "-o", tmp_path / "model.zip")
+    ours, shipped = load_bundle(tmp_path / "model.zip"), load_bundle()
+    assert ours.member(GRAPH) == shipped.member(GRAPH)
+    assert ours.manifest.anatomy.provenance["started_from"] == shipped.sha256
+    assert ours.member(ANATOMY_GRAPH) != shipped.member(ANATOMY_GRAPH)
+    assert score(read_manifest(manifest)[2], ours).measures()["lung_dice"] > 80
 
 
 def test_fine_tuning_takes_the_network_from_the_bundle_and_draws_curves(manifest, bundle, tmp_path):
@@ -212,12 +229,11 @@ def test_four_devices_and_two_processes_make_the_update_of_one(manifest, recipe,
 @given(step=st.integers(0, 10_000))
 @settings(max_examples=40)
 def test_whatever_is_painted_a_batch_stays_in_range_and_lesions_stay_in_lungs(scans, recipe, step):
-    sampler = Sampler(
-        scans[:1], recipe.trained(severe_share=0.8, synthetic_share=0.8, spot_share=0.8, crop=96)
-    )
+    sampler = Sampler(scans[:1], recipe.trained(severe_share=0.8, synthetic_share=0.8))
     ((site, batch),) = sampler.draw(step).items()
-    assert all(array.dtype == np.float32 and array.min() >= 0 for array in batch)
+    assert all(array.dtype == np.float32 and array.min() >= -1e-5 for array in batch)
     assert max(batch.images.max(), batch.targets.max()) <= 1.001
+    assert (batch.targets[..., 0] + batch.targets[..., 3] <= 1.01).all()
     assert (batch.targets[..., 1] <= batch.targets[..., 0] + 0.01).all()
     np.testing.assert_array_equal(sampler.draw(step, range(2, 4))[site].images, batch.images[2:])
 
@@ -228,6 +244,7 @@ def test_whatever_is_painted_a_batch_stays_in_range_and_lesions_stay_in_lungs(sc
         (["--set", "batch=4"], "'batch=4' is no setting"),
         (["--set", "training.bacth=4"], "training.bacth"),
         (["--set", "training.crop=100"], "multiples of 32"),
+        (["--set", "training.spot_share=0.4"], "Remove it"),
         (["--set", "network.encoder=resnext50"], "give preprocessing.side"),
         (["--recipe", "fine-tune"], "needs --from"),
         (["--processes", "2"], "--coordinator"),

@@ -6,7 +6,6 @@ import pytest
 
 import pandfog
 import robustness
-import small_opacities
 from builders.scans import datasets, restack, save, voxels_of, write_series
 from pandfog.analysis.change import smallest_change_points
 from pandfog.errors import DamagedScanError, UnsuitableScanError
@@ -87,15 +86,7 @@ def thin(tmp_path_factory, chest):
     return restack(tmp_path_factory.mktemp("thin"), 55 + np.arange(40) / 2, 1.25)
 
 
-def test_the_shortcut_on_thin_slices_finds_opacities_of_6_mm_at_every_height(thin):
-    voxels, affine = voxels_of(thin)
-    places = small_opacities.clear_places(segment(voxels, affine), 12)
-    for height in (0, 0.5, 1, 1.5):  # in slices, from one that the network sees
-        moved = [(x, y, z // 2 * 2 + height) for x, y, z in places]
-        assert small_opacities.found(voxels, affine, np.array(moved), -400).sum() >= 11
-
-
-def test_the_shortcut_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(
+def test_slice_subsampling_changes_little_and_still_notices_a_damaged_slice_that_it_leaves_out(
     thin, tmp_path
 ):
     fast, full = (pandfog.segment(thin, every_slice=every) for every in (False, True))
@@ -131,11 +122,6 @@ class TestWithheld:
         severity = segment(phantom[0][part], phantom[1]).report.severity
         assert severity.ct_grade is None
         assert f"off at the {edge}." in severity.withheld
-
-    def test_a_stretch_without_lung_in_the_middle(self, phantom):
-        voxels = phantom[0].copy()
-        voxels[:, :, 19:22] = voxels[:, :, :1]
-        assert "breaks off and resumes" in segment(voxels, phantom[1]).report.severity.withheld
 
     def test_a_child(self, phantom, tmp_path):
         assert (

@@ -8,20 +8,31 @@ import os
 import shutil
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pydicom
 import pytest
 
+import pandfog
 from builders.scans import save
 from builders.web_gateway import OWN_PAGE, PASSWORD, WebGateway, statuses
 from manual import ROOT
+from pandfog.results.report import read_report
 from pandfog_edge.ingest.intake import take_in
+from pandfog_model.training.checkpoint import stored_run
 from peers import ended
-from support import cli, contents, has_masks_of, missing, program, run
+from support import cli, contents, missing, program, run, saved_masks
 
 RELEASE = "152ae2c"
 PACKAGES = (".", "cli", "edge_agent", "functions", "infra", "model", "benchmarks")
+STOP_AFTER_A_STEP = """
+import runpy, sys
+from pandfog_model import train
+train.train.__kwdefaults__.update(checkpoint_every_s=0, on_checkpoint=sys.exit)
+runpy.run_module("pandfog_cli", run_name="__main__")
+"""
 
 pytestmark = pytest.mark.xdist_group("released")
 
@@ -39,12 +50,37 @@ def released(tmp_path_factory):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(folder / package) for package in PACKAGES)
     }
-    return lambda *arguments, **options: run(
-        sys.executable, "-P", *arguments, env=environment, **options
-    )
+    python = partial(run, sys.executable, "-P", env=environment)
+    python.model = folder / "pandfog/assets/compact.zip"
+    return python
 
 
-def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
+def test_its_bundle_gives_the_figures_that_it_gave(released, chest, tmp_path):
+    released("-m", "pandfog_cli", "segment", chest, "-o", tmp_path)
+    then, now = read_report(tmp_path), pandfog.segment(chest, model=released.model).report
+    for side, figures in then.lungs:
+        ours = getattr(now.lungs, side)
+        assert ours.volume_ml == pytest.approx(figures.volume_ml, rel=0.005)
+        assert ours.involved_percent == pytest.approx(figures.involved_percent, abs=0.2)
+        assert ours.effusion_ml is None
+    assert (now.severity, now.not_assessed) == (then.severity, then.not_assessed)
+
+
+@pytest.mark.slow
+def test_its_unfinished_run_resumes_by_the_same_command_and_exports(released, manifest, tmp_path):
+    command = ["train", manifest, "-o", tmp_path, "--from=shipped", "--steps=3"]
+    command += ["--set=training.crop=32", "--set=training.batch=2"]
+    released("-c", STOP_AFTER_A_STEP, *command, check=False)
+    assert (stored_run(tmp_path).format_version, stored_run(tmp_path).step) == (2, 1)
+    assert "another recipe" in cli(*command, "--steps=4", check=False).stderr
+    cli(*command)
+    assert stored_run(tmp_path).step == 3
+    cli("export", tmp_path, "-o", tmp_path / "model.zip")
+    scores = cli("evaluate", manifest, "--model", tmp_path / "model.zip", "--json").stdout
+    assert json.loads(scores)["scans"][0]["lung_dice"] > 80
+
+
+def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):
     (tmp_path / "inbox").mkdir()
     (tmp_path / "pandfog.toml").write_text(
         '[gateway]\nwatch = "inbox"\nquiet_s = 0.1\nmin_free_gb = 0'
@@ -80,7 +116,12 @@ def test_a_gateways_data_folder_opens_whole(released, phantom_result, tmp_path):
             assert {key: now[key] for key in old[name]} == old[name]
         for name, job in ids.items():
             if name != "refused":
-                assert has_masks_of(data.delivered_copy(jobs[job]), phantom_result), name
+                # A job keeps the model that it began with, and a finished one keeps its files.
+                folder = data.delivered_copy(jobs[job])
+                model = data.models / f"{read_report(folder).model.sha256}.zip"
+                again = pandfog.segment(pandfog.Volume.from_array(*phantom), model=model)
+                agreement = np.equal(saved_masks(folder), (again.lungs, again.lesions))
+                assert agreement.mean() > 0.999, name
                 for part in ("view/coronal/80/image", "view/axial/20/overlay", "files/report.html"):
                     client.get(f"/jobs/{job}/{part}").raise_for_status()
         assert copies.items() <= contents(data.results).items()
@@ -115,8 +156,9 @@ def test_results_and_summaries_count_as_ours(
         "too small" in cli("compare", "out/series", "out/phantom", "-o", ".", cwd=tmp_path).stdout
     )
     assert (tmp_path / "comparison.html").read_text().count("<img") == 12
-    assert cli(*batch, cwd=tmp_path, check=False).stdout.count("Done before") == 2
-    shutil.copytree(tmp_path / "out", tmp_path / "again", ignore=shutil.ignore_patterns(".*"))
+    shutil.copytree(tmp_path / "out", tmp_path / "again")
+    printed = cli(*batch, "--model", released.model, cwd=tmp_path, check=False).stdout
+    assert printed.count("Done before") == 2
     assert (
         "1 measured" in cli(*batch[:-1], "again", "--series", 2, cwd=tmp_path, check=False).stdout
     )

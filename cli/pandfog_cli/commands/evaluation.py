@@ -98,6 +98,8 @@ def evaluate(
         print_table(
             [{"": name} | dict(zip(groups, cells, strict=True)) for name, cells in lines.items()]
         )
+        if spreads := [scan["spread"] for scan in scans if isinstance(scan["spread"], float)]:
+            print(f"A range for these {len(spreads)} scans: export --spread {max(spreads):.2f}")
         if differences:
             print(f"Lesion Dice of this model, less that of {against}:")
             print_table(

@@ -209,8 +209,23 @@ def export(
         Path, typer.Option("--out", "-o", help="A .zip file, or a folder to hold SHA256.zip.")
     ],
     licence: Licence = NO_LICENCE,
+    partner: Annotated[
+        str,
+        typer.Option(
+            "--with", help="The bundle that gives the other CT network: anatomy, or lesions."
+        ),
+    ] = "shipped",
+    spread: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=10,
+            help="The error that `evaluate --split val` found. Reports then give a range.",
+        ),
+    ] = None,
 ) -> None:
     """Turn a training run into a model bundle."""
+    from pandfog.inference.bundle import load_bundle
     from pandfog.storage.ownership import require_writable, write_output
 
     with extra("train"):
@@ -219,7 +234,9 @@ def export(
 
     named = out.suffix.lower() == ".zip"
     require_writable(out.parent if named else out)
-    bundle = export(*load_checkpoint(run), licence=licence)
+    bundle = export(
+        *load_checkpoint(run), licence=licence, partner=load_bundle(partner), spread=spread
+    )
     target = out if named else out / f"{bundle.sha256}.zip"
     write_output(target, bundle.content)
     print(f"{target}: {len(bundle.content) / 1e6:.1f} MB, SHA-256 {bundle.sha256}")

@@ -45,7 +45,7 @@ class JobFiles:
         """Write the zarr store from the scan as it was received, replacing any damaged store."""
         volume = read_scan(self.input, series=self._job.series)
         shutil.rmtree(self.store.folder, ignore_errors=True)
-        self.store = ScanStore.write(self.store.folder, volume, self.bundle.manifest.preprocessing)
+        self.store = ScanStore.write(self.store.folder, volume, self.bundle)
         (self._folder / LABELS).mkdir(exist_ok=True)
         identity = volume.source.identity.model_copy(update={"name": self._job.name})
         source = volume.source.model_copy(
@@ -110,7 +110,14 @@ class JobFiles:
         placement = Placement(edge=volume.geometry.axial_shape[0] - in_cloud, cloud=in_cloud)
         timings = {"fog_s": job.waited_s()}
         finished = finish(
-            volume, grid, images, labels, bundle=self.bundle, placement=placement, timings=timings
+            volume,
+            grid,
+            images,
+            labels,
+            anatomy=self.store.anatomy(),
+            bundle=self.bundle,
+            placement=placement,
+            timings=timings,
         )
         reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
         finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))

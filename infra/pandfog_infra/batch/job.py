@@ -14,7 +14,7 @@ from pandfog.errors import PandfogError
 from pandfog.fog.bucket import Bucket
 from pandfog.inference.bundle import load_bundle
 from pandfog_infra.batch import run_folder
-from pandfog_model.data.manifest import FILE_COLUMNS, write_manifest
+from pandfog_model.data.manifest import FILE_COLUMNS, OPTIONAL_COLUMNS, write_manifest
 from pandfog_model.export.bundle import export
 from pandfog_model.training.checkpoint import CHECKPOINT, load_checkpoint
 from pandfog_model.training.loop import CHECKPOINT_EVERY_S, train
@@ -28,7 +28,7 @@ def run_job(bucket: Bucket, run: str, scratch: Path, checkpoint_every_s: float) 
     request = run_folder.Request.model_validate_json(bucket.get(prefix + run_folder.REQUEST))
     state, manifest = scratch / "state", scratch / "manifest.csv"
     state.mkdir()
-    scans = {row[column] for row in request.rows for column in FILE_COLUMNS}
+    scans = {row.get(c) for row in request.rows for c in (*FILE_COLUMNS, *OPTIONAL_COLUMNS)}
     for name in filter(None, scans | {request.start, request.teacher}):
         bucket.client.download_file(bucket.name, run_folder.DATA_PREFIX + name, str(scratch / name))
     write_manifest(manifest, request.rows)

@@ -66,8 +66,8 @@ class CloudTraining:
         records = []
         for row in rows:
             stored = {
-                column: self._store(content, ".nii.gz")
-                for column, content in row.load().as_nifti().items()
+                column: self._store(content, ".csv" if column == "slices" else ".nii.gz")
+                for column, content in row.load().as_files().items()
             }
             patient = str(patients.index((row.site, row.patient)))
             records.append(

@@ -9,19 +9,23 @@ from typing import Protocol
 
 import numpy as np
 
+from pandfog.errors import TrainingError
+from pandfog.inference.anatomy import SHORTEST_MM
 from pandfog.inference.bundle import Bundle
 from pandfog.process.cores import thread_pool
 from pandfog.xray.classifier import CLASSES
+from pandfog_model.data.batches import AnatomyBatch, Batch
 from pandfog_model.data.manifest import Row, read_manifest
 from pandfog_model.data.records import Entry
-from pandfog_model.data.sampler import Batch, Sampler, scan_weights
+from pandfog_model.data.sampler import Sampler, scan_weights
 from pandfog_model.data.training_scan import TrainingScan
 from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, Recipe
 from pandfog_model.training.devices import own_examples
 from pandfog_model.xray.batches import ClassBatch, RadiographSampler
 from pandfog_model.xray.manifest import RadiographRow, read_radiographs
 
-Batches = Mapping[str | None, Batch | ClassBatch]
+AnyBatch = Batch | AnatomyBatch | ClassBatch
+Batches = Mapping[str | None, AnyBatch]
 """One batch for each site, or a single batch of all sites pooled under the key None."""
 CHECK_EXAMPLES = 128
 
@@ -37,6 +41,14 @@ class Scans:
 
     def __init__(self, rows: Sequence[Row], recipe: Recipe, teacher: Bundle | None) -> None:
         self.scans = [TrainingScan.load(row, recipe, teacher) for row in rows]
+        if recipe.network.task == "anatomy":
+            self.scans = [s for s in self.scans if len(s.layers) * s.spacing_mm[0] >= SHORTEST_MM]
+            if not self.scans:
+                raise TrainingError(
+                    f"The anatomy network learns from scans of {SHORTEST_MM} mm or longer, "
+                    "and a split has none",
+                    "Add whole chests.",
+                )
         self.weight = max(1, round(scan_weights(self.scans).sum()))
         """The weight of these examples in a federated average."""
 
@@ -47,11 +59,7 @@ class Scans:
     def contents(self) -> Iterator[bytes]:
         """Yield the bytes that identify the data, for `fingerprint`."""
         for scan in self.scans:
-            yield from (
-                scan.site.encode(),
-                scan.labels_sha256,
-                *(slab.slices.tobytes() for slab in scan.slabs),
-            )
+            yield from (scan.site.encode(), scan.labels_sha256, *scan.slab_bytes())
 
 
 class Radiographs:
@@ -117,7 +125,7 @@ def training_batches(
 
 def check_batches(
     examples: Examples, recipe: AnyRecipe, count: int = CHECK_EXAMPLES
-) -> list[Batch | ClassBatch]:
+) -> list[AnyBatch]:
     """Return about `count` validation examples in batches, the same on every call."""
     sampler = examples.sampler(recipe.unaugmented())
     return [sampler.draw(step)[None] for step in range(max(1, count // recipe.training.batch))]

@@ -1,6 +1,9 @@
-"""A manifest lists labelled scans: `site, patient, split, image, lesion, lung`."""
+"""A manifest lists labelled scans: `site, patient, split, image, lesion, lung`.
 
-from collections.abc import Iterable, Mapping
+It may also have the columns `effusion` and `slices`.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import numpy as np
 from isal import igzip
 
 from pandfog.errors import SettingsError
-from pandfog.image.arrays import Bytes
+from pandfog.image.arrays import Bytes, Mask
 from pandfog.image.volume import Volume
 from pandfog.scans import read_scan
 from pandfog.scans.nifti import read_nifti
@@ -23,10 +26,12 @@ from pandfog_model.data.records import (
 
 FILE_COLUMNS = ("image", "lesion", "lung")
 COLUMNS = ("site", "patient", "split", *FILE_COLUMNS)
+OPTIONAL_COLUMNS = ("effusion", "slices")
 UNKNOWN_KIND = 3
 UNLABELLED = 255
 LESION_VALUES = (0, 1, 2, UNKNOWN_KIND)
 LUNG_VALUES = (0, 1, 2, UNLABELLED)
+EFFUSION_VALUES = (0, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -36,21 +41,33 @@ class LabelledScan:
     volume: Volume
     lesion: Bytes | None
     lung: Bytes | None
+    effusion: Bytes | None = None
+    marked: Mask | None = None
+    """For each slice, whether a radiologist marked it as showing opacity."""
 
-    def as_nifti(self) -> dict[str, bytes]:
-        """Return the content of a `.nii.gz` file for each manifest column that has data.
+    def as_files(self) -> dict[str, bytes]:
+        """Return the content of a file for each manifest column that has data.
 
-        The files hold only voxels and spacing, and none of the source's headers.
+        All but `slices` are `.nii.gz`, with voxels and spacing and none of the source's headers.
         """
         geometry = self.volume.geometry
         step_mm, row_mm, column_mm = geometry.axial_spacing_mm
         image = np.stack([self.volume.axial(z) for z in range(geometry.axial_shape[0])])
+        blocks = {
+            "image": image,
+            "lesion": self.lesion,
+            "lung": self.lung,
+            "effusion": self.effusion,
+        }
         files = {}
-        for column, voxels in zip(FILE_COLUMNS, (image, self.lesion, self.lung), strict=True):
+        for column, voxels in blocks.items():
             if voxels is not None:
                 nifti = nib.Nifti1Image(voxels.T, np.diag([-column_mm, -row_mm, step_mm, 1]))
                 nifti.header.set_xyzt_units("mm")
                 files[column] = igzip.compress(nifti.to_bytes(), 1, mtime=0)
+        if self.marked is not None:
+            lines = (f"{z},{int(mark)}" for z, mark in enumerate(self.marked))
+            files["slices"] = "\n".join(["slice,opacity", *lines]).encode()
         return files
 
 
@@ -60,6 +77,8 @@ class Row(Entry):
 
     lesion: Path | None
     lung: Path | None
+    effusion: Path | None = None
+    slices: Path | None = None
 
     def load(self) -> LabelledScan:
         """Read the scan and its masks.
@@ -74,7 +93,22 @@ class Row(Entry):
                 volume,
                 lesion=self._mask(self.lesion, volume, LESION_VALUES),
                 lung=self._mask(self.lung, volume, LUNG_VALUES),
+                effusion=self._mask(self.effusion, volume, EFFUSION_VALUES),
+                marked=self._marks(volume.geometry.axial_shape[0]),
             )
+
+    def _marks(self, slices: int) -> Mask | None:
+        if self.slices is None:
+            return None
+        records = read_records(self.slices, ("slice", "opacity"))
+        marks = {record["slice"]: record["opacity"] for record in records}
+        ordered = [marks.get(str(z)) for z in range(slices)]
+        if len(records) != slices or not set(ordered) <= {"0", "1"}:
+            raise SettingsError(
+                f"{self.where}: {self.slices.name} does not mark each slice of the scan once",
+                f"List the slices 0 to {slices - 1}, from the feet, with an opacity of 0 or 1.",
+            )
+        return np.asarray(np.array(ordered) == "1")
 
     def _mask(self, path: Path | None, image: Volume, allowed: tuple[int, ...]) -> Bytes | None:
         if path is None:
@@ -104,15 +138,16 @@ def read_manifest(path: Path) -> list[Row]:
     return rows
 
 
-def write_manifest(path: Path, records: Iterable[Mapping[str, str]]) -> None:
-    write_records(path, records, COLUMNS)
+def write_manifest(path: Path, records: Sequence[Mapping[str, str]]) -> None:
+    used = [column for column in OPTIONAL_COLUMNS if any(column in row for row in records)]
+    write_records(path, records, (*COLUMNS, *used))
 
 
 def _row(record: Record) -> Row:
-    image, lesion, lung = map(record.file, FILE_COLUMNS)
-    if not (record["site"] and record["patient"] and image and (lesion or lung)):
+    image, *labels = map(record.file, (*FILE_COLUMNS, *OPTIONAL_COLUMNS))
+    if not (record["site"] and record["patient"] and image and any(labels)):
         raise SettingsError(
             f"{record.where}: a cell is empty",
-            "Give a site, a patient, an image and at least one mask.",
+            "Give a site, a patient, an image and at least one kind of label.",
         )
-    return Row(record.where, record["site"], record["patient"], record.split, image, lesion, lung)
+    return Row(record.where, record["site"], record["patient"], record.split, image, *labels)

@@ -14,6 +14,7 @@ from pandfog.image.segments import LESION_KINDS
 from pandfog_model.data.manifest import UNKNOWN_KIND, UNLABELLED
 
 SURFACE_TOLERANCE_MM = 3.0
+POSITIVE_SLICE_MM2 = 50
 PARTS = (
     "lesion",
     "no_lesion",
@@ -23,6 +24,10 @@ PARTS = (
     "involved",
     *(kind.key for kind in LESION_KINDS),
     "surface",
+    "effusion",
+    "lesion_in_effusion",
+    "marked_slice",
+    "unmarked_slice",
 )
 
 Counts = NDArray[np.float64]
@@ -48,9 +53,7 @@ def count(
     counts = np.zeros((len(PARTS), 3))
 
     def add(part: str, predicted: Mask, labelled: Mask) -> None:
-        counts[PARTS.index(part)] += [
-            np.count_nonzero(mask) for mask in (predicted & labelled, predicted, labelled)
-        ]
+        counts[:] += _counts(**{part: (predicted, labelled)})
 
     has_kinds = lesion_labels is not None and any(k.value in lesion_labels for k in LESION_KINDS)
     for z, (lung, lesion) in enumerate(zip(lungs > 0, lesions > 0, strict=True)):
@@ -74,6 +77,27 @@ def count(
         predicted, labelled = _surface(lesions > 0), _surface(lesion_labels > 0)
         close = _near(predicted, labelled, spacing_mm) + _near(labelled, predicted, spacing_mm)
         counts[PARTS.index("surface")] = close / 2, predicted.sum(), labelled.sum()
+    return counts
+
+
+def count_effusion(effusion: Mask, lesions: Mask, labelled: Mask) -> Counts:
+    """Count how much of a labelled effusion is found as effusion, and how much as lesion."""
+    return _counts(effusion=(effusion, labelled), lesion_in_effusion=(lesions, labelled))
+
+
+def count_slices(lesions: Mask, marked: Mask, spacing_mm: Sequence[float]) -> Counts:
+    """Count the slices on which the model agrees with a radiologist that there is opacity."""
+    area_mm2 = np.count_nonzero(lesions, axis=(1, 2)) * spacing_mm[1] * spacing_mm[2]
+    found = area_mm2 >= POSITIVE_SLICE_MM2
+    return _counts(marked_slice=(found, marked), unmarked_slice=(~found, ~marked))
+
+
+def _counts(**pairs: tuple[Mask, Mask]) -> Counts:
+    """The counts of some parts, each given as its predicted and its labelled mask."""
+    counts = np.zeros((len(PARTS), 3))
+    for part, (predicted, labelled) in pairs.items():
+        masks = predicted & labelled, predicted, labelled
+        counts[PARTS.index(part)] = list(map(np.count_nonzero, masks))
     return counts
 
 
@@ -114,6 +138,11 @@ def measures(counts: Counts) -> dict[str, NDArray[np.float64]]:
             "specificity": 100 * shared["no_lesion"] / labelled["no_lesion"],
             "f_score": np.nansum(classes, axis=0) / np.isfinite(classes).sum(axis=0),
             "involved_error": abs(np.nan_to_num(found) - true),
+            "spread": abs(np.sqrt(np.nan_to_num(found)) - np.sqrt(true)),
+            "effusion_dice": dice["effusion"],
+            "effusion_as_lesion": 100 * shared["lesion_in_effusion"] / labelled["effusion"],
+            "slice_sensitivity": 100 * shared["marked_slice"] / labelled["marked_slice"],
+            "slice_specificity": 100 * shared["unmarked_slice"] / labelled["unmarked_slice"],
         }
 
 

@@ -8,11 +8,18 @@ from PIL import Image
 from pandfog.analysis.severity import grade_of
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
-from pandfog.image.segments import LEFT_LUNG, RIGHT_LUNG, SIDES
+from pandfog.image.segments import EFFUSION, LEFT_LUNG, RIGHT_LUNG, SIDES
 from pandfog.inference.bundle import Bundle
 from pandfog.pipeline import segment
 from pandfog_model.data.manifest import UNLABELLED, Row
-from pandfog_model.evaluation.measures import PARTS, Counts, count, measures
+from pandfog_model.evaluation.measures import (
+    PARTS,
+    Counts,
+    count,
+    count_effusion,
+    count_slices,
+    measures,
+)
 from pandfog_model.evaluation.pictures import worst_slice
 
 SMALLEST_LESION_VOXELS = 100
@@ -83,13 +90,15 @@ def score(row: Row, bundle: Bundle) -> Score:
     """
     scan = row.load()
     geometry = scan.volume.geometry
+    lungs = lesions = effusion = np.zeros(geometry.axial_shape, np.uint8)
     try:
         with row.named_in_errors(but=UnsuitableScanError):
             result = segment(scan.volume, model=bundle)
         lungs, lesions = (geometry.to_axial(mask.T) for mask in (result.lungs, result.lesions))
+        if scan.effusion is not None and EFFUSION in result.segmentation.values:
+            effusion = geometry.to_axial(result.segmentation.mask(EFFUSION).T)
         note = result.report.severity.withheld if len(lungs) > 1 else None
     except UnsuitableScanError as error:
-        lungs = lesions = np.zeros(geometry.axial_shape, np.uint8)
         note = error.cause
     grades = None
     if len(lungs) > 1 and scan.lung is not None and scan.lesion is not None:
@@ -101,6 +110,10 @@ def score(row: Row, bundle: Bundle) -> Score:
             )
             grades = None if note else _grade(lungs[known], lesions[known]), labelled
     counts = count(lungs, lesions, scan.lung, scan.lesion, geometry.axial_spacing_mm)
+    if scan.effusion is not None:
+        counts += count_effusion(effusion > 0, lesions > 0, scan.effusion > 0)
+    if scan.marked is not None:
+        counts += count_slices(lesions > 0, scan.marked, geometry.axial_spacing_mm)
     picture = (
         None if scan.lesion is None else worst_slice(scan.volume, lesions > 0, scan.lesion > 0)
     )

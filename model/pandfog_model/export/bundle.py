@@ -8,18 +8,31 @@ import numpy as np
 import onnx
 from flax import nnx
 
+from pandfog.image.segments import EFFUSIONS, STANDARD_SEGMENTS
 from pandfog.image.volume import Volume
-from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, WEIGHTS, Archive, Bundle, Manifest
-from pandfog.inference.channels import decide
+from pandfog.inference.bundle import (
+    ANATOMY_ANSWER,
+    ANATOMY_GRAPH,
+    ANATOMY_WEIGHTS,
+    GRAPH,
+    KNOWN_ANSWER,
+    WEIGHTS,
+    AnatomyManifest,
+    Archive,
+    Bundle,
+    Manifest,
+    load_bundle,
+)
+from pandfog.inference.channels import GUIDED_CHANNELS, decide
+from pandfog.inference.grid_fitting import GriddedScan
 from pandfog.inference.preprocessing import Preprocessing, network_input
 from pandfog.inference.runtime import check_known_answer
-from pandfog.inference.slab import Slab
 from pandfog.phantom import chest_phantom
-from pandfog.pipeline import prepare
 from pandfog.xray import classifier
 from pandfog.xray.classifier import Classifier, ClassifierManifest
 from pandfog.xray.radiograph import network_image
-from pandfog_model.export.graph import classifier_graph, to_graph
+from pandfog_model.export.graph import anatomy_graph, classifier_graph, to_graph
+from pandfog_model.networks.anatomy import AnatomyNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
 from pandfog_model.recipe import ClassifierRecipe
@@ -28,12 +41,21 @@ from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import SHARED, Learner
 from pandfog_model.training.weights import pack_weights
 
-OPACITY_SLICE = 7
-"""The index of a slice with opacities, within the phantom's middle slab."""
+OPACITY_SLICE = 23
+"""The index of a slice of the phantom that has opacities."""
+MAIN_FILES = (GRAPH, KNOWN_ANSWER, WEIGHTS)
+ANATOMY_FILES = (ANATOMY_GRAPH, ANATOMY_ANSWER, ANATOMY_WEIGHTS)
+GUIDED = {"guided": True, "channels": GUIDED_CHANNELS, "segments": (*STANDARD_SEGMENTS, *EFFUSIONS)}
 
 
 def export(
-    run: Run, learner: Learner, *, licence: str, remarks: dict[str, Any] | None = None
+    run: Run,
+    learner: Learner,
+    *,
+    licence: str,
+    remarks: dict[str, Any] | None = None,
+    partner: Bundle | None = None,
+    spread: float | None = None,
 ) -> Archive[Any]:
     """Pack the pooled network as a bundle, and check that ONNX Runtime agrees with Flax.
 
@@ -42,6 +64,9 @@ def export(
         learner: The trained learner. Its shared parameters are rounded to float16 in place.
         licence: The licence to state in the bundle's manifest.
         remarks: Further entries for the provenance.
+        partner: The bundle that gives the other CT network: the anatomy network for a lesion
+            network, or the reverse. The default is the shipped one.
+        spread: The calibrated error of a lesion network, from which reports give a range.
 
     Returns:
         A `Bundle` for a CT recipe, or a `Classifier` for an X-ray recipe.
@@ -53,34 +78,42 @@ def export(
             lambda p: np.asarray(p).astype(np.float16).astype(np.float32), shared["parameters"]
         )
     )
-    network, recipe = learner.network(), run.recipe
-    provenance = run.model_dump(mode="json", exclude={"format_version"}) | {
-        "pandfog": version("pandfog")
-    }
-    about: dict[str, Any] = {
-        "name": recipe.name,
-        "licence": licence,
-        "provenance": provenance | (remarks or {}),
-    }
-
-    def members(graph: onnx.ModelProto, known_answer: dict[str, Any]) -> dict[str, bytes]:
-        return {
-            GRAPH: graph.SerializeToString(),
-            KNOWN_ANSWER: pack(known_answer, compressed=True),
-            WEIGHTS: pack_weights(learner),
-        }
-
+    network, recipe, weights = learner.network(), run.recipe, pack_weights(learner)
+    provenance = run.model_dump(mode="json", exclude={"format_version"})
+    provenance |= {"pandfog": version("pandfog"), **(remarks or {})}
+    about: dict[str, Any] = {"licence": licence, "provenance": provenance}
     if isinstance(recipe, ClassifierRecipe):
         side = recipe.network.side
-        parts = members(classifier_graph(network, side), _known_probabilities(network, side))
-        packed = Classifier.pack(ClassifierManifest(side=side, **about), parts)
+        parts = classifier_graph(network, side), _known_probabilities(network, side), weights
+        manifest = ClassifierManifest(name=recipe.name, side=side, **about)
+        packed = Classifier.pack(manifest, _members(MAIN_FILES, *parts))
         classifier.check_known_answer(packed)
         return packed
-    settings = recipe.preprocessing
-    parts = members(to_graph(network, settings), _known_answer(network, settings))
-    bundle = Bundle.pack(Manifest(preprocessing=settings, **about), parts)
+    partner, settings = partner or load_bundle(), recipe.preprocessing
+    if recipe.network.task == "anatomy":
+        fields = dict(partner.manifest) | {
+            "anatomy": AnatomyManifest(preprocessing=settings, **about)
+        }
+        parts = anatomy_graph(network, settings), _known_anatomy(network, settings), weights
+        members = {name: partner.member(name) for name in MAIN_FILES}
+        members |= _members(ANATOMY_FILES, *parts)
+    else:
+        partner = partner.with_anatomy()
+        fields = about | {"name": recipe.name, "preprocessing": settings, "spread": spread}
+        fields |= {"anatomy": partner.manifest.anatomy, **(GUIDED if network.guide else {})}
+        known = _known_answer(network, Manifest(**fields))
+        members = _members(MAIN_FILES, to_graph(network, settings), known, weights)
+        members |= {name: partner.member(name) for name in ANATOMY_FILES}
+    bundle = Bundle.pack(Manifest(**fields | {"format_version": 2}), members)
     check_known_answer(bundle)
     return bundle
+
+
+def _members(
+    names: tuple[str, ...], graph: onnx.ModelProto, known_answer: dict[str, Any], weights: bytes
+) -> dict[str, bytes]:
+    contents = graph.SerializeToString(), pack(known_answer, compressed=True), weights
+    return dict(zip(names, contents, strict=True))
 
 
 def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
@@ -91,16 +124,23 @@ def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
     return {"grey": grey, "probabilities": np.asarray(jax.nn.softmax(logits[0]))}
 
 
-def _known_answer(network: MultiDecoder, settings: Preprocessing) -> dict[str, Any]:
+def _known_answer(network: MultiDecoder, manifest: Manifest) -> dict[str, Any]:
     """Return a slab of the phantom and Flax's labels for it, to check runtimes against."""
-    slabs = list(prepare(Volume.from_array(*chest_phantom(slices=48)), settings).slabs())
-    through_opacities = slabs[len(slabs) // 2]
-    slab = Slab(
-        through_opacities.slices[OPACITY_SLICE:][: 1 + 2 * through_opacities.context],
-        through_opacities.context,
-    )
-    images = jax.numpy.asarray(network_input(slab.slices, 0, slab.context).transpose(1, 2, 0)[None])
+    gridded = GriddedScan.fit(Volume.from_array(*chest_phantom(slices=48)), manifest.preprocessing)
+    context = gridded.grid.context
+    slices = gridded.images[gridded.grid.with_context(OPACITY_SLICE, OPACITY_SLICE + 1)]
+    images = jax.numpy.asarray(network_input(slices, 0, context).transpose(1, 2, 0)[None])
     with jax.default_matmul_precision("highest"):  # a GPU would round to ten bits
         logits = np.asarray(nnx.jit(MultiDecoder.__call__)(network, images))
-    labels = decide(logits[0].transpose(2, 0, 1))
-    return {"slices": slab.slices, "context": slab.context, "labels": labels[None]}
+    labels = decide(logits[0].transpose(2, 0, 1), manifest.channels, manifest.segments)
+    return {"slices": slices, "context": context, "labels": labels[None]}
+
+
+def _known_anatomy(network: AnatomyNetwork, settings: Preprocessing) -> dict[str, Any]:
+    """Return a small, coarse phantom and Flax's logits for it, to check runtimes against."""
+    side = settings.side_multiple
+    voxels, _ = chest_phantom(slices=side, side=2 * side)
+    cube = settings.to_grey(voxels.T)[..., None] / np.float32(255)
+    with jax.default_matmul_precision("highest"):
+        logits, _ = nnx.jit(AnatomyNetwork.__call__)(network, jax.numpy.asarray(cube[None]))
+    return {"cube": cube, "logits": np.asarray(logits[0], np.float16)}

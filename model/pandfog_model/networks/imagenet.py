@@ -49,4 +49,4 @@ def load_imagenet(encoder: Encoder, source: str) -> None:
                 raise TrainingError(
                     f"{source} is not for this encoder: {name}.{theirs} does not fit", fix
                 )
-            variable[...] = jnp.asarray(value)
+            variable[...] = jnp.asarray(value, jnp.float32)

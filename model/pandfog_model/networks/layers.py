@@ -32,8 +32,10 @@ Linear = partial(nnx.Linear, kernel_init=_lecun_normal)
 
 
 def upsample(x: jax.Array) -> jax.Array:
-    """Double the rows and columns by repeating each pixel."""
-    return x.repeat(2, axis=1).repeat(2, axis=2)
+    """Double every spatial axis by repeating each pixel."""
+    for axis in range(1, x.ndim - 1):
+        x = x.repeat(2, axis=axis)
+    return x
 
 
 def depth_to_space(x: jax.Array) -> jax.Array:
@@ -48,8 +50,8 @@ class ConvNorm(nnx.Module):
 
     All sites share the kernel, and each site has its own normalisation.
 
-    On a CPU, XLA's gradient of a grouped convolution is up to forty times slower than that of an
-    equivalent formulation. Setting `regrouped` selects the faster one.
+    On a CPU, XLA's gradient of a grouped or 3D convolution is up to forty times slower than that
+    of an equivalent formulation. Setting `regrouped` selects the faster one.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class ConvNorm(nnx.Module):
         size: int = 3,
         stride: int = 1,
         groups: int = 1,
+        axes: int = 2,
         rngs: nnx.Rngs,
     ):
         self.size, self.stride, self.groups, self.pad = size, stride, groups, (size - 1) // 2
@@ -67,7 +70,7 @@ class ConvNorm(nnx.Module):
         self.conv = Conv(
             inputs,
             outputs,
-            (size, size),
+            (size,) * axes,
             stride,
             padding=self.pad,
             feature_group_count=groups,
@@ -77,17 +80,22 @@ class ConvNorm(nnx.Module):
         self.norm = nnx.BatchNorm(outputs, momentum=0.98, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.regrouped or self.groups == 1:
-            convolved = self.conv(x)
-        else:
+        if self.regrouped and (x.ndim == 5 or self.groups > 1):
             kernel = self.conv.kernel[...].astype(x.dtype)
-            convolved = (
-                self._shifted(x, kernel)
-                if kernel.shape[2] == 1
-                else self._block_diagonal(x, kernel)
-            )
+            grouped = self._shifted if kernel.shape[2] == 1 else self._block_diagonal
+            convolved = self._by_slices(x, kernel) if x.ndim == 5 else grouped(x, kernel)
+        else:
+            convolved = self.conv(x)
         normalised: jax.Array = self.norm(convolved)
         return normalised
+
+    def _by_slices(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Compute a 3D convolution as a 2D one, with neighbouring slices as further channels."""
+        padded = jnp.pad(x, ((0, 0), (self.pad, self.pad), (0, 0), (0, 0), (0, 0)))
+        near = [padded[:, i : i + x.shape[1] : self.stride] for i in range(self.size)]
+        stacked = jnp.concatenate(near, axis=4)
+        convolved = self._dense(jax.lax.collapse(stacked, 0, 2), jnp.concatenate(kernel, axis=2))
+        return convolved.reshape(*stacked.shape[:2], *convolved.shape[1:])
 
     def _shifted(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """Compute a depthwise convolution as a weighted sum of shifted copies of the input."""
@@ -107,17 +115,17 @@ class ConvNorm(nnx.Module):
             jnp.tile(part, (1, 1, DENSE_CHANNELS // width, 1)) * (group[:, None] == group)
             for part in jnp.split(kernel, pieces, axis=3)
         )
-        outputs = [
-            jax.lax.conv_general_dilated(
-                part,
-                weights,
-                window_strides=(self.stride,) * 2,
-                padding=[(self.pad, self.pad)] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )
-            for part, weights in zip(jnp.split(x, pieces, axis=3), dense, strict=True)
-        ]
-        return jnp.concatenate(outputs, axis=3)
+        parts = zip(jnp.split(x, pieces, axis=3), dense, strict=True)
+        return jnp.concatenate([self._dense(part, weights) for part, weights in parts], axis=3)
+
+    def _dense(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            x,
+            kernel,
+            window_strides=(self.stride,) * 2,
+            padding=[(self.pad, self.pad)] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
 
 
 class Encoder(nnx.Module):

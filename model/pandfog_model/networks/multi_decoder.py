@@ -5,8 +5,8 @@ beside the global decoder and gates its features. The module holds the normalisa
 ancillary path of one site at a time, and `Learner` swaps them.
 
 Images are (batch, rows, columns, 3) in 0..1: a slice between its two context slices. The served
-logits have the same shape. Their channels are lung, lesion, and consolidation rather than ground
-glass.
+logits have the same rows and columns, and the channels of `Output`. A guided network also takes the
+anatomy's lung and effusion at quarter resolution, and only a guided one gives effusion.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pandfog_model.networks.compact import CompactDecoder, CompactEncoder
+from pandfog.inference.slab import GUIDE_STRIDE
+from pandfog_model.networks.compact import CompactDecoder, CompactEncoder, with_soft_tissue
 from pandfog_model.networks.efficientnet import EfficientNetB0, UNetDecoder
 from pandfog_model.networks.gates import GATES
-from pandfog_model.networks.layers import Decoder, Encoder
+from pandfog_model.networks.layers import Conv, Decoder, Encoder
 from pandfog_model.networks.resnext import ResNeXt50, SeparableDecoder
 from pandfog_model.recipe import NetworkConfig
 
@@ -37,7 +38,7 @@ class AncillaryPath(nnx.Module):
     """A site's ancillary decoder, and the gates through which it steers the global one."""
 
     def __init__(self, config: NetworkConfig, widths: Sequence[int], *, rngs: nnx.Rngs):
-        self.decoder = DECODERS[config.decoder](widths, config.outputs, rngs=rngs)
+        self.decoder = _decoder(config, widths, rngs)
         self.gates = nnx.List([GATES[config.gate](width, rngs) for width in self.decoder.widths])
 
     def __call__(self, features: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
@@ -52,30 +53,47 @@ class MultiDecoder(nnx.Module):
 
     def __init__(self, config: NetworkConfig, *, rngs: nnx.Rngs):
         self.grey_mean, self.grey_spread = config.standardise
-        large = LARGE_ENCODERS.get(config.encoder)
-        self.encoder = large(rngs=rngs) if large else CompactEncoder(config.widths, rngs=rngs)
-        self.decoder = DECODERS[config.decoder](self.encoder.widths, config.outputs, rngs=rngs)
+        self.is_softmax = config.outputs == 4
+        if large := LARGE_ENCODERS.get(config.encoder):
+            self.encoder = large(rngs=rngs)
+        else:
+            self.encoder = CompactEncoder(config.widths, inputs=3 + config.guided, rngs=rngs)
+        self.decoder = _decoder(config, self.encoder.widths, rngs)
         self.ancillary = AncillaryPath(config, self.encoder.widths, rngs=rngs)
+        self.guide = (
+            Conv(2, config.widths[1], (3, 3), padding=1, rngs=rngs) if config.guided else None
+        )
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def __call__(self, images: jax.Array, guide: jax.Array | None = None) -> jax.Array:
         """Return the served logits as the exported model does, without the ancillary path."""
-        return served(self.decoder(self.encode(images))[0])
+        return self.served(self.decoder(self.encode(images, guide))[0])
 
-    def encode(self, images: jax.Array) -> list[jax.Array]:
+    def encode(self, images: jax.Array, guide: jax.Array | None) -> list[jax.Array]:
         """Standardise the images, and return the encoder's feature maps."""
+        if self.guide:
+            images = with_soft_tissue(images, jnp.split(images, 3, axis=3)[1])
         if (self.grey_mean, self.grey_spread) != (0, 1):
             images = (images - self.grey_mean) / self.grey_spread
+        if self.guide and isinstance(self.encoder, CompactEncoder):
+            if guide is None:  # Both maps being full means that nothing is known.
+                guide = jnp.ones_like(images[:, ::GUIDE_STRIDE, ::GUIDE_STRIDE, :2])
+            return self.encoder(images, self.guide(guide))
         return self.encoder(images)
 
+    def served(self, scores: jax.Array) -> jax.Array:
+        """Convert a decoder's scores to the logits that a bundle serves."""
+        return log_odds(scores) if self.is_softmax else scores
 
-def served(scores: jax.Array) -> jax.Array:
-    """Convert a decoder's scores to the three logits that a bundle serves.
 
-    Three scores are returned unchanged. Four are softmax logits of background, healthy lung, ground
-    glass and consolidation, and are converted to the same three log odds.
+def _decoder(config: NetworkConfig, widths: Sequence[int], rngs: nnx.Rngs) -> Decoder:
+    return DECODERS[config.decoder](widths, config.outputs + config.guided, rngs=rngs)
+
+
+def log_odds(scores: jax.Array) -> jax.Array:
+    """Convert softmax logits to the log odds of lung, lesion and consolidation.
+
+    The four scores are those of background, healthy lung, ground glass and consolidation.
     """
-    if scores.shape[-1] == 3:
-        return scores
     outside, clear, ground_glass, consolidation = jnp.split(scores, 4, axis=-1)
     lesion = jnp.logaddexp(ground_glass, consolidation)
     odds = (

@@ -4,9 +4,10 @@ from enum import IntEnum
 
 
 class Output(IntEnum):
-    """Each is a logit, in the order of `pandfog.inference.channels.STANDARD_CHANNELS`."""
+    """Each is a logit, in the order of `pandfog.inference.channels.GUIDED_CHANNELS`."""
 
     LUNG = 0
     LESION = 1
     CONSOLIDATION = 2
     """Rather than ground glass, given a lesion."""
+    EFFUSION = 3

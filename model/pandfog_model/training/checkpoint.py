@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from pandfog.errors import TrainingError
 from pandfog.storage.files import write_whole
+from pandfog_model.networks.anatomy import AnatomyNetwork
 from pandfog_model.networks.imagenet import load_imagenet
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
@@ -27,7 +28,8 @@ CHECKPOINT = "checkpoint.npz"
 class Run(BaseModel, frozen=True):
     """What a training run was started with, and the step that it has reached."""
 
-    format_version: Literal[2] = 2
+    format_version: Literal[2, 3] = 3
+    """Version 2 has the same content. It was written before the built-in recipes last changed."""
     recipe: AnyRecipe
     patients_by_site: dict[str, int]
     data_sha256: str
@@ -53,6 +55,8 @@ def new_learner(
     rngs = nnx.Rngs(recipe.training.seed)
     if isinstance(recipe, ClassifierRecipe):
         return Learner(SqueezeNet(rngs=rngs), recipe.training, ())
+    if recipe.network.task == "anatomy":
+        return Learner(AnatomyNetwork(recipe.network, rngs=rngs), recipe.training, ())
     network = MultiDecoder(recipe.network, rngs=rngs)
     if pretrained and recipe.network.pretrained:
         load_imagenet(network.encoder, recipe.network.pretrained)
@@ -72,6 +76,14 @@ def load_checkpoint(folder: Path) -> tuple[Run, Learner]:
         learner = run.new_learner()
         learner.state = unflatten(arrays, learner.state)
     return run, learner
+
+
+def stored_run(folder: Path) -> Run | None:
+    """Return the run that `folder` holds, if it has a checkpoint."""
+    if not (folder / CHECKPOINT).exists():
+        return None
+    with stored_arrays(folder / CHECKPOINT) as arrays:
+        return Run.model_validate_json(str(arrays["run"]))
 
 
 @contextmanager

@@ -61,6 +61,8 @@ def own_examples(batch: int) -> range:
 
 def spread(own: Tree) -> Tree:
     """Assemble each process's examples into one batch, sharded over all devices."""
+    if jax.process_count() == 1:  # the examples need not pass through the host's memory
+        return jax.device_put(own, _sharding("batch"))
     return jax.tree.map(
         lambda part: jax.make_array_from_process_local_data(_sharding("batch"), part), own
     )

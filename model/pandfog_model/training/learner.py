@@ -14,6 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pandfog_model.data.examples import Batches
+from pandfog_model.networks.anatomy import AnatomyNetwork
 from pandfog_model.recipe import DescentConfig, TrainingConfig
 from pandfog_model.training.devices import Tree, replicated, spread
 from pandfog_model.training.objectives import (
@@ -21,6 +22,7 @@ from pandfog_model.training.objectives import (
     GLOBAL,
     JOINT,
     UNGATED,
+    AnatomyObjective,
     ClassificationObjective,
     SegmentationObjective,
 )
@@ -70,9 +72,11 @@ class Learner:
         l2_weight = 0 if config.optimizer == "muon" else config.weight_decay
         self._objective: Objective = ClassificationObjective(l2_weight, dtype)
         self._site_goals: tuple[str, ...] = ()
-        if isinstance(config, TrainingConfig):
+        if isinstance(network, AnatomyNetwork):
+            self._objective = AnatomyObjective(l2_weight)
+        elif isinstance(config, TrainingConfig):
             self._objective = SegmentationObjective(
-                config.loss, config.interaction_weight, l2_weight, dtype
+                config.loss, config.interaction_weight, l2_weight
             )
             self._site_goals = (JOINT,) if config.updates == "joint" else (ANCILLARY, GLOBAL)
         self._served_graph = nnx.graphdef(_in_mode(network, use_running_average=True))
@@ -181,17 +185,20 @@ class _Optimizer:
         """Build it with a rate of 1. Muon updates and decays the kernels; Adam takes the rest."""
         if self.name != "muon":
             return optax.adam(1.0) if self.name == "adam" else optax.sgd(1.0, momentum=0.9)
-        kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
         muon = optax.contrib.muon(
             1.0,
             beta=0.9,
             weight_decay=self.weight_decay,
             consistent_rms=0.2,
-            muon_weight_dimension_numbers=partial(
-                jax.tree.map, lambda p: kernel if p.ndim == 4 else None
-            ),
+            muon_weight_dimension_numbers=partial(jax.tree.map, _as_matrix),
         )
         return optax.chain(optax.clip_by_global_norm(2.0), muon)
+
+
+def _as_matrix(parameter: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+    """Say how Muon reads a convolution's kernel as a matrix. Other parameters get None."""
+    *inputs, outputs = range(max(1, parameter.ndim))
+    return optax.contrib.MuonDimensionNumbers(tuple(inputs), outputs) if outputs >= 3 else None
 
 
 @partial(jax.jit, static_argnums=0)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pandfog.errors import TrainingError
-from pandfog.inference.bundle import Archive, Bundle
+from pandfog.inference.bundle import Archive, Bundle, load_bundle
 from pandfog.storage.ownership import require_writable
 from pandfog_model.data.examples import (
     fingerprint,
@@ -22,8 +22,14 @@ from pandfog_model.data.examples import (
 )
 from pandfog_model.data.manifest import Row
 from pandfog_model.data.records import train_and_val_rows
-from pandfog_model.recipe import AnyRecipe
-from pandfog_model.training.checkpoint import CHECKPOINT, Run, load_checkpoint, save_checkpoint
+from pandfog_model.recipe import AnyRecipe, differs_only_in_defaults
+from pandfog_model.training.checkpoint import (
+    CHECKPOINT,
+    Run,
+    load_checkpoint,
+    save_checkpoint,
+    stored_run,
+)
 from pandfog_model.training.curves import Curves
 from pandfog_model.training.devices import require_agreement, whole_batch
 from pandfog_model.training.learner import Learner
@@ -66,6 +72,11 @@ def train(
     require_writable(folder)
     teacher = teacher or (start if isinstance(start, Bundle) else None)
     recipe = recipe.trained(batch=whole_batch(recipe.training.batch))
+    # An upgrade changes the built-in recipes and the shipped model, and so what a command asks for.
+    earlier = stored_run(folder)
+    upgraded = earlier if earlier and earlier.format_version == 2 else None
+    if upgraded and differs_only_in_defaults(recipe, upgraded.recipe):
+        recipe = upgraded.recipe
     rows = read_rows(manifest, recipe)
     used, held_out = train_and_val_rows(rows, manifest)
     for row in rows:
@@ -80,10 +91,17 @@ def train(
         started_from=start.sha256 if start else None,
         teacher=teacher.sha256 if teacher else None,
     )
+    if upgraded:
+        shipped = [
+            k for k in ("started_from", "teacher") if dict(wanted)[k] == load_bundle().sha256
+        ]
+        wanted = wanted.model_copy(
+            update={k: dict(upgraded)[k] for k in ("format_version", *shipped)}
+        )
     run, learner = _begin(wanted, folder, start)
     require_agreement(run.model_dump_json())
     is_leader, saved_at = jax.process_index() == 0, monotonic()
-    with closing(Curves(folder, run.step, validation, enabled=is_leader)) as curves:
+    with closing(Curves(folder, run.step, validation, recipe, enabled=is_leader)) as curves:
         for done, batches in training_batches(
             examples, recipe, range(run.step, recipe.training.steps)
         ):

@@ -1,59 +1,48 @@
 """Segmentation losses for partly labelled data.
 
-`scores` are a decoder's outputs. `targets` and `known` are (batch, rows, columns, 3). `known`
+`logits`, `targets` and `known` have one shape, with the batch first and the channels last. `known`
 weights each target, and there is no gradient where it is 0. In the formulas, p is a predicted
-probability, t is its target, and sums run over the whole batch. Each loss is a scalar.
+probability, t is its target, and sums run over the whole batch.
 """
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from pandfog_model.networks.multi_decoder import served
-from pandfog_model.networks.outputs import Output
-
-PIXELS = (0, 1, 2)
 SMOOTHING_PIXELS = 100.0
-OUTPUT_WEIGHTS = (0.7, 1.0, 0.15)
 
 
-def dice_and_entropy_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
-    """Return binary cross-entropy on each output, plus a Dice loss on lung and lesion.
-
-    The Dice loss is `1 - 2 sum(p t) / (sum(p) + sum(t))`.
-    """
-    logits = served(scores)
-    entropy = (optax.sigmoid_binary_cross_entropy(logits, targets) * known).sum(PIXELS)
-    entropy /= known.sum(PIXELS) + SMOOTHING_PIXELS
+def dice_and_entropy_loss(logits: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
+    """Return each channel's cross-entropy, plus `1 - 2 sum(p t) / (sum(p) + sum(t))`."""
+    entropy = _sum(optax.sigmoid_binary_cross_entropy(logits, targets) * known)
+    entropy /= _sum(known) + SMOOTHING_PIXELS
     predicted = jax.nn.sigmoid(logits)
-    dice = (
-        _dice(predicted * targets, predicted + targets, known).at[Output.CONSOLIDATION.value].set(0)
-    )
-    return jnp.dot(entropy + dice, jnp.array(OUTPUT_WEIGHTS))
+    return entropy + _dice(predicted * targets, predicted + targets, known)
 
 
-def dice_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
-    """Return the Dice loss `1 - 2 sum(p t) / (sum(p^2) + sum(t^2))`.
+def dice_loss(logits: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
+    """Return each channel's Dice loss `1 - 2 sum(p t) / (sum(p^2) + sum(t^2))`.
 
     This is the loss of the PANDFOG paper (docs/papers.md).
     """
-    predicted = jax.nn.sigmoid(served(scores))
-    return _dice(predicted * targets, predicted**2 + targets**2, known) @ jnp.array(OUTPUT_WEIGHTS)
+    predicted = jax.nn.sigmoid(logits)
+    return _dice(predicted * targets, predicted**2 + targets**2, known)
 
 
-def interaction_loss(scores: jax.Array, ancillary_scores: jax.Array, known: jax.Array) -> jax.Array:
-    """Return the Dice loss against the ancillary decoder's thresholded prediction.
+def interaction_loss(logits: jax.Array, ancillary_logits: jax.Array, known: jax.Array) -> jax.Array:
+    """Return each channel's Dice loss against the ancillary decoder's thresholded prediction.
 
     This is equation 3 of the PANDFOG paper (docs/papers.md). An ancillary decoder has learnt only
     what its site labels, so the loss applies only where the targets are known.
     """
-    return dice_loss(scores, (served(ancillary_scores) > 0).astype(scores.dtype), known)
+    return dice_loss(logits, (ancillary_logits > 0).astype(logits.dtype), known)
 
 
 def categorical_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) -> jax.Array:
     """Return the four-class cross-entropy `-log sum(p)`, over the classes that the labels allow.
 
-    With complete labels, this is the loss of Singh et al. 2021, doi:10.1002/spe.3011.
+    `scores` are the four softmax logits, and the targets have three channels. With complete labels,
+    this is the loss of Singh et al. 2021, doi:10.1002/spe.3011.
     """
     unknown = known < 0.25
     lung, lesion, consolidation = jnp.moveaxis((targets >= 0.5) | unknown, -1, 0)
@@ -66,9 +55,9 @@ def categorical_loss(scores: jax.Array, targets: jax.Array, known: jax.Array) ->
 
 
 def _dice(overlap: jax.Array, total: jax.Array, known: jax.Array) -> jax.Array:
-    return 1 - (2 * (overlap * known).sum(PIXELS) + SMOOTHING_PIXELS) / (
-        (total * known).sum(PIXELS) + SMOOTHING_PIXELS
-    )
+    smooth = SMOOTHING_PIXELS
+    return 1 - (2 * _sum(overlap * known) + smooth) / (_sum(total * known) + smooth)
 
 
-LOSSES = {"dice+entropy": dice_and_entropy_loss, "dice": dice_loss, "categorical": categorical_loss}
+def _sum(values: jax.Array) -> jax.Array:
+    return values.sum(tuple(range(values.ndim - 1)))

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from pandfog.errors import TrainingError
-from pandfog.inference.bundle import WEIGHTS, Archive
-from pandfog_model.recipe import AnyRecipe, recipe_of
+from pandfog.inference.bundle import ANATOMY_WEIGHTS, WEIGHTS, Archive, Bundle
+from pandfog_model.recipe import AnyRecipe, Recipe, recipe_of
 from pandfog_model.training.checkpoint import flatten, name_of, new_learner, pack
 from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import POOLED, SHARED, Learner
@@ -47,15 +47,17 @@ def start_from(bundle: Archive[Any], learner: Learner, recipe: AnyRecipe) -> Non
         TrainingError: If the bundle has another network or preprocessing than `recipe`, or lacks
             some weights.
     """
-    if recipe_of(bundle).model_dump(exclude=NOT_EXPORTED) != recipe.model_dump(
-        exclude=NOT_EXPORTED
-    ):
+    task, member = recipe.network.task if isinstance(recipe, Recipe) else "lesions", WEIGHTS
+    if task == "anatomy" and isinstance(bundle, Bundle):
+        bundle, member = bundle.with_anatomy(), ANATOMY_WEIGHTS
+    theirs, ours = (r.model_dump(exclude=NOT_EXPORTED) for r in (recipe_of(bundle, task), recipe))
+    if theirs != ours:
         raise TrainingError(
             "The starting model has another network or preprocessing than the recipe",
             "Leave [network] and [preprocessing] out of the recipe, "
             "or use the model as --teacher instead.",
         )
-    with np.load(io.BytesIO(bundle.member(WEIGHTS))) as stored:
+    with np.load(io.BytesIO(bundle.member(member))) as stored:
 
         def fill(path: tuple[Any, ...], leaf: jax.Array) -> Any:
             name = name_of(path).removeprefix("ancillary/")

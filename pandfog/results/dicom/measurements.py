@@ -113,17 +113,19 @@ def _both_lungs(report: Report) -> bytes:
     return _group("1501", "Both lungs", code("39607008", "SCT", "Lung"), content)
 
 
-def _figures(report: Report, lung: LungFigures | None, volume_ml: float) -> Iterator[bytes]:
+def _figures(report: Report, lung: LungFigures | None, volume_ml: float | None) -> Iterator[bytes]:
     """Yield a volume and, for a lung, the volumes of its segments and its involvement."""
+    if volume_ml is None:
+        return
     yield _number(VOLUME, volume_ml, MILLILITRE)
     if not lung:
         return
     for segment in report.segments:
-        if segment.parent:
+        if segment.parent and (inside_ml := lung.volume_of(segment)) is not None:
             name = code(
                 segment.volume_code or segment.key, PRIVATE_SCHEME, f"{segment.name} volume"
             )
-            yield _number(name, lung.volume_of(segment), MILLILITRE)
+            yield _number(name, inside_ml, MILLILITRE)
     if lung.involved_percent is not None:
         yield _number(INVOLVED, lung.involved_percent, PERCENT)
 

@@ -15,7 +15,7 @@ from pandfog.image.source import LossyCompression
 from pandfog.results.dicom.study import Study, compression_history
 from pandfog.results.pictures import Picture
 from pandfog.results.report import NOTICE, Report
-from pandfog.results.wording import millilitres, percent
+from pandfog.results.wording import involvement, likely_range, millilitres
 
 WIDTH, MARGIN, TILE = 1200, 24, (376, 320)
 LEGEND_COLUMNS = 6
@@ -39,9 +39,11 @@ def write_summary(
     sheet.row(["", "Involved", *(f"{s.name}, ml" for s in in_lungs), "Volume, ml"], GREY)
     for name, lung in report.lungs.named().items():
         volumes = map(millilitres, (*map(lung.volume_of, in_lungs), lung.volume_ml))
-        sheet.row([name, percent(lung.involved_percent), *volumes], WHITE)
+        sheet.row([name, involvement(lung), *volumes], WHITE)
     for segment in report.outside_lungs():
-        sheet.write(f"{segment.name}: {millilitres(segment.volume_ml)} ml", 24, WHITE)
+        sheet.write(f"{segment.name}, ml: {millilitres(segment.volume_ml)}", 24, WHITE)
+    if likely := likely_range(report.lungs.total):
+        sheet.write(f"An expert would likely find {likely} of both lungs involved.", 19, GREY)
     for caution in report.cautions():
         sheet.write(
             caution, 19, AMBER if caution in (report.severity.withheld, *report.warnings) else GREY

@@ -3,10 +3,11 @@ import pytest
 
 from pandfog.analysis.cleanup import to_segmentation
 from pandfog.analysis.measurements import LungFigures, Lungs
-from pandfog.analysis.severity import assess
+from pandfog.analysis.severity import Checks, assess
 from pandfog.image.grid import Grid
 from pandfog.image.segmentation import Segmentation, look_up
 from pandfog.image.volume import Geometry
+from pandfog.inference.anatomy import Anatomy, Part
 from pandfog.inference.bundle import load_bundle
 
 GRID = Grid(
@@ -20,12 +21,12 @@ GRID = Grid(
 
 
 GEOMETRY = Geometry.checked(GRID.shape, np.diag([-2.5, -2.5, 3, 1]))
-CLEAR, GROUND_GLASS, CONSOLIDATION = 1, 2, 3
+CLEAR, GROUND_GLASS, EFFUSION = 1, 2, 4
 
 
-def cleaned(labels, images):
-    segmentation, _ = to_segmentation(labels, images, GRID, GEOMETRY, load_bundle().manifest)
-    return look_up(segmentation.values["lungs"], segmentation.labels)
+def cleaned(labels, images, anatomy):
+    manifest = load_bundle().manifest
+    return to_segmentation(labels, images, GRID, GEOMETRY, manifest, anatomy)[0]
 
 
 def whole_in_view():
@@ -34,12 +35,12 @@ def whole_in_view():
     return Segmentation.from_masks({"lungs": lungs, "lesions": 0 * lungs}, GEOMETRY, "given")
 
 
-def sides_of(labels, gas=np.s_[:0], airless=np.s_[:0]):
+def sides_of(labels, anatomy=None, mask="lungs"):
     images = np.zeros(GRID.shape, np.uint8)
     images[:, 10:100, 6:122] = 190
     images[labels > 0] = 30
-    images[gas], images[airless] = 3, 190
-    return cleaned(labels, images)
+    segmentation = cleaned(labels, images, anatomy)
+    return look_up(segmentation.values[mask], segmentation.labels)
 
 
 def test_lungs_that_touch_are_cut_where_they_are_narrowest():
@@ -52,28 +53,22 @@ def test_lungs_that_touch_are_cut_where_they_are_narrowest():
     assert set(np.unique(sides[:, :, 84:])) == {0, 2}
 
 
-def test_the_stomach_goes_though_it_touches_the_lung():
+def test_the_anatomy_gives_the_sides_and_rules_out_what_lies_far_from_lung():
+    labels, maps = np.zeros(GRID.shape, np.uint8), np.zeros((3, 12, 64, 64), np.uint8)
+    labels[:, 20:90, 14:114] = CLEAR
+    maps[Part.LUNG, 6:, 10:45, 7:57] = maps[Part.LEFT, :, :, 45:] = 255
+    sides = sides_of(labels, Anatomy(maps, None))
+    assert not sides[:4].any()
+    assert sides[8, 50, [14, 86, 94, 113]].tolist() == [1, 1, 2, 2]
+
+
+def test_effusion_takes_the_side_of_its_lung_and_is_no_lung():
     labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = CLEAR
-    assert sides_of(labels, gas=np.s_[:4, 20:90, 84:114])[:, 50, 100].tolist() == [0] * 4 + [2] * 8
-
-
-@pytest.mark.parametrize(("dome", "slices", "kept"), [(0, 1, True), (3, 1, False), (3, 4, True)])
-def test_the_liver_goes_but_not_an_airless_lobe(dome, slices, kept):
-    labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 84:114] = labels[:, 20:26, 14:54] = labels[slices + dome :, 20:90, 14:54] = (
-        CLEAR
-    )
-    labels[airless := np.s_[:slices, 26:90, 14:54]] = CONSOLIDATION
-    assert sides_of(labels, airless=airless)[airless].any() == kept
-
-
-def test_lung_that_the_network_skipped_is_filled_in():
-    labels = np.zeros(GRID.shape, np.uint8)
-    labels[:, 20:90, 14:54] = labels[:, 20:90, 84:114] = CLEAR
-    whole, images = sides_of(labels.copy()), np.where(labels > 0, 30, 190).astype(np.uint8)
-    labels[4:7, 31:80, 14:40] = 0
-    np.testing.assert_array_equal(cleaned(labels, images), whole)
+    labels[:, 20:80, 14:54] = labels[:, 20:80, 84:114] = CLEAR
+    labels[:, 80:90, 14:54] = labels[:, 80:90, 84:114] = labels[5, 94:98, 60:64] = EFFUSION
+    assert not sides_of(labels.copy())[:, 80:].any()
+    effusion = sides_of(labels, mask="effusion")
+    assert effusion[5, [85, 85, 95, 50], [30, 100, 62, 30]].tolist() == [1, 2, 0, 0]
 
 
 def test_specks_and_what_lies_outside_the_body_go():
@@ -100,7 +95,10 @@ def test_the_grade_goes_by_the_worse_lung(worse, grade):
         )
 
     severity, _ = assess(
-        Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)), whole_in_view(), 0, None
+        Lungs(right=lung(0), left=lung(worse), total=lung(worse / 2)),
+        whole_in_view(),
+        Checks(),
+        None,
     )
     assert severity.ct_grade == grade
     assert "normal" not in severity.headline
@@ -113,6 +111,8 @@ def test_grade_0_needs_lungs_of_the_usual_proportions(left_ml, grade):
         for ml in (2000, left_ml)
     )
     assert (
-        assess(Lungs(right=right, left=left, total=right), whole_in_view(), 0, None)[0].ct_grade
+        assess(Lungs(right=right, left=left, total=right), whole_in_view(), Checks(), None)[
+            0
+        ].ct_grade
         == grade
     )

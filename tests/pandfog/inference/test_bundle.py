@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from pandfog.errors import BundleError
-from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.inference.bundle import ANATOMY_ANSWER, KNOWN_ANSWER, Bundle, load_bundle
 from pandfog.inference.runtime import check_known_answer, proven_bundle
+from support import members_of
 
 
 def test_the_shipped_bundle_is_small_non_commercial_and_the_one_that_its_card_describes():
@@ -18,16 +19,14 @@ def test_the_shipped_bundle_is_small_non_commercial_and_the_one_that_its_card_de
     assert len(np.unique(bundle.known_answer()[1])) >= 3
 
 
-def test_a_wrong_known_answer_is_refused():
+@pytest.mark.parametrize(("member", "key"), [(KNOWN_ANSWER, "labels"), (ANATOMY_ANSWER, "logits")])
+def test_a_wrong_known_answer_is_refused(member, key):
     shipped, buffer = load_bundle(), io.BytesIO()
-    slab, labels = shipped.known_answer()
-    np.savez(buffer, slices=slab.slices, context=slab.context, labels=np.minimum(labels, 1))
+    known = dict(np.load(io.BytesIO(shipped.member(member))))
+    np.savez(buffer, **known | {key: np.minimum(known[key], 1)})
+    members = members_of(shipped) | {member: buffer.getvalue()}
     with pytest.raises(BundleError, match="known answer"):
-        check_known_answer(
-            Bundle.pack(
-                shipped.manifest, {GRAPH: shipped.member(GRAPH), KNOWN_ANSWER: buffer.getvalue()}
-            )
-        )
+        check_known_answer(Bundle.pack(shipped.manifest, members))
 
 
 def test_other_bytes_another_hash_and_a_later_format_are_refused(tmp_path):

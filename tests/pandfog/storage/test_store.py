@@ -12,12 +12,10 @@ from pandfog.storage.scan_store import ScanStore
 from pandfog.storage.slab_store import SlabResult, label_slab, read_slab
 from support import all_bytes
 
-SETTINGS = load_bundle().manifest.preprocessing
-
 
 @pytest.fixture
 def store(phantom_series, tmp_path):
-    ScanStore.write(tmp_path / "scan.zarr", pandfog.read_scan(phantom_series), SETTINGS)
+    ScanStore.write(tmp_path / "scan.zarr", pandfog.read_scan(phantom_series), load_bundle())
     return ScanStore(tmp_path / "scan.zarr")
 
 
@@ -25,15 +23,15 @@ def test_it_is_plain_versioned_zarr_that_names_no_one(store, phantom):
     group = zarr.open_group(store.folder, mode="r")
     np.testing.assert_array_equal(group["volume"][:], phantom[0].T)
     np.testing.assert_array_equal(store.volume().plane(33), phantom[0].T[33])
-    assert group.attrs["format_version"] == group["slabs"].attrs["format_version"] == 1
+    assert group.attrs["format_version"] == group["slabs"].attrs["format_version"] == 2
     assert b"Phantom" not in all_bytes(store.folder)
 
 
 def test_stored_slabs_are_the_streamed_ones(store, phantom):
-    for index, slab in enumerate(prepare(pandfog.Volume.from_array(*phantom), SETTINGS).slabs()):
-        np.testing.assert_array_equal(
-            read_slab(*store.slab_files(index), index).slices, slab.slices
-        )
+    prepared = prepare(pandfog.Volume.from_array(*phantom), load_bundle())
+    for index, slab in enumerate(prepared.slabs()):
+        np.testing.assert_equal(vars(read_slab(*store.slab_files(index), index)), vars(slab))
+    np.testing.assert_equal(vars(store.anatomy()), vars(prepared.anatomy))
 
 
 @pytest.mark.parametrize(
@@ -47,6 +45,9 @@ def test_stored_slabs_are_the_streamed_ones(store, phantom):
 def test_a_missing_or_damaged_chunk_never_reads_as_zeros(store, spoil):
     spoil(store.folder / "volume" / "c.1.0.0")
     spoil(store.folder / "slabs" / "c.1.0.0.0")
+    spoil(store.folder / "anatomy" / "c.0.0.0.0")
+    with pytest.raises(StoreError):
+        store.anatomy()
     with pytest.raises(StoreError):
         store.volume().plane(9)
     with pytest.raises(StoreError):
@@ -61,7 +62,7 @@ def test_a_worker_notices_one_flipped_bit(store):
 
 def test_a_later_format_is_refused(store):
     group = json.loads((store.folder / "zarr.json").read_text())
-    group["attributes"]["format_version"] = 2
+    group["attributes"]["format_version"] = 3
     (store.folder / "zarr.json").write_text(json.dumps(group))
     with pytest.raises(StoreError, match="later release"):
         store.volume()
@@ -70,7 +71,7 @@ def test_a_later_format_is_refused(store):
 def test_a_result_survives_the_wire_whole_or_not_at_all(store):
     content = label_slab(*store.slab_files(0), "a" * 32, 0, load_bundle(), by="w")[0].to_bytes()
     shape = (16, *store.contents.grid.shape[1:])
-    assert SlabResult.from_bytes(content).labels(shape, 4).any()
+    assert SlabResult.from_bytes(content).labels(shape, 8).any()
     for damaged in (content[:-1], content[:-30] + bytes(30), content[5:]):
         with pytest.raises(StoreError):
-            SlabResult.from_bytes(damaged).labels(shape, 4)
+            SlabResult.from_bytes(damaged).labels(shape, 8)

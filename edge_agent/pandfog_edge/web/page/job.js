@@ -104,10 +104,10 @@ async function showResult(main, job, path, signal) {
     ["Left", report.lungs.left],
     ["Both", report.lungs.total],
   ];
-  const ml =
-    (name) =>
-    ([, lung]) =>
-      lung[`${name}_ml`].toFixed(0);
+  const ml = (value, unit = "") => (value == null ? "withheld" : value.toFixed(0) + unit);
+  const involved = ([, lung]) =>
+    lung.volume_ml == null ? "withheld" : percent(lung.involved_percent);
+  const likely = ([, lung]) => lung.involved_range_percent?.join(" to ") ?? "";
   const segments =
     report.segments?.filter(({ mask }) => mask !== "lungs") ?? releasedSegments(report);
   const masks = Object.fromEntries(
@@ -129,15 +129,16 @@ async function showResult(main, job, path, signal) {
       table(
         [
           ["Lung", ([name]) => name],
-          ["Involved", ([, lung]) => percent(lung.involved_percent), "number"],
-          ["Volume, ml", ml("volume"), "number"],
+          ["Involved", involved, "number"],
+          ["Likely, %", likely, "number"],
+          ["Volume, ml", ([, lung]) => ml(lung.volume_ml), "number"],
         ],
         lungs,
       ),
       h(
         "p",
         { class: "quiet" },
-        segments.map(({ name, volume_ml }) => [`${name} ${volume_ml.toFixed(0)} ml`, h("br")]),
+        segments.map(({ name, volume_ml }) => [`${name} ${ml(volume_ml, " ml")}`, h("br")]),
       ),
     ),
     view.shape[0] > 1 && panel("Involvement along the lungs", profileChart(view, viewer)),

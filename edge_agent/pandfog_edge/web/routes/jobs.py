@@ -113,7 +113,7 @@ def _take_in(context: Context, upload: Upload, urgent: bool, series: str | None)
     with upload.named_in_errors(path):
         volume = read_scan(path, series=series)
         # This is called only for its checks, which refuse a scan that is not CT.
-        prepare(volume, context.gateway.models.current.manifest.preprocessing)
+        prepare(volume, context.gateway.models.current)
     job = Job(
         name=upload.name,
         input=path.name,

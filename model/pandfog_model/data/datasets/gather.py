@@ -72,7 +72,7 @@ def gather(
     for case in cases:
         split = splits.get((case.site, case.patient), "train")
         record = {"site": case.site, "patient": case.patient or UNKNOWN_PATIENT, "split": split}
-        for column, content in case.load().as_nifti().items():
+        for column, content in case.load().as_files().items():
             record[column] = (
                 f"{case.site}/{case.name}{'' if column == 'image' else '_' + column}.nii.gz"
             )

@@ -1,0 +1,1 @@
+"""Random crops and alterations of training scans, in JAX so that they run on the accelerator."""

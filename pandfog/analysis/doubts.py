@@ -1,0 +1,96 @@
+"""Reasons for a reader to review an automatic result, with the slices to look at.
+
+The masks are compared with the scan's own densities, and with the anatomy network's outline. The
+work is done in cells of 4 x 4 pixels, in which most vessels average out.
+"""
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel
+
+from pandfog.image.arrays import Bytes, Mask
+from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.segments import EFFUSION, LESIONS, LUNGS
+from pandfog.inference.anatomy import Anatomy
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.slab import GUIDE_STRIDE
+
+DENSE_HU, AERATED_HU = -550, -830
+USUAL_CLEAR_HU = (-935, -720)
+"""The median density of clear lung lies in this range in the scans that the model learnt from."""
+DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.04, 0.015, 0.02, 0.1
+"""Each doubt is raised where its cells make up this share of the lungs."""
+SLICES_TO_LOOK_AT = 3
+
+
+class Doubt(BaseModel, frozen=True):
+    """One reason to review a result."""
+
+    reason: str
+    slices: tuple[int, ...]
+    """The axial slices that show it best, counted from 1 at the head."""
+
+    def __str__(self) -> str:
+        numbers = ", ".join(map(str, self.slices))
+        plural = "s" * (len(self.slices) > 1)
+        return f"Review this result. {self.reason} See slice{plural} {numbers}, from the head."
+
+
+def find_doubts(
+    segmentation: Segmentation, images: Bytes, settings: Preprocessing, anatomy: Anatomy | None
+) -> list[Doubt]:
+    """List the doubts about a network's masks. `images` is the scan on their grid."""
+    nothing = np.zeros(256, np.uint8)
+    lung, lesion, effusion = (
+        _reduced(look_up(255 * (segmentation.values.get(name, nothing) > 0), segmentation.labels))
+        for name in (LUNGS, LESIONS, EFFUSION)
+    )
+    hu = np.linspace(*settings.window_hu, 256).astype(np.int16)[_reduced(images)]
+    clear = (lung == 255) & (lesion == 0)
+    found = [
+        ("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE),
+        (
+            "Lung that is marked as opacity is as dark as clear lung.",
+            (lesion == 255) & (hu < AERATED_HU),
+            AERATED_SHARE,
+        ),
+        (
+            "There is much pleural fluid. Airless lung beside it may be counted as fluid.",
+            effusion > 127,
+            FLUID_SHARE,
+        ),
+    ]
+    usual_hu = np.median(hu[clear]) if clear.any() else np.mean(USUAL_CLEAR_HU)
+    if not USUAL_CLEAR_HU[0] <= usual_hu <= USUAL_CLEAR_HU[1]:
+        cause = "emphysema" if usual_hu < USUAL_CLEAR_HU[0] else "expiration or diffuse disease"
+        reason = (
+            f"The unmarked lung measures {usual_hu:.0f} HU, unlike the scans that the model learnt "
+            f"from. That may be {cause}."
+        )
+        found.append((reason, clear, 0.1))
+    if anatomy:
+        expected = anatomy.guide(images.shape)[:, 0]
+        disputed = ((expected > 200) & (lung == 0)) | ((expected < 55) & (lung == 255))
+        found.append(("The two networks disagree on what is lung.", disputed, DISPUTED_SHARE))
+    lung_cells = np.count_nonzero(lung > 127)
+    return [
+        Doubt(reason=reason, slices=_worst_slices(cells, segmentation))
+        for reason, cells, share in found
+        if np.count_nonzero(cells) > share * lung_cells
+    ]
+
+
+def _reduced(block: Bytes) -> Bytes:
+    """Average each slice over its cells."""
+    slices, rows, columns = block.shape
+    cells = Image.fromarray(block.reshape(-1, columns)).reduce(GUIDE_STRIDE)
+    return np.asarray(cells).reshape(slices, rows // GUIDE_STRIDE, -1)
+
+
+def _worst_slices(cells: Mask, segmentation: Segmentation) -> tuple[int, ...]:
+    """The slice with the most cells in each of a few bands, which hold equal numbers of them."""
+    counts = np.count_nonzero(cells, axis=(1, 2))
+    band_of = (counts.cumsum() - counts) * SLICES_TO_LOOK_AT // counts.sum()
+    worst = {int(np.argmax(counts * (band_of == band))) for band in set(band_of[counts > 0])}
+    total, group = segmentation.geometry.axial_shape[0], segmentation.grid.group
+    return tuple(sorted(total - index * group for index in worst))

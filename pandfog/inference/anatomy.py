@@ -1,0 +1,165 @@
+"""What the anatomy network finds in a whole scan, and the coarse voxels that it works on."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel
+
+from pandfog.image.arrays import Bytes, Floats
+from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.slab import GUIDE_STRIDE
+
+SHORTEST_MM = 40
+"""A shorter scan shows too little to tell its anatomy from."""
+UNSEEN = -1.0
+"""The network's input beyond the ends of a scan, where 0 would be air."""
+LARGEST_SHAPE = (400, 128, 144)
+"""The voxels are made coarser for a scan that would exceed this, which no patient does."""
+POSSIBLE, MARGIN_MM = 20, 10
+"""The lesion network runs where lung or effusion has this probability in 255, and a margin."""
+
+
+class Part(IntEnum):
+    """The network's maps."""
+
+    LUNG = 0
+    """Lung, whatever fills it."""
+    EFFUSION = 1
+    LEFT = 2
+    """Near the lungs, the side of the one that the header puts on the left."""
+
+
+class Vote(IntEnum):
+    """The network's other outputs, which `Pose` describes."""
+
+    UPSIDE_DOWN = 0
+    BACK_TO_FRONT = 1
+    MIRRORED = 2
+    AXES_SWAPPED = 3
+    WIDTH = 4
+    LENGTH = 5
+    IN_VIEW = 6
+
+
+SIZE_VOTES = (Vote.WIDTH, Vote.LENGTH)
+"""These votes are logarithms of a factor. The others are logits."""
+
+
+class Pose(BaseModel, frozen=True):
+    """How a chest lies in its scan, if the header is believed.
+
+    Attributes:
+        upside_down: the probability that head and feet are swapped.
+        back_to_front: the probability that front and back are.
+        mirrored: the probability that right and left are.
+        axes_swapped: the probability that one axis has been taken for another.
+        width: the chest's size across the slices, as a multiple of a usual adult's.
+        length: the same along the body.
+        in_view: the share of the lungs that the scan holds.
+    """
+
+    upside_down: float
+    back_to_front: float
+    mirrored: float
+    axes_swapped: float
+    width: float
+    length: float
+    in_view: float
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The anatomy of one scan.
+
+    Attributes:
+        maps: for each `Part`, its probability in 0..255, in coarse voxels that span the grid.
+        pose: how the chest lies, or None if no lung was found.
+    """
+
+    maps: Bytes
+    pose: Pose | None
+
+    @classmethod
+    def from_outputs(cls, folded: Floats, votes: Floats, inside: tuple[slice, ...]) -> Self:
+        """Read the network's outputs for a padded cube, in which the scan lies at `inside`."""
+        maps = np.moveaxis(unfold(np.rint(255 * sigmoid(folded)).astype(np.uint8)[None])[0], -1, 0)
+        lung = np.zeros(maps.shape[1:], np.bool_)
+        lung[inside] = maps[Part.LUNG][inside] > 127
+        maps = np.ascontiguousarray(maps[:, *inside])
+        if not lung.any():
+            return cls(maps, None)
+        slices, rows, columns, _ = votes.shape
+        cell = len(lung) // slices
+        weights = lung.reshape(slices, cell, rows, cell, columns, cell).sum(axis=(1, 3, 5))
+        mean = np.average(votes, axis=(0, 1, 2), weights=weights)
+        values = np.where(np.isin(list(Vote), SIZE_VOTES), np.exp(mean.clip(-9, 9)), sigmoid(mean))
+        return cls(maps, Pose(**{vote.name.lower(): round(values[vote], 3) for vote in Vote}))
+
+    def guide(self, shape: tuple[int, ...]) -> Bytes:
+        """Return the lung and the effusion as the lesion network takes them, for a grid's shape."""
+        slices, rows, columns = shape
+        cells = slices, rows // GUIDE_STRIDE, columns // GUIDE_STRIDE
+        return np.stack([resize(self.maps[part], cells) for part in (Part.LUNG, Part.EFFUSION)], 1)
+
+
+def chest_box(guide: Bytes, settings: Preprocessing) -> list[slice]:
+    """The rows and columns of one slice's guide that the lesion network runs on, if any."""
+    possible = guide.max(axis=0) >= POSSIBLE
+    if not possible.any():
+        return []
+    multiple = settings.side_multiple // GUIDE_STRIDE
+    margin = round(MARGIN_MM / settings.pixel_mm / GUIDE_STRIDE)
+    box = []
+    for line in (possible.any(axis=1), possible.any(axis=0)):
+        first, last = np.flatnonzero(line)[[0, -1]].tolist()
+        size = min(len(line), -(-(last + 1 - first + 2 * margin) // multiple) * multiple)
+        start = min(max(0, (first + last + 1 - size) // 2), len(line) - size)
+        box.append(slice(start, start + size))
+    return box
+
+
+def padded_cube(grey: Floats, multiple: int) -> tuple[Floats, tuple[slice, ...]]:
+    """Centre a coarse scan in a block that the network takes. Also returns where it lies."""
+    shape = [max(3, -(-size // multiple)) * multiple for size in grey.shape]
+    inside = tuple(
+        slice((whole - size) // 2, (whole + size) // 2)
+        for whole, size in zip(shape, grey.shape, strict=True)
+    )
+    cube = np.full(shape, UNSEEN, np.float32)
+    cube[inside[0]] = 0
+    cube[inside] = grey
+    return cube[..., None], inside
+
+
+def coarse_shape(
+    shape: tuple[int, ...], spacing_mm: tuple[float, ...], voxel_mm: float
+) -> tuple[int, ...]:
+    """The number of voxels of about `voxel_mm` that span a grid."""
+    sizes = np.rint(np.multiply(shape, spacing_mm) / voxel_mm)
+    return tuple(int(size) for size in sizes.clip(1, LARGEST_SHAPE))
+
+
+def resize(block: Bytes, shape: tuple[int, ...]) -> Bytes:
+    """Resample a 3D block linearly, averaging where it shrinks."""
+
+    def resized(plane: Bytes, size: tuple[int, int]) -> Bytes:
+        return np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
+
+    slices, rows, columns = shape
+    planes = np.stack([resized(plane, (columns, rows)) for plane in block])
+    return resized(planes.reshape(len(block), -1), (rows * columns, slices)).reshape(shape)
+
+
+def unfold(folded: Any) -> Any:
+    """Rearrange each position of a batch into 2 x 2 x 2 voxels, in NumPy or in JAX."""
+    batch, *shape, _ = folded.shape
+    cubes = folded.reshape(batch, *shape, 2, 2, 2, -1).transpose(0, 1, 4, 2, 5, 3, 6, 7)
+    return cubes.reshape(batch, *(2 * size for size in shape), -1)
+
+
+def sigmoid(logits: Floats) -> Floats:
+    """The probabilities of logits, without overflow."""
+    return np.asarray((1 + np.tanh(logits / 2)) / 2, np.float32)
