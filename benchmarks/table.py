@@ -34,8 +34,9 @@ import pandfog
 import routes
 from builders.scans import SHARED_DATA, restack, voxels_of, write_nifti
 from pandfog.fog.policy import INBOX_MAX_SLICES
+from pandfog.inference.anatomy import find_anatomy
 from pandfog.inference.bundle import load_bundle
-from pandfog.inference.runtime import find_anatomy, slab_logits
+from pandfog.inference.runtime import slab_logits
 from pandfog.inference.slab import Slab
 from pandfog.pipeline import prepare
 from pandfog.process.cores import available_cores

@@ -7,16 +7,18 @@ from pandfog.errors import PandfogError
 
 if TYPE_CHECKING:
     from pandfog.image.volume import Volume
-    from pandfog.pipeline import segment
+    from pandfog.pipeline import measure, segment
     from pandfog.results.result import Result
     from pandfog.scans import read_scan
     from pandfog.xray.classifier import classify
 
-__all__ = ["PandfogError", "Result", "Volume", "classify", "read_scan", "segment"]
+__all__ = ["PandfogError", "Result", "Volume", "classify", "measure", "read_scan", "segment"]
+NO_LICENCE = "unspecified"
 
 # Loaded on first use, so that the broker and `pandfog --help` import no imaging code.
 _HOMES = {
     "classify": "xray.classifier",
+    "measure": "pipeline",
     "segment": "pipeline",
     "Result": "results.result",
     "read_scan": "scans",

@@ -12,26 +12,30 @@ import numpy as np
 
 from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
 from pandfog.analysis.doubts import find_doubts
-from pandfog.analysis.header_check import check_header
-from pandfog.analysis.measurements import measure
+from pandfog.analysis.given_masks import join
+from pandfog.analysis.header_check import HeaderCheck, check_header
+from pandfog.analysis.measurements import figures_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks
-from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
 from pandfog.image.grid import Grid
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.segments import EFFUSION
+from pandfog.image.segments import EFFUSION, LESIONS, LUNGS
 from pandfog.image.volume import Volume
-from pandfog.inference.anatomy import Anatomy
+from pandfog.inference.anatomy import Anatomy, find_anatomy
 from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.inference.grid_fitting import GriddedScan
-from pandfog.inference.runtime import check_known_answer, find_anatomy, infer_slab
+from pandfog.inference.runtime import check_known_answer, infer_slab
 from pandfog.inference.slab import Slab, slab_ranges
 from pandfog.process.cores import thread_pool
 from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
-from pandfog.scans import read_scan
+from pandfog.results.wording import given_masks
+from pandfog.scans import read_scan, require_exists
 
-__all__ = ["Prepared", "finish", "infer_slab", "measure_segmentation", "prepare", "segment"]
+__all__ = ["Prepared", "finish", "infer_slab", "measure", "prepare", "segment"]
+
+Scan = str | PathLike[str] | Volume
+MaskFile = str | PathLike[str] | None
 
 
 class Prepared:
@@ -58,6 +62,13 @@ class Prepared:
             slices = self.images[self.grid.with_context(span.start, span.stop)]
             part = None if guide is None else guide[span.start : span.stop]
             yield Slab(slices, self.grid.context, part)
+
+    def labels(self) -> Bytes:
+        """Label every slab in this process."""
+        labels = np.empty_like(self.images)
+        for span, slab in zip(slab_ranges(len(labels)), self.slabs(), strict=True):
+            labels[span.start : span.stop] = infer_slab(slab, self._bundle)
+        return labels
 
 
 def prepare(volume: Volume, bundle: Bundle, *, every_slice: bool = False) -> Prepared:
@@ -125,33 +136,76 @@ def finish(
         doubts=find_doubts(segmentation, images, manifest.preprocessing, anatomy),
     )
     timings = timings | {"finish_s": perf_counter() - started}
-    return _result(
-        volume, segmentation, images, checks, manifest.spread, bundle, placement, timings
-    )
+    return _result(volume, segmentation, images, checks, bundle, placement, timings)
 
 
-def measure_segmentation(volume: Volume, segmentation: Segmentation, bundle: Bundle) -> Result:
-    """Measure and grade masks that a user gave or edited. They are not cleaned up.
+def measure(
+    scan: Scan,
+    *,
+    lungs: MaskFile = None,
+    lesions: MaskFile = None,
+    effusion: MaskFile = None,
+    seg: MaskFile = None,
+    model: str | PathLike[str] | Bundle | None = None,
+    series: str | int | None = None,
+) -> Result:
+    """Make a whole result from a scan and your own masks. The model estimates any that are missing.
+
+    A mask is a NIfTI, NRRD or MetaImage file, a `.seg.nrrd` or a DICOM SEG. One on another grid is
+    resampled. Given masks are not cleaned up.
 
     Args:
-        volume: the scan.
-        segmentation: its masks, on any grid.
-        bundle: the model that the report names. Its network is not run.
+        scan: a path that `read_scan` takes, or a `Volume`.
+        lungs: 1 for the right lung and 2 for the left, or 1 for both.
+        lesions: 1 for ground glass, 2 for consolidation and 3 for a lesion of unstated kind.
+        effusion: 1 on the right and 2 on the left, or 1 for both.
+        seg: a DICOM SEG or a `.seg.nrrd`, whose segments are known by their names. The masks
+            above take the place of its own.
+        model: a bundle or its path. The default is the shipped model.
+        series: the number or UID of the DICOM series to use. The default is the best suited.
 
     Returns:
-        The masks and the report, ready to be saved.
+        The masks and the report, which says which were given.
 
     Raises:
-        UnsuitableScanError: if the masks are of another scan, or show no chest.
+        ScanError: if the scan or a mask can't be used, or a mask is not this scan's.
+        UnreadableError: if the system keeps a file from being read.
+        BundleError: if the model can't be loaded, or gets its known answer wrong.
     """
-    if segmentation.geometry != volume.geometry:
-        raise UnsuitableScanError("The masks are not this scan's", "Give those that are.")
-    settings = bundle.manifest.preprocessing
+    from pandfog.scans.masks import Masks, read_mask, read_segments
+
+    bundle = model if isinstance(model, Bundle) else load_bundle(model)
+    volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
+    named = Masks({}, []) if seg is None else read_segments(require_exists(seg), volume)
+    files = {LUNGS: lungs, LESIONS: lesions, EFFUSION: effusion}
+    given = named.by_name | {
+        name: read_mask(require_exists(path), volume, name, range(4 if name == LESIONS else 3))
+        for name, path in files.items()
+        if path is not None
+    }
+    if not given:
+        return segment(volume, model=bundle)
+    check_known_answer(bundle)
+    prepared, settings = prepare(volume, bundle), bundle.manifest.preprocessing
+    require_no_blanks(prepared.images)
+    anatomy, grid = prepared.anatomy, prepared.grid
+    estimated, _ = to_segmentation(
+        prepared.labels(), prepared.images, grid, volume.geometry, bundle.manifest, anatomy
+    )
+    joined = join(given, estimated, volume, anatomy)
+    segmentation, notes = joined.segmentation, [given_masks(given), *joined.notes]
+    if named.left_out:
+        notes.append(f"These segments were not used: {', '.join(named.left_out)}.")
     images = GriddedScan(volume, segmentation.grid, settings).images
     require_chest(segmentation, images, settings, volume.source.choice)
-    checks = Checks(exposed_share=exposed_share_of(segmentation, images, settings))
-    placement = Placement(edge=0, cloud=0)
-    return _result(volume, segmentation, images, checks, None, bundle, placement, {})
+    pose = anatomy.pose if anatomy else None
+    header, in_view = check_header(pose, volume), pose.in_view if pose else None
+    if LUNGS in given:  # The user vouches for the lungs, so the anatomy only warns.
+        notes += [header.reason] if header.reason else []
+        header, in_view = HeaderCheck(), None
+    checks = Checks(exposed_share_of(segmentation, images, settings), in_view, header, notes=notes)
+    placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
+    return _result(volume, segmentation, images, checks, bundle, placement, {})
 
 
 def _result(
@@ -159,14 +213,14 @@ def _result(
     segmentation: Segmentation,
     images: Bytes,
     checks: Checks,
-    spread: float | None,
     bundle: Bundle,
     placement: Placement,
     timings: dict[str, float],
 ) -> Result:
     """Measure and grade a segmentation. `images` is the scan on its grid."""
     started = perf_counter()
-    lungs, segments = measure(segmentation, spread)
+    by_model = {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
+    lungs, segments = figures_of(segmentation, bundle.manifest.spread if by_model else None)
     severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
     lungs, segments = checks.header.censored(lungs, segments)
     timings = timings | {"finish_s": timings.get("finish_s", 0) + perf_counter() - started}
@@ -178,10 +232,8 @@ def _result(
         lungs_in_view_percent=None if checks.in_view is None else round(100 * checks.in_view),
         doubts=checks.doubts,
         source=SourceSummary.of(volume),
-        warnings=[*volume.source.warnings, *warnings, *map(str, checks.doubts)],
-        model=Model(
-            name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.manifest.licence
-        ),
+        warnings=[*volume.source.warnings, *checks.notes, *warnings, *map(str, checks.doubts)],
+        model=Model(name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.licence),
         slices_per_outline=segmentation.grid.group,
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},
@@ -190,7 +242,7 @@ def _result(
 
 
 def segment(
-    scan: str | PathLike[str] | Volume,
+    scan: Scan,
     *,
     model: str | PathLike[str] | Bundle | None = None,
     series: str | int | None = None,
@@ -199,7 +251,7 @@ def segment(
     """Segment and measure one scan in this process, on every core.
 
     Args:
-        scan: a DICOM folder, zip or file, a NIfTI file, or a `Volume`.
+        scan: a path that `read_scan` takes, or a `Volume`.
         model: a bundle or its path. The default is the shipped model.
         series: the number or UID of the DICOM series to use. The default is the best suited.
         every_slice: turn slice subsampling off, so that the network sees all thin slices and not
@@ -219,18 +271,16 @@ def segment(
         checked = background.submit(check_known_answer, bundle)
         volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
         prepared = prepare(volume, bundle, every_slice=every_slice)
-        labels = np.empty_like(prepared.images)
+        images = prepared.images
         checked.result()
         background.submit(load_writers)
-        opened = perf_counter()
-        for span, slab in zip(slab_ranges(len(labels)), prepared.slabs(), strict=True):
-            labels[span.start : span.stop] = infer_slab(slab, bundle)
+        opened, labels = perf_counter(), prepared.labels()
     timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return finish(
         volume,
         prepared.grid,
-        prepared.images,
+        images,
         labels,
         anatomy=prepared.anatomy,
         bundle=bundle,

@@ -31,6 +31,7 @@ app = typer.Typer(
 
 for command in (
     measurement.segment,
+    measurement.measure,
     measurement.compare,
     demo.demo,
     demo.up,
@@ -44,6 +45,7 @@ for command in (
     training.tune,
     evaluation.evaluate,
     training.export,
+    training.wrap,
     classification.classify,
     cloud.enroll,
     cloud.revoke,

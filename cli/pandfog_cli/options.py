@@ -36,14 +36,16 @@ Start = Annotated[
     str | None, typer.Option("--from", help="Start from this bundle, or from 'shipped'.")
 ]
 Licence = Annotated[
-    str, typer.Option(help="The weights' licence, which follows from their data's.")
+    str,
+    typer.Option(
+        help="The weights' licence, which follows from their data's. By default, that of --from."
+    ),
 ]
-NO_LICENCE = "unspecified"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Fleet = Annotated[str, typer.Option(help="The fleet, as in cdk.json.")]
 Region = Annotated[
     str | None,
     typer.Option(envvar="AWS_REGION", help="The AWS region. By default, your profile's."),
 ]
-SCANS_HELP = "DICOM folders, zips or files, or NIfTI files."
+SCANS_HELP = "DICOM folders, archives or files, or NIfTI, NRRD or MetaImage files."
 DEFAULT_SETTINGS = Path("pandfog.toml")

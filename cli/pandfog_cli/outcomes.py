@@ -1,7 +1,7 @@
 """What `segment`, `demo` and `submit` share: where results go, and how each is announced."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,9 +47,14 @@ class Destination:
             if self.is_batch
             else [self._out]
         )
-        for scan, folder in zip(scans, self.folders, strict=True):
-            if Path(scan).resolve() in [(folder / name).resolve() for name in files.FILES]:
-                raise OutputError(f"The result would overwrite {scan}", "Choose another folder.")
+        self.protect(scans)
+
+    def protect(self, inputs: Iterable[str]) -> None:
+        """Raise an `OutputError` if a result would overwrite one of these inputs."""
+        folders = {folder.resolve() for folder in self.folders}
+        for path in (Path(name).expanduser().resolve() for name in inputs):
+            if path.parent in folders and path.name in files.file_names(path.parent):
+                raise OutputError(f"The result would overwrite {path}", "Choose another folder.")
 
     def record(
         self,

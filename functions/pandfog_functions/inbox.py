@@ -204,7 +204,7 @@ def _measure(scan: Path, out: Path, bundle: Bundle) -> PandfogError | None:
 
 
 def _local_name(name: str) -> str:
-    """Make a safe file name from the last part of a key. Its suffix says whether it is NIfTI."""
+    """Make a safe file name from the last part of a key. Its suffix may name its format."""
     return (
         name.rpartition("/")[2]
         .replace("\0", "")

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from pandfog.errors import SettingsError, list_problems
-from pandfog.inference.bundle import Archive, Bundle
+from pandfog.inference.bundle import Archive, Bundle, load_bundle
 from pandfog.inference.preprocessing import Preprocessing
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -243,8 +243,12 @@ def differs_only_in_defaults(wanted: AnyRecipe, stored: AnyRecipe) -> bool:
     """
     if wanted.name != stored.name or wanted.name not in _built_in():
         return False
-    ours, theirs, default = (_settings(r) for r in (wanted, stored, load_recipe(wanted.name)))
-    return all(value in (theirs.get(key), default.get(key)) for key, value in ours.items())
+    ours, theirs = _settings(wanted), _settings(stored)
+    defaults = load_recipe(wanted.name), load_recipe("fine-tune", start=load_bundle())
+    return any(
+        all(value in (theirs.get(key), default.get(key)) for key, value in ours.items())
+        for default in map(_settings, defaults)
+    )
 
 
 def _settings(recipe: AnyRecipe) -> dict[tuple[str, str], object]:

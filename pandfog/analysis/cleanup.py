@@ -8,10 +8,11 @@ from pandfog.image.grid import Grid
 from pandfog.image.segmentation import LABELS, Segmentation, look_up
 from pandfog.image.segments import EFFUSION, LEFT_LUNG, LUNGS, RIGHT_LUNG, Origin, mask_names
 from pandfog.image.volume import Geometry
-from pandfog.inference.anatomy import POSSIBLE, Anatomy, Part, resize
+from pandfog.inference.anatomy import Anatomy, Part, resize
 from pandfog.inference.bundle import Manifest
 from pandfog.inference.channels import MOST_LABELS, channels_by_mask
 from pandfog.inference.preprocessing import Preprocessing
+from pandfog.inference.slab import POSSIBLE
 
 LEFT_BIT = MOST_LABELS
 """This is added to a network's label in the left lung and the left effusion."""

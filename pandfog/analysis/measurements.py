@@ -53,7 +53,7 @@ class MeasuredSegment(Segment, frozen=True):
     volume_ml: float | None
 
 
-def measure(
+def figures_of(
     segmentation: Segmentation, spread: float | None = None
 ) -> tuple[Lungs, list[MeasuredSegment]]:
     """The figures of each lung, and the volume of each segment. `spread` is the bundle's."""

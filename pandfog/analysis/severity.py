@@ -63,12 +63,14 @@ class Checks:
         in_view: the share of the lungs that the scan holds, by the anatomy network.
         header: whether the anatomy bears the header out.
         doubts: the reasons for a reader to review it.
+        notes: further warnings for its report.
     """
 
     exposed_share: float = 0
     in_view: float | None = None
     header: HeaderCheck = field(default_factory=HeaderCheck)
     doubts: Sequence[Doubt] = ()
+    notes: Sequence[str] = ()
 
 
 class Severity(BaseModel, frozen=True):

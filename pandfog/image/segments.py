@@ -90,6 +90,8 @@ CONSOLIDATION = Segment(
     parent="lungs",
     volume_code="CONS-VOLUME",
 )
+CONSOLIDATION_HU = -220
+"""A lesion of unknown kind is taken for consolidation where it is denser than this."""
 SIDES, LESION_KINDS = (RIGHT_LUNG, LEFT_LUNG), (GROUND_GLASS, CONSOLIDATION)
 STANDARD_SEGMENTS = (*SIDES, *LESION_KINDS)
 PLEURAL_EFFUSION = Code("60046008", "SCT", "Pleural effusion")

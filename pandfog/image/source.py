@@ -72,7 +72,7 @@ class LossyCompression(BaseModel, frozen=True):
 class Source(BaseModel, frozen=True):
     """Where a volume came from, whose it is, and how it was acquired."""
 
-    format: Literal["dicom", "nifti", "array"] = "array"
+    format: Literal["dicom", "nifti", "nrrd", "metaimage", "array"] = "array"
     identity: Identity = Identity()
     age_years: float | None = None
     kernel: str = ""

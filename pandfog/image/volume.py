@@ -121,6 +121,11 @@ class Geometry(BaseModel, frozen=True):
             turned, tuple(i for i, (_, backwards) in enumerate(self.axial_axes) if backwards)
         )
 
+    def from_axial(self, axial: NDArray[Any]) -> NDArray[Any]:
+        """View an axial block in the stored order."""
+        flipped = np.flip(axial, tuple(i for i, (_, back) in enumerate(self.axial_axes) if back))
+        return flipped.transpose(np.argsort([axis for axis, _ in self.axial_axes]))
+
 
 class Planes(Protocol):
     """Stored-order planes, read when asked for, from any thread. A numpy array is one."""

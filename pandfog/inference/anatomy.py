@@ -9,7 +9,9 @@ from PIL import Image
 from pydantic import BaseModel
 
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.inference.preprocessing import Preprocessing
+from pandfog.image.grid import Grid
+from pandfog.inference.bundle import ANATOMY_GRAPH, Bundle
+from pandfog.inference.runtime import run_graph
 from pandfog.inference.slab import GUIDE_STRIDE
 
 SHORTEST_MM = 40
@@ -18,8 +20,6 @@ UNSEEN = -1.0
 """The network's input beyond the ends of a scan, where 0 would be air."""
 LARGEST_SHAPE = (400, 128, 144)
 """The voxels are made coarser for a scan that would exceed this, which no patient does."""
-POSSIBLE, MARGIN_MM = 20, 10
-"""The lesion network runs where lung or effusion has this probability in 255, and a margin."""
 
 
 class Part(IntEnum):
@@ -105,20 +105,25 @@ class Anatomy:
         return np.stack([resize(self.maps[part], cells) for part in (Part.LUNG, Part.EFFUSION)], 1)
 
 
-def chest_box(guide: Bytes, settings: Preprocessing) -> list[slice]:
-    """The rows and columns of one slice's guide that the lesion network runs on, if any."""
-    possible = guide.max(axis=0) >= POSSIBLE
-    if not possible.any():
-        return []
-    multiple = settings.side_multiple // GUIDE_STRIDE
-    margin = round(MARGIN_MM / settings.pixel_mm / GUIDE_STRIDE)
-    box = []
-    for line in (possible.any(axis=1), possible.any(axis=0)):
-        first, last = np.flatnonzero(line)[[0, -1]].tolist()
-        size = min(len(line), -(-(last + 1 - first + 2 * margin) // multiple) * multiple)
-        start = min(max(0, (first + last + 1 - size) // 2), len(line) - size)
-        box.append(slice(start, start + size))
-    return box
+def find_anatomy(images: Bytes, grid: Grid, bundle: Bundle) -> Anatomy | None:
+    """Run the anatomy network on a whole scan, or return None if it is too short for that.
+
+    Args:
+        images: the scan on the grid, in the window of the bundle's lesion network.
+        grid: the grid that was laid on it.
+        bundle: the model.
+    """
+    if len(images) < 2 or len(images) * grid.spacing_mm[0] < SHORTEST_MM:
+        return None
+    owner = bundle.with_anatomy()
+    assert owner.manifest.anatomy
+    settings = owner.manifest.anatomy.preprocessing
+    coarse = resize(images, coarse_shape(images.shape, grid.spacing_mm, settings.pixel_mm))
+    hu = np.linspace(*bundle.manifest.preprocessing.window_hu, 256)
+    grey = np.interp(hu, settings.window_hu, (0, 1)).astype(np.float32)[coarse]
+    cube, inside = padded_cube(grey, settings.side_multiple)
+    logits, votes = run_graph(owner, ANATOMY_GRAPH, cube)
+    return Anatomy.from_outputs(logits, votes, inside)
 
 
 def padded_cube(grey: Floats, multiple: int) -> tuple[Floats, tuple[slice, ...]]:

@@ -20,8 +20,8 @@ from pandfog.errors import BundleError, list_problems
 from pandfog.image.arrays import Bytes
 from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, SegmentTable
 from pandfog.inference.channels import MOST_LABELS, STANDARD_CHANNELS, Channel, channels_by_mask
-from pandfog.inference.preprocessing import Preprocessing
-from pandfog.inference.slab import Slab
+from pandfog.inference.preprocessing import Interface, Preprocessing
+from pandfog.inference.slab import GUIDE_STRIDE, Slab
 
 MANIFEST, GRAPH = "bundle.json", "model.onnx"
 KNOWN_ANSWER, WEIGHTS = "known_answer.npz", "weights.npz"
@@ -59,6 +59,7 @@ class Manifest(BaseModel, frozen=True):
     channels: tuple[Channel, ...] = Field(STANDARD_CHANNELS, min_length=1, max_length=100)
     mirrored: bool = True
     """Whether every second slice is run mirrored, where slices lie close enough to be blended."""
+    interface: Interface = Interface()
     guided: bool = False
     """Whether the lesion network takes the anatomy as a second input, and runs only near lung."""
     anatomy: AnatomyManifest | None = None
@@ -86,6 +87,8 @@ class Manifest(BaseModel, frozen=True):
             raise ValueError(f"no channel marks {', '.join(sorted(unmarked))}")
         if any(c.refines is not None and c.refines >= i for i, c in enumerate(self.channels)):
             raise ValueError("a channel can refine only an earlier one")
+        if (self.preprocessing.side or self.preprocessing.side_multiple) % GUIDE_STRIDE:
+            raise ValueError(f"side and side_multiple must be multiples of {GUIDE_STRIDE}")
         if self.guided and (self.preprocessing.side_multiple % 8 or not self.anatomy):
             raise ValueError("a guided network needs an anatomy network, and sides in eighths")
         if self.label_count > MOST_LABELS:
@@ -155,6 +158,16 @@ class Bundle(Archive[Manifest]):
         with np.load(io.BytesIO(self.member(KNOWN_ANSWER))) as arrays:
             slab = Slab(arrays["slices"], int(arrays["context"]), arrays.get("guide"))
             return slab, arrays["labels"]
+
+    @property
+    def licence(self) -> str:
+        """The licence of the lesion network, and of the anatomy network if that has another."""
+        ours, anatomy = self.manifest.licence, self.with_anatomy().manifest.anatomy
+        return (
+            f"{ours}; anatomy network {anatomy.licence}"
+            if anatomy and anatomy.licence != ours
+            else ours
+        )
 
     def with_anatomy(self) -> Bundle:
         """The bundle whose anatomy network serves this one: itself, or else the shipped one."""

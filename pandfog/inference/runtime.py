@@ -10,31 +10,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from pandfog.errors import BundleError
+from pandfog.errors import BundleError, one_line
 from pandfog.image.arrays import Bytes, Floats
-from pandfog.image.grid import Grid
-from pandfog.inference.anatomy import (
-    SHORTEST_MM,
-    Anatomy,
-    chest_box,
-    coarse_shape,
-    padded_cube,
-    resize,
-)
 from pandfog.inference.bundle import (
     ANATOMY_ANSWER,
     ANATOMY_GRAPH,
     GRAPH,
-    GUIDE,
-    INPUT,
     Archive,
     Bundle,
     load_bundle,
 )
 from pandfog.inference.channels import SURE_LOGIT, blend_neighbours, decide
 from pandfog.inference.preprocessing import network_input
-from pandfog.inference.slab import GUIDE_STRIDE, Slab
+from pandfog.inference.slab import GUIDE_STRIDE, Slab, chest_box
 from pandfog.process.cores import available_cores, thread_pool
 from pandfog.process.memory import give_memory_back
 
@@ -76,19 +66,21 @@ def slab_logits(slab: Slab, bundle: Bundle) -> list[Floats]:
 
     def run_slice(index: int) -> Floats:
         logits = np.full((len(manifest.channels), *plane), -SURE_LOGIT, np.float32)
-        if not (cells := chest_box(guide[index], manifest.preprocessing)):
-            return logits
-        rows, columns = (slice(c.start * GUIDE_STRIDE, c.stop * GUIDE_STRIDE) for c in cells)
+        rows = columns = slice(None)
+        if manifest.guided:
+            if not (cells := chest_box(guide[index], manifest.preprocessing)):
+                return logits
+            rows, columns = (slice(c.start * GUIDE_STRIDE, c.stop * GUIDE_STRIDE) for c in cells)
         step = -1 if manifest.mirrored and slab.context and index % 2 else 1
         image = network_input(slab.slices[:, rows, columns], index, slab.context)
-        inputs = {INPUT: image[::step, :, ::step]}
+        inputs = [manifest.interface.adapt_input(image[::step, :, ::step])]
         if manifest.guided:
             maps = guide[index, :, cells[0], cells[1]][:, :, ::step]
-            inputs[GUIDE] = np.multiply(maps, 1 / 255, dtype=np.float32)
-        (found,) = _run(bundle, GRAPH, inputs)
-        if len(found) != len(logits):
+            inputs.append(np.multiply(maps, 1 / 255, dtype=np.float32))
+        found = manifest.interface.to_logits(run_graph(bundle, GRAPH, *inputs)[0])
+        if found.shape != (wanted := logits[:, rows, columns].shape):
             raise BundleError(
-                f"The network gives {len(found)} channels, but its bundle lists another number",
+                f"The network gives the shape {found.shape}, but its bundle calls for {wanted}",
                 "Correct the bundle's channels.",
             )
         logits[:, rows, columns] = found[:, :, ::step]
@@ -98,30 +90,9 @@ def slab_logits(slab: Slab, bundle: Bundle) -> list[Floats]:
         return list(pool.map(run_slice, range(len(slab))))
 
 
-def find_anatomy(images: Bytes, grid: Grid, bundle: Bundle) -> Anatomy | None:
-    """Run the anatomy network on a whole scan, or return None if it is too short for that.
-
-    Args:
-        images: the scan on the grid, in the window of the bundle's lesion network.
-        grid: the grid that was laid on it.
-        bundle: the model.
-    """
-    if len(images) < 2 or len(images) * grid.spacing_mm[0] < SHORTEST_MM:
-        return None
-    owner = bundle.with_anatomy()
-    assert owner.manifest.anatomy
-    settings = owner.manifest.anatomy.preprocessing
-    coarse = resize(images, coarse_shape(images.shape, grid.spacing_mm, settings.pixel_mm))
-    hu = np.linspace(*bundle.manifest.preprocessing.window_hu, 256)
-    grey = np.interp(hu, settings.window_hu, (0, 1)).astype(np.float32)[coarse]
-    cube, inside = padded_cube(grey, settings.side_multiple)
-    logits, votes = _run(owner, ANATOMY_GRAPH, {INPUT: cube})
-    return Anatomy.from_outputs(logits, votes, inside)
-
-
 def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
     """The logits of a network with one input."""
-    return _run(bundle, GRAPH, {INPUT: image})[0]
+    return run_graph(bundle, GRAPH, image)[0]
 
 
 @lru_cache(maxsize=2)
@@ -130,7 +101,7 @@ def check_known_answer(bundle: Bundle) -> None:
     slab, expected = bundle.known_answer()
     wrong, owner = np.mean(infer_slab(slab, bundle) != expected), bundle.with_anatomy()
     with np.load(io.BytesIO(owner.member(ANATOMY_ANSWER))) as known:
-        logits, _ = _run(owner, ANATOMY_GRAPH, {INPUT: known["cube"]})
+        logits, _ = run_graph(owner, ANATOMY_GRAPH, known["cube"])
         wrong = max(wrong, np.mean(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE)))
     if wrong > KNOWN_ANSWER_TOLERANCE:
         raise BundleError(
@@ -165,10 +136,18 @@ def release_networks() -> None:
     give_memory_back()
 
 
-def _run(bundle: Archive[Any], member: str, inputs: dict[str, Floats]) -> list[Floats]:
+def run_graph(bundle: Archive[Any], member: str, *inputs: Floats) -> list[Floats]:
     """Run one of a bundle's graphs on a single example."""
-    batch = {name: np.ascontiguousarray(array[None]) for name, array in inputs.items()}
-    return [np.asarray(output[0]) for output in _session(bundle, member).run(None, batch)]
+    session = _session(bundle, member)
+    names = [end.name for end in session.get_inputs()]
+    batch = {name: np.ascontiguousarray(x[None]) for name, x in zip(names, inputs, strict=False)}
+    try:
+        return [np.asarray(output[0]) for output in session.run(None, batch)]
+    except (InvalidArgument, ValueError) as error:
+        raise BundleError(
+            f"The network does not take the input that is described ({one_line(str(error))})",
+            "Correct the bundle's preprocessing and interface.",
+        ) from error
 
 
 @lru_cache(maxsize=4)

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from pandfog.image.arrays import Bytes
+from pandfog.inference.preprocessing import Preprocessing
 
 SLAB_SLICES = 16
 GUIDE_STRIDE = 4
 """The guide has one value for this many pixels along each side of a slice."""
+POSSIBLE, MARGIN_MM = 20, 10
+"""The lesion network runs where lung or effusion has this probability in 255, and a margin."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,22 @@ class Slab:
 
     def __len__(self) -> int:
         return len(self.slices) - 2 * self.context
+
+
+def chest_box(guide: Bytes, settings: Preprocessing) -> list[slice]:
+    """The rows and columns of one slice's guide that the lesion network runs on, if any."""
+    possible = guide.max(axis=0) >= POSSIBLE
+    if not possible.any():
+        return []
+    multiple = settings.side_multiple // GUIDE_STRIDE
+    margin = round(MARGIN_MM / settings.pixel_mm / GUIDE_STRIDE)
+    box = []
+    for line in (possible.any(axis=1), possible.any(axis=0)):
+        first, last = np.flatnonzero(line)[[0, -1]].tolist()
+        size = min(len(line), -(-(last + 1 - first + 2 * margin) // multiple) * multiple)
+        start = min(max(0, (first + last + 1 - size) // 2), len(line) - size)
+        box.append(slice(start, start + size))
+    return box
 
 
 def slab_ranges(slices: int) -> list[range]:

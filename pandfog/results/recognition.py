@@ -22,7 +22,7 @@ from pandfog.results.key_slices import is_key_slices
 from pandfog.results.pictures import CORONAL_CAPTION
 from pandfog.results.report import Report, read_report
 from pandfog.scans.dicom import is_our_own
-from pandfog.scans.nifti import affine_mm
+from pandfog.scans.volume_files.nifti import affine_mm
 
 ROUNDING_ML = 0.006
 PICTURE = re.compile(r'base64,([^"]*)" alt="([^"]*), with lungs')
@@ -97,7 +97,7 @@ def _is_mask_of(report: Report, path: Path) -> bool:
         if is_lungs
         else (total.ground_glass_ml, total.consolidation_ml)
     )
-    voxel_ml = abs(np.linalg.det(affine_mm(image)[:3, :3])) / 1000
+    voxel_ml = abs(np.linalg.det(affine_mm(image.header)[:3, :3])) / 1000
     return np.allclose(counts * voxel_ml, np.array(expected_ml, float), rtol=1e-6, atol=ROUNDING_ML)
 
 

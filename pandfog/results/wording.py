@@ -1,6 +1,7 @@
 """How names, dates and figures are shown to people."""
 
 import re
+from collections.abc import Iterable
 
 from pandfog.analysis.measurements import LungFigures
 
@@ -15,6 +16,11 @@ def person(dicom_name: str) -> str:
     """Format a DICOM person name as "Family, Given Middle"."""
     family, *others = dicom_name.split("^")
     return ", ".join(filter(None, (family, " ".join(filter(None, others)))))
+
+
+def given_masks(names: Iterable[str]) -> str:
+    """Say which masks are the user's own."""
+    return f"These masks were given, and the model made any others: {', '.join(sorted(names))}."
 
 
 def percent(value: float | None) -> str:

@@ -37,19 +37,19 @@ from pandfog.scans.headers import (
     read_frames,
 )
 from pandfog.scans.members import MAX_FILES, Member, list_members
-from pandfog.scans.nifti import SUFFIXES
 from pandfog.scans.stacks import Stack, sort_into_stacks
 from pandfog.scans.tags import number, text, values
+from pandfog.scans.volume_files import SUFFIXES
 
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
 NO_CONTRAST = re.compile(r"(NO|NONE|NON|WITHOUT)([ -]?CONTRAST)?|NATIVE?")
 NO_STATEMENT = ("", "-", "0", "NA", "N/A", "UNKNOWN")
 YEARS_PER_UNIT = {"D": 1 / 365, "W": 1 / 52, "M": 1 / 12, "Y": 1, "": 1}
 
 
-def read_dicom(path: Path, series: str | None) -> Volume:
+def read_dicom(path: Path, members: list[Member], series: str | None) -> Volume:
     """Open the series that is asked for, or else the best one, of a DICOM export."""
-    members = list_members(path)
     frames: list[Frame] = []
     unusable: list[Unusable] = []
     for member in members:
@@ -205,7 +205,7 @@ def _nothing_to_read(
     path: Path, members: list[Member], unusable: list[Unusable]
 ) -> NotAScanError | UnsuitableScanError:
     """The error for an export without CT slices, which says what it holds instead."""
-    fix = "Give a folder or zip of DICOM CT slices, or a NIfTI file."
+    fix = "Give a folder or archive of DICOM CT slices, or a volume file such as NIfTI."
     names = [member.name for member in members]
     if unusable:
         kinds = ", ".join(what for what, _ in Counter(u.what for u in unusable).most_common(4))
@@ -221,7 +221,7 @@ def _nothing_to_read(
     if not members:
         return NotAScanError(f"{path} is empty", fix)
     if inner := next(
-        (n for n in names if n.lower().endswith((*SUFFIXES, ".zip")) and n != path.name), None
+        (n for n in names if n.lower().endswith((*SUFFIXES, *ARCHIVES)) and n != path.name), None
     ):
         return NotAScanError(
             f"{path} holds no DICOM images, but files such as {inner}",
@@ -231,4 +231,4 @@ def _nothing_to_read(
         return UnsuitableScanError(
             f"{path} holds pictures, which are not in Hounsfield units and have no scale", fix
         )
-    return NotAScanError(f"{path} is not a scan: no DICOM or NIfTI was found", fix)
+    return NotAScanError(f"{path} is not a scan: no DICOM, NIfTI, NRRD or MetaImage was found", fix)

@@ -19,7 +19,8 @@ from pandfog.errors import ScanTooLargeError, UnsuitableScanError
 from pandfog.image.volume import AIR_HU
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
 from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
-from pandfog.scans.members import SPOOL_BYTES, Member
+from pandfog.scans.members import Member
+from pandfog.scans.volume_files.voxels import SPOOL_BYTES
 
 MAX_SLICE_FILE_BYTES = 256 * 2**20
 POSSIBLE_HU = (-3200, 4000)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import zarr
@@ -27,6 +27,7 @@ from pandfog.storage import slab_store
 from pandfog.storage.slab_store import FIX, METADATA_KEY, chunk_key, input_hash
 
 VOLUME, ANATOMY = "volume", "anatomy"
+AXES = ("z", "y", "x")
 CHUNK_PLANES = 8
 
 
@@ -79,7 +80,8 @@ class ScanStore:
             slab_bytes=max((folder / key).stat().st_size for key in keys),
             has_anatomy=bool(anatomy),
         )
-        zarr.open_group(folder, mode="a").update_attributes(contents.model_dump(mode="json"))
+        attributes = contents.model_dump(mode="json") | {"ome": _ome_metadata(volume.geometry)}
+        zarr.open_group(folder, mode="a").update_attributes(attributes)
         return store
 
     @cached_property
@@ -126,13 +128,23 @@ class ScanStore:
             raise StoreError(f"The stored scan's {key} is missing or unreadable", FIX) from error
 
 
+def _ome_metadata(geometry: Geometry) -> dict[str, Any]:
+    """Describe the volume as OME-NGFF 0.5, so that viewers open it to scale."""
+    scale = {"type": "scale", "scale": list(geometry.spacing_mm)}
+    image = {
+        "axes": [{"name": name, "type": "space", "unit": "millimeter"} for name in AXES],
+        "datasets": [{"path": VOLUME, "coordinateTransformations": [scale]}],
+    }
+    return {"version": "0.5", "multiscales": [image]}
+
+
 class _Recorder:
     """Passes planes through, and writes each chunk once all its planes have gone by."""
 
     def __init__(self, volume: Volume, path: Path) -> None:
         shape, codec = volume.geometry.shape, BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
         self._array = slab_store.create_array(
-            path, shape, (CHUNK_PLANES, *shape[1:]), "int16", codec, unit="HU"
+            path, shape, (CHUNK_PLANES, *shape[1:]), "int16", codec, AXES, unit="HU"
         )
         self._volume, self._lock = volume, Lock()
         self._held: dict[int, dict[int, Hounsfield]] = {}

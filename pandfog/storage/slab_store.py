@@ -44,6 +44,7 @@ def create_array(
     chunks: tuple[int, ...],
     dtype: str,
     codec: BloscCodec,
+    axes: tuple[str, ...] | None = None,
     **attributes: Any,
 ) -> zarr.Array[Any]:
     """Create an array whose chunks are all written and checksummed.
@@ -57,6 +58,7 @@ def create_array(
         dtype=dtype,
         compressors=(codec, Crc32cCodec()),
         chunk_key_encoding={"name": "default", "separator": "."},
+        dimension_names=axes,
         attributes=attributes,
         config={"write_empty_chunks": True},
         overwrite=True,

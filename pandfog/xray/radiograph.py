@@ -11,9 +11,9 @@ from pandfog.errors import NotAScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.image.arrays import Bytes, Floats
 from pandfog.scans.headers import CT_CLASSES, damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import Member, file_member
-from pandfog.scans.nifti import is_nifti
 from pandfog.scans.pixels import decode_file
 from pandfog.scans.tags import text
+from pandfog.scans.volume_files import format_of
 
 MAX_PIXELS = 64_000_000
 MODALITIES = ("CR", "DX", "RG", "XR", "OT", "")
@@ -32,7 +32,7 @@ class Radiograph:
 
 def read_radiograph(path: Path, side: int) -> Radiograph:
     """Read a radiograph, and resize it to a square of `side` pixels."""
-    if not path.is_file() or is_nifti(path):
+    if not path.is_file() or format_of(path.name):
         raise NotAScanError(
             f"{path} is {'a folder' if path.is_dir() else 'a volume'}, not a radiograph", FIX
         )

@@ -164,6 +164,7 @@ def test_the_anatomy_network_goes_through_the_same_commands(manifest, phantom_re
     cli("train", manifest, "-o", tmp_path / "run", "--recipe=anatomy", "--from=shipped", *small)
     cli("export", tmp_path / "run", "-o", tmp_path / "model.zip")
     ours, shipped = load_bundle(tmp_path / "model.zip"), load_bundle()
+    assert ours.manifest.anatomy.licence == shipped.manifest.licence
     assert ours.member(GRAPH) == shipped.member(GRAPH)
     assert ours.manifest.anatomy.provenance["started_from"] == shipped.sha256
     assert ours.member(ANATOMY_GRAPH) != shipped.member(ANATOMY_GRAPH)

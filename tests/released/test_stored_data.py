@@ -19,14 +19,29 @@ import pandfog
 from builders.scans import save
 from builders.web_gateway import OWN_PAGE, PASSWORD, WebGateway, statuses
 from manual import ROOT
+from pandfog.errors import TrainingError
+from pandfog.inference.bundle import load_bundle
 from pandfog.results.report import read_report
 from pandfog_edge.ingest.intake import take_in
+from pandfog_model.federation.coordinator import Coordinator
+from pandfog_model.federation.plan import Plan
+from pandfog_model.recipe import load_recipe
 from pandfog_model.training.checkpoint import stored_run
 from peers import ended
 from support import cli, contents, missing, program, run, saved_masks
 
 RELEASE = "152ae2c"
 PACKAGES = (".", "cli", "edge_agent", "functions", "infra", "model", "benchmarks")
+BEGIN_A_FEDERATION = """
+import pathlib, sys
+from pandfog.bundle import load_bundle
+from pandfog_model.federation.coordinator import Coordinator
+from pandfog_model.federation.plan import Plan
+from pandfog_model.recipe import load_recipe
+start = load_bundle()
+plan = Plan(recipe=load_recipe("fine-tune", start=start), rounds=3, started_from=start.sha256)
+Coordinator(plan, pathlib.Path(sys.argv[1]), start, timeout_s=1)
+"""
 STOP_AFTER_A_STEP = """
 import runpy, sys
 from pandfog_model import train
@@ -78,6 +93,19 @@ def test_its_unfinished_run_resumes_by_the_same_command_and_exports(released, ma
     cli("export", tmp_path, "-o", tmp_path / "model.zip")
     scores = cli("evaluate", manifest, "--model", tmp_path / "model.zip", "--json").stdout
     assert json.loads(scores)["scans"][0]["lung_dice"] > 80
+
+
+@pytest.mark.slow
+def test_its_federation_is_taken_up_by_the_same_command(released, tmp_path):
+    released("-c", BEGIN_A_FEDERATION, tmp_path)
+    shipped = load_bundle()
+    plan = Plan(
+        recipe=load_recipe("fine-tune", start=shipped), rounds=3, started_from=shipped.sha256
+    )
+    ledger = Coordinator(plan, tmp_path, shipped, timeout_s=1).ledger
+    assert ledger.history.plan.started_from == load_bundle(released.model).sha256
+    with pytest.raises(TrainingError, match="another recipe"):
+        Coordinator(plan.model_copy(update={"rounds": 4}), tmp_path, shipped, timeout_s=1)
 
 
 def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pandfog import NO_LICENCE
 from pandfog.errors import SettingsError, list_problems, one_line
 from pandfog_cli.commands.training import chosen_recipe
 from pandfog_cli.extras import extra
 from pandfog_cli.options import (
-    NO_LICENCE,
     Changes,
     Licence,
     Manifest,
@@ -174,6 +174,8 @@ def _coordinator(
 
     options["rounds"] = options["rounds"] or max(1, recipe.training.steps // STEPS_PER_ROUND)
     try:
+        if start and options["licence"] == NO_LICENCE:
+            options["licence"] = start.manifest.licence
         plan = Plan(recipe=recipe, **options)
     except ValidationError as error:
         raise SettingsError(

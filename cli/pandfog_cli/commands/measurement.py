@@ -19,15 +19,17 @@ from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 if TYPE_CHECKING:
     from pandfog.results.report import Report
 
+Deidentify = Annotated[
+    bool, typer.Option("--deidentify", help="Leave identity out of every file written.")
+]
+
 
 def segment(
     scans: Annotated[list[str], typer.Argument(metavar="SCAN...", help=SCANS_HELP)],
     out: Out,
     model: Model = None,
     series: Series = None,
-    deidentify: Annotated[
-        bool, typer.Option("--deidentify", help="Leave identity out of every file written.")
-    ] = False,
+    deidentify: Deidentify = False,
     every_slice: Annotated[
         bool, typer.Option("--every-slice", help="Outline all thin slices, not one in 2.5 mm.")
     ] = False,
@@ -74,6 +76,37 @@ def segment(
             show(index + 1, "")
 
 
+def measure(
+    scan: Annotated[str, typer.Argument(metavar="SCAN", help="Any scan that `segment` reads.")],
+    out: Out,
+    lungs: Annotated[Path | None, typer.Option(help="1 right and 2 left, or 1 for both.")] = None,
+    lesions: Annotated[
+        Path | None, typer.Option(help="1 ground glass, 2 consolidation, 3 of unstated kind.")
+    ] = None,
+    effusion: Annotated[
+        Path | None, typer.Option(help="1 right and 2 left, or 1 for both.")
+    ] = None,
+    seg: Annotated[
+        Path | None, typer.Option(help="A DICOM SEG or a .seg.nrrd with named segments.")
+    ] = None,
+    model: Model = None,
+    series: Series = None,
+    deidentify: Deidentify = False,
+) -> None:
+    """Measure a scan with your own masks. The model estimates any that are missing."""
+    from pandfog.pipeline import measure
+    from pandfog.results.batch import Outcome
+    from pandfog_cli.outcomes import Destination
+
+    masks = {"lungs": lungs, "lesions": lesions, "effusion": effusion, "seg": seg}
+    with Destination([scan], out, deidentify=deidentify) as destination:
+        (folder,) = destination.folders
+        destination.protect(str(path) for path in masks.values() if path)
+        result = measure(scan, model=model, series=series, **masks)
+        result.save(folder, deidentify=deidentify)
+        destination.record(0, Outcome(scan, folder, result.report))
+
+
 def _is_current(report: Report, model: str, series: str | None, deidentify: bool) -> bool:
     """Whether a run with these options would give this report again."""
     from pandfog.scans.choice import ASKED_FOR, asked_for
@@ -84,6 +117,8 @@ def _is_current(report: Report, model: str, series: str | None, deidentify: bool
     # Release 0.1.0, whose reports list no segments, could measure part of a study that is whole.
     in_doubt = report.source.format == "dicom" and (choice or report.severity.withheld)
     if in_doubt and not report.segments:
+        return False
+    if any(segment.origin != "model" for segment in report.segments):
         return False
     return report.model.sha256 == model and identified != deidentify and same_series
 
@@ -119,7 +154,7 @@ def compare(
     """Show the change between two results of one patient."""
     from pandfog.results.comparison import compare
     from pandfog.results.folder import write_page
-    from pandfog.results.wording import iso_date, percent
+    from pandfog.results.wording import involvement, iso_date
     from pandfog_cli.tables import print_table
 
     pair = compare(earlier, later)
@@ -144,8 +179,8 @@ def compare(
         [
             {
                 "involved": side,
-                "earlier": percent(lung.earlier.involved_percent),
-                "later": percent(lung.later.involved_percent),
+                "earlier": involvement(lung.earlier),
+                "later": involvement(lung.later),
                 "change, points": (
                     None if lung.change_points is None else f"{lung.change_points:+.1f}"
                 ),

@@ -1,17 +1,18 @@
 """Commands that make and bundle a model."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pandfog import NO_LICENCE
 from pandfog.errors import SettingsError
 from pandfog.fog import DEFAULT_FLEET
 from pandfog_cli.extras import extra
 from pandfog_cli.options import (
-    NO_LICENCE,
     Changes,
     Fleet,
     Licence,
@@ -25,9 +26,13 @@ from pandfog_cli.options import (
 from pandfog_cli.progress import progress
 
 if TYPE_CHECKING:
-    from pandfog.inference.bundle import Bundle
+    from pandfog.inference.bundle import Archive, Bundle
     from pandfog.xray.classifier import Classifier
     from pandfog_model.recipe import AnyRecipe
+
+BundleOut = Annotated[
+    Path, typer.Option("--out", "-o", help="A .zip file, or a folder to hold SHA256.zip.")
+]
 
 
 def chosen_recipe(
@@ -205,9 +210,7 @@ def tune(
 
 def export(
     run: Annotated[Path, typer.Argument(help="The folder that `pandfog train` wrote.")],
-    out: Annotated[
-        Path, typer.Option("--out", "-o", help="A .zip file, or a folder to hold SHA256.zip.")
-    ],
+    out: BundleOut,
     licence: Licence = NO_LICENCE,
     partner: Annotated[
         str,
@@ -226,17 +229,37 @@ def export(
 ) -> None:
     """Turn a training run into a model bundle."""
     from pandfog.inference.bundle import load_bundle
-    from pandfog.storage.ownership import require_writable, write_output
 
     with extra("train"):
         from pandfog_model.export.bundle import export
         from pandfog_model.training.checkpoint import load_checkpoint
 
+    _write_bundle(
+        out,
+        lambda: export(
+            *load_checkpoint(run), licence=licence, partner=load_bundle(partner), spread=spread
+        ),
+    )
+
+
+def wrap(
+    network: Annotated[Path, typer.Argument(help="An ONNX network that outlines CT slices.")],
+    description: Annotated[Path, typer.Argument(help="A TOML file: what it takes and gives.")],
+    out: BundleOut,
+) -> None:
+    """Turn your own ONNX network into a model bundle."""
+    from pandfog_model.export.wrap import wrap
+
+    _write_bundle(out, lambda: wrap(network, description))
+
+
+def _write_bundle(out: Path, make: Callable[[], Archive[Any]]) -> None:
+    """Check that `out` can be written, then make the bundle and write it."""
+    from pandfog.storage.ownership import require_writable, write_output
+
     named = out.suffix.lower() == ".zip"
     require_writable(out.parent if named else out)
-    bundle = export(
-        *load_checkpoint(run), licence=licence, partner=load_bundle(partner), spread=spread
-    )
+    bundle = make()
     target = out if named else out / f"{bundle.sha256}.zip"
     write_output(target, bundle.content)
     print(f"{target}: {len(bundle.content) / 1e6:.1f} MB, SHA-256 {bundle.sha256}")

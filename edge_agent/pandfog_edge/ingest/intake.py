@@ -11,13 +11,14 @@ from statistics import median
 
 from pandfog.errors import OutputError, UnreadableError, one_line
 from pandfog.scans import require_exists
-from pandfog.scans.members import Member, export_root, fingerprint, list_members, walk
+from pandfog.scans.members import Member, export_root, fingerprint, list_members, walk, with_data
+from pandfog.scans.volume_files import SUFFIXES
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.journal import Journal
 from pandfog_edge.telemetry import log
 
-KEPT_SUFFIXES = (".nii.gz", ".nii", ".zip", ".dcm", ".png", ".jpg")
+KEPT_SUFFIXES = (*SUFFIXES, ".zip", ".dcm", ".png", ".jpg")
 
 
 def take_in(
@@ -37,13 +38,11 @@ def take_in(
     can't store it.
     """
     path = export_root(require_exists(path))
-    suffix = (
-        ".zip"
-        if path.is_dir()
-        else next((s for s in KEPT_SUFFIXES if path.name.lower().endswith(s)), "")
-    )
     try:
         members = list_members(path)  # this also enforces the size limits
+        as_zip = path.is_dir() or len(with_data(path)) > 1
+        kept = (suffix for suffix in KEPT_SUFFIXES if path.name.lower().endswith(suffix))
+        suffix = ".zip" if as_zip else next(kept, "")
         data.require_room(sum(member.size for member in members))
         name = one_line(path.resolve().name)
         job = Job(
@@ -56,7 +55,7 @@ def take_in(
             files_from=_written_at(path) if watched else None,
         )
         with data.adding(job, partial(add, data.journal, watched)) as folder:
-            _copy(path, members, folder / job.input)
+            _copy(path, members if as_zip else None, folder / job.input)
     except OSError as error:
         kind = (
             UnreadableError
@@ -101,9 +100,9 @@ def _written_at(path: Path) -> float:
     return float(median(file.stat().st_mtime for file in files or [path]))
 
 
-def _copy(path: Path, members: list[Member], target: Path) -> None:
-    """Copy a file as it is, or a folder as one zip file."""
-    if not path.is_dir():
+def _copy(path: Path, members: list[Member] | None, target: Path) -> None:
+    """Copy a file as it is, or else these members as one zip file."""
+    if members is None:
         shutil.copyfile(path.absolute(), target)
         return
     with zipfile.ZipFile(target, "w") as archive:  # one file to flush, not thousands

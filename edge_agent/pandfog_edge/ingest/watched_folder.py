@@ -14,9 +14,9 @@ from pandfog.results import batch
 from pandfog.results import folder as files
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
-from pandfog.scans.members import fingerprint, is_litter, list_members, walk
-from pandfog.scans.nifti import is_nifti
+from pandfog.scans.members import export_root, fingerprint, is_litter, list_members, walk
 from pandfog.scans.tags import text
+from pandfog.scans.volume_files import format_of
 from pandfog.storage.ownership import is_ours
 from pandfog_edge.ingest.intake import add, take_in
 from pandfog_edge.ingest.studies import Studies
@@ -112,7 +112,8 @@ def _is_ignored(path: Path) -> bool:
     name = path.name.lower()
     if is_litter(path.name) or name.endswith(UNFINISHED_SUFFIXES):
         return True
-    return path.is_file() and (name in INDEX_FILES or _is_part_of_a_result(path))
+    is_data_file = export_root(path) != path  # it is taken with its header
+    return path.is_file() and (name in INDEX_FILES or is_data_file or _is_part_of_a_result(path))
 
 
 def _is_part_of_a_result(file: Path) -> bool:
@@ -123,7 +124,7 @@ def _is_part_of_a_result(file: Path) -> bool:
     """
     if file.name in (files.ERROR, batch.SUMMARY, SUPERSEDED):
         return is_ours(file, batch.is_summary if file.name == batch.SUMMARY else is_delivered_file)
-    names = files.file_names(file.parent) if is_nifti(file) else files.FILES
+    names = files.file_names(file.parent) if format_of(file.name) else files.FILES
     return file.name in names and (
         files.holds_result(file.parent) or is_ours(file, is_delivered_file)
     )

@@ -4,6 +4,7 @@ The files are always removed afterwards, except for those that the caller has mo
 """
 
 import binascii
+import re
 import zipfile
 from base64 import b64decode
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -21,7 +22,7 @@ from python_multipart.exceptions import FormParserError
 from starlette.concurrency import run_in_threadpool
 
 from pandfog.errors import NotAScanError, ScanError, ScanTooLargeError, one_line
-from pandfog.scans.members import FIX, MAX_FILES, is_litter
+from pandfog.scans.members import FIX, MAX_FILES, is_litter, is_tar
 from pandfog_edge.web.context import Context
 
 ROOM_EVERY_BYTES = 2**26
@@ -61,9 +62,11 @@ class Upload:
         if len(parts) == 1:
             return parts[0].path.rename(parts[0].path.with_name(f"input{_suffix(parts[0].path)}"))
         path = parts[0].path.with_name("input.zip")
+        names = [part.name.rpartition("/")[2] for part in parts]
+        keep_names = all(names) and len(set(names)) == len(names)  # a header names its data file
         with zipfile.ZipFile(path, "w") as archive:
-            for part in parts:
-                archive.write(part.path, f"{part.path.name} {part.name.rpartition('/')[2]}".strip())
+            for part, name in zip(parts, names, strict=True):
+                archive.write(part.path, name if keep_names else f"{part.path.name} {name}".strip())
                 part.path.unlink()
         return path
 
@@ -202,12 +205,18 @@ def _file_name(disposition: str) -> str:
 
 
 def _suffix(path: Path) -> str:
-    """Return the NIfTI suffix that the file's content calls for, or an empty string.
+    """Return the suffix that the content of a volume file calls for, or an empty string.
 
-    NIfTI files are recognised by their suffix, and an upload may have no name.
+    Volume files are recognised by their suffix, and an upload may have no name.
     """
     with path.open("rb") as file:
         head = file.read(348)
     if head[:2] == b"\x1f\x8b":
-        return ".nii.gz"
-    return ".nii" if head[344:] == b"n+1\0" or head[4:8] == b"n+2\0" else ""
+        return "" if is_tar(path) else ".nii.gz"
+    signs = {
+        ".nii": head[344:] == b"n+1\0" or head[4:8] == b"n+2\0",
+        ".hdr": head[344:] == b"ni1\0",
+        ".nrrd": head.startswith(b"NRRD000"),
+        ".mha": re.search(rb"(?m)^NDims *=", head),
+    }
+    return next((suffix for suffix, found in signs.items() if found), "")

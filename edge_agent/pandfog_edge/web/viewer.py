@@ -17,7 +17,7 @@ from pandfog.image.volume import Volume
 from pandfog.results.folder import mask_file
 from pandfog.results.pictures import outline
 from pandfog.results.report import read_report
-from pandfog.scans.nifti import read_nifti
+from pandfog.scans.volumes import read_volume_file
 from pandfog.storage.scan_store import ScanStore
 from pandfog_edge.jobs.data_folder import DataFolder
 
@@ -68,7 +68,8 @@ class Scan:
         self._segments = read_report(folder).table()
         try:
             self._masks = {
-                name: read_nifti(folder / mask_file(name)) for name in mask_names(self._segments)
+                name: read_volume_file(folder / mask_file(name))
+                for name in mask_names(self._segments)
             }
         except ScanError as error:
             raise StoreError("The result's masks are damaged", "Redo the job.") from error

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pandfog.image.segments import CONSOLIDATION_HU
 from pandfog.inference.anatomy import UNSEEN, Part, Vote
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import GUIDE_STRIDE
@@ -21,8 +22,8 @@ USUAL_LESION_SHARE, SEVERE_WEIGHT = 0.04, 0.4
 
 Otherwise one filled lung would outweigh all the small lesions in its batch.
 """
-CONSOLIDATION_HU, DENSITY_WEIGHT = -220.0, 0.1
-"""A lesion of unknown kind is weakly taught as consolidation where it is denser than this."""
+DENSITY_WEIGHT = 0.1
+"""How firmly a lesion of unknown kind is taught the kind that its density suggests."""
 
 
 class Batch(NamedTuple):

@@ -13,9 +13,11 @@ from isal import igzip
 
 from pandfog.errors import SettingsError
 from pandfog.image.arrays import Bytes, Mask
+from pandfog.image.segment_names import UNSTATED
+from pandfog.image.segments import EFFUSION, LESIONS, LUNGS
 from pandfog.image.volume import Volume
 from pandfog.scans import read_scan
-from pandfog.scans.nifti import read_nifti
+from pandfog.scans.masks import read_mask
 from pandfog_model.data.records import (
     Entry,
     Record,
@@ -27,11 +29,9 @@ from pandfog_model.data.records import (
 FILE_COLUMNS = ("image", "lesion", "lung")
 COLUMNS = ("site", "patient", "split", *FILE_COLUMNS)
 OPTIONAL_COLUMNS = ("effusion", "slices")
-UNKNOWN_KIND = 3
+UNKNOWN_KIND = UNSTATED
 UNLABELLED = 255
-LESION_VALUES = (0, 1, 2, UNKNOWN_KIND)
-LUNG_VALUES = (0, 1, 2, UNLABELLED)
-EFFUSION_VALUES = (0, 1, 2)
+VALUES = {LESIONS: (0, 1, 2, UNKNOWN_KIND), LUNGS: (0, 1, 2, UNLABELLED), EFFUSION: (0, 1, 2)}
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,16 @@ class Row(Entry):
         """Read the scan and its masks.
 
         Raises:
-            SettingsError: If a file can't be read, or a mask is on another grid than the image or
+            SettingsError: If a file can't be read, or a mask does not fit the image or
                 holds an unknown label.
         """
         with self.named_in_errors():
             volume = read_scan(self.image)
             return LabelledScan(
                 volume,
-                lesion=self._mask(self.lesion, volume, LESION_VALUES),
-                lung=self._mask(self.lung, volume, LUNG_VALUES),
-                effusion=self._mask(self.effusion, volume, EFFUSION_VALUES),
+                lesion=self._mask(self.lesion, volume, LESIONS),
+                lung=self._mask(self.lung, volume, LUNGS),
+                effusion=self._mask(self.effusion, volume, EFFUSION),
                 marked=self._marks(volume.geometry.axial_shape[0]),
             )
 
@@ -110,25 +110,8 @@ class Row(Entry):
             )
         return np.asarray(np.array(ordered) == "1")
 
-    def _mask(self, path: Path | None, image: Volume, allowed: tuple[int, ...]) -> Bytes | None:
-        if path is None:
-            return None
-        mask = read_nifti(path)
-        if not mask.geometry.same_voxels_as(image.geometry):
-            raise SettingsError(
-                f"{self.where}: {path.name} is not on its image's grid", "Resample it to the image."
-            )
-        values = np.empty(mask.geometry.axial_shape, np.uint8)
-        for z in range(len(values)):
-            plane = mask.axial(z)
-            # Counting each label is ten times faster than `np.isin`.
-            if sum(np.count_nonzero(plane == label) for label in allowed) < plane.size:
-                unknown = np.setdiff1d(plane, allowed)[0]
-                raise SettingsError(
-                    f"{self.where}: {path.name} holds the label {unknown}", f"Use only {allowed}."
-                )
-            values[z] = plane
-        return values
+    def _mask(self, path: Path | None, image: Volume, name: str) -> Bytes | None:
+        return None if path is None else read_mask(path, image, name, VALUES[name])
 
 
 def read_manifest(path: Path) -> list[Row]:

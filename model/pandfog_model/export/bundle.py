@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from flax import nnx
 
+from pandfog import NO_LICENCE
 from pandfog.image.segments import EFFUSIONS, STANDARD_SEGMENTS
-from pandfog.image.volume import Volume
 from pandfog.inference.bundle import (
     ANATOMY_ANSWER,
     ANATOMY_GRAPH,
@@ -24,7 +24,6 @@ from pandfog.inference.bundle import (
     load_bundle,
 )
 from pandfog.inference.channels import GUIDED_CHANNELS, decide
-from pandfog.inference.grid_fitting import GriddedScan
 from pandfog.inference.preprocessing import Preprocessing, network_input
 from pandfog.inference.runtime import check_known_answer
 from pandfog.phantom import chest_phantom
@@ -32,6 +31,7 @@ from pandfog.xray import classifier
 from pandfog.xray.classifier import Classifier, ClassifierManifest
 from pandfog.xray.radiograph import network_image
 from pandfog_model.export.graph import anatomy_graph, classifier_graph, to_graph
+from pandfog_model.export.wrap import known_slab
 from pandfog_model.networks.anatomy import AnatomyNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
@@ -41,8 +41,6 @@ from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import SHARED, Learner
 from pandfog_model.training.weights import pack_weights
 
-OPACITY_SLICE = 23
-"""The index of a slice of the phantom that has opacities."""
 MAIN_FILES = (GRAPH, KNOWN_ANSWER, WEIGHTS)
 ANATOMY_FILES = (ANATOMY_GRAPH, ANATOMY_ANSWER, ANATOMY_WEIGHTS)
 GUIDED = {"guided": True, "channels": GUIDED_CHANNELS, "segments": (*STANDARD_SEGMENTS, *EFFUSIONS)}
@@ -52,7 +50,7 @@ def export(
     run: Run,
     learner: Learner,
     *,
-    licence: str,
+    licence: str = NO_LICENCE,
     remarks: dict[str, Any] | None = None,
     partner: Bundle | None = None,
     spread: float | None = None,
@@ -62,7 +60,7 @@ def export(
     Args:
         run: The training run, which is recorded as the bundle's provenance.
         learner: The trained learner. Its shared parameters are rounded to float16 in place.
-        licence: The licence to state in the bundle's manifest.
+        licence: The licence to state in the bundle. By default, that of the run's starting model.
         remarks: Further entries for the provenance.
         partner: The bundle that gives the other CT network: the anatomy network for a lesion
             network, or the reverse. The default is the shipped one.
@@ -79,8 +77,9 @@ def export(
         )
     )
     network, recipe, weights = learner.network(), run.recipe, pack_weights(learner)
-    provenance = run.model_dump(mode="json", exclude={"format_version"})
+    provenance = run.model_dump(mode="json", exclude={"format_version", "licence"})
     provenance |= {"pandfog": version("pandfog"), **(remarks or {})}
+    licence = run.licence if licence == NO_LICENCE else licence
     about: dict[str, Any] = {"licence": licence, "provenance": provenance}
     if isinstance(recipe, ClassifierRecipe):
         side = recipe.network.side
@@ -126,9 +125,8 @@ def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
 
 def _known_answer(network: MultiDecoder, manifest: Manifest) -> dict[str, Any]:
     """Return a slab of the phantom and Flax's labels for it, to check runtimes against."""
-    gridded = GriddedScan.fit(Volume.from_array(*chest_phantom(slices=48)), manifest.preprocessing)
-    context = gridded.grid.context
-    slices = gridded.images[gridded.grid.with_context(OPACITY_SLICE, OPACITY_SLICE + 1)]
+    slab = known_slab(manifest.preprocessing)
+    slices, context = slab.slices, slab.context
     images = jax.numpy.asarray(network_input(slices, 0, context).transpose(1, 2, 0)[None])
     with jax.default_matmul_precision("highest"):  # a GPU would round to ten bits
         logits = np.asarray(nnx.jit(MultiDecoder.__call__)(network, images))

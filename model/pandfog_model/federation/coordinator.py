@@ -73,6 +73,9 @@ class Coordinator:
         timeout_s: float,
         say: Callable[[str], None] = lambda line: None,
     ) -> None:
+        plan = Ledger.plan_for(folder, plan)
+        if start and start.sha256 != plan.started_from and Ledger.is_in(folder):
+            start = None  # It was an earlier release's shipped model, of which sites have a copy.
         self._plan, self._folder, self._start = plan, folder, start
         self._timeout_s, self._say = timeout_s, say
         if not Ledger.is_in(folder):

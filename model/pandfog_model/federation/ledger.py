@@ -15,6 +15,7 @@ from pandfog.storage.files import write_whole
 from pandfog_model.data.records import write_records
 from pandfog_model.federation.plan import Plan
 from pandfog_model.training.checkpoint import pack, stored_arrays
+from pandfog_model.training.upgrade import as_before
 
 LEDGER, ROUNDS = "federation.npz", "rounds.csv"
 
@@ -43,7 +44,8 @@ class Attempt(BaseModel, frozen=True):
 class History(BaseModel):
     """The state of a federation, apart from its weights."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """Version 1 has the same fields, and was written before the built-in recipes last changed."""
     run: str = Field(default_factory=lambda: uuid4().hex)
     plan: Plan
     latest: int = 0
@@ -71,6 +73,15 @@ class Ledger:
     @staticmethod
     def is_in(folder: Path) -> bool:
         return (folder / LEDGER).exists()
+
+    @staticmethod
+    def plan_for(folder: Path, wanted: Plan) -> Plan:
+        """Return the wanted plan, as the release that began the federation in `folder` read it."""
+        if not Ledger.is_in(folder):
+            return wanted
+        with stored_arrays(folder / LEDGER) as arrays:
+            history = History.model_validate_json(str(arrays["history"]))
+        return as_before(wanted, history.plan) if history.format_version == 1 else wanted
 
     @classmethod
     def open(cls, folder: Path, plan: Plan, first: Floats) -> Self:

@@ -6,6 +6,7 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
+from pandfog import NO_LICENCE
 from pandfog.image.arrays import Floats
 from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
 from pandfog_model.training.learner import Held
@@ -24,7 +25,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     rounds: PositiveInt
     fraction: float = Field(1, gt=0, le=1)
     started_from: str | None = None
-    licence: str = "unspecified"
+    licence: str = NO_LICENCE
 
     @model_validator(mode="after")
     def _rounds_have_steps(self) -> Self:

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from pydantic import BaseModel
 
+from pandfog import NO_LICENCE
 from pandfog.errors import TrainingError
 from pandfog.storage.files import write_whole
 from pandfog_model.networks.anatomy import AnatomyNetwork
@@ -29,13 +30,15 @@ class Run(BaseModel, frozen=True):
     """What a training run was started with, and the step that it has reached."""
 
     format_version: Literal[2, 3] = 3
-    """Version 2 has the same content. It was written before the built-in recipes last changed."""
+    """Version 2 has no `licence`, and was written before the built-in recipes last changed."""
     recipe: AnyRecipe
     patients_by_site: dict[str, int]
     data_sha256: str
     started_from: str | None
     """The hash of the bundle that gave the first weights."""
     teacher: str | None
+    licence: str = NO_LICENCE
+    """That of the starting model, which the trained one inherits."""
     step: int = 0
 
     def new_learner(self, *, pretrained: bool = False) -> Learner:

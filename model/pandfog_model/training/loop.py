@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from pandfog import NO_LICENCE
 from pandfog.errors import TrainingError
-from pandfog.inference.bundle import Archive, Bundle, load_bundle
+from pandfog.inference.bundle import Archive, Bundle
 from pandfog.storage.ownership import require_writable
 from pandfog_model.data.examples import (
     fingerprint,
@@ -33,6 +34,7 @@ from pandfog_model.training.checkpoint import (
 from pandfog_model.training.curves import Curves
 from pandfog_model.training.devices import require_agreement, whole_batch
 from pandfog_model.training.learner import Learner
+from pandfog_model.training.upgrade import as_before
 from pandfog_model.training.weights import initial_learner
 
 CHECKPOINT_EVERY_S = 60.0
@@ -72,7 +74,6 @@ def train(
     require_writable(folder)
     teacher = teacher or (start if isinstance(start, Bundle) else None)
     recipe = recipe.trained(batch=whole_batch(recipe.training.batch))
-    # An upgrade changes the built-in recipes and the shipped model, and so what a command asks for.
     earlier = stored_run(folder)
     upgraded = earlier if earlier and earlier.format_version == 2 else None
     if upgraded and differs_only_in_defaults(recipe, upgraded.recipe):
@@ -90,14 +91,9 @@ def train(
         data_sha256=fingerprint(examples),
         started_from=start.sha256 if start else None,
         teacher=teacher.sha256 if teacher else None,
+        licence=start.manifest.licence if start else NO_LICENCE,
     )
-    if upgraded:
-        shipped = [
-            k for k in ("started_from", "teacher") if dict(wanted)[k] == load_bundle().sha256
-        ]
-        wanted = wanted.model_copy(
-            update={k: dict(upgraded)[k] for k in ("format_version", *shipped)}
-        )
+    wanted = as_before(wanted, upgraded) if upgraded else wanted
     run, learner = _begin(wanted, folder, start)
     require_agreement(run.model_dump_json())
     is_leader, saved_at = jax.process_index() == 0, monotonic()

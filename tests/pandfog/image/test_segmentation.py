@@ -1,6 +1,5 @@
 import nibabel as nib
 import numpy as np
-import pydicom
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,11 +7,7 @@ from hypothesis import strategies as st
 from pandfog.analysis.measurements import measure
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.volume import Geometry, Volume
-from pandfog.inference.bundle import load_bundle
-from pandfog.pipeline import measure_segmentation
-from pandfog.scans import read_scan
-from support import has_masks_of
+from pandfog.image.volume import Geometry
 
 ORIGINS = {"lungs": "given", "lesions": "edited"}
 
@@ -39,31 +34,6 @@ def test_given_masks_come_back_as_they_were_and_measure_by_plain_arithmetic(axes
     assert figures.left.volume_ml == np.sum(lungs == 2)
     assert figures.right.consolidation_ml == np.sum((lungs == 1) & (lesions == 2))
     assert [segment.origin for segment in segments] == ["given", "given", "edited", "edited"]
-
-
-def test_a_models_masks_give_the_same_result_when_they_are_given(chest, chest_result, tmp_path):
-    masks = {"lungs": chest_result.lungs, "lesions": chest_result.lesions.astype(float)}
-    volume = read_scan(chest)
-    segmentation = Segmentation.from_masks(masks, volume.geometry, ORIGINS)
-    result = measure_segmentation(volume, segmentation, load_bundle())
-    assert result.report.lungs == chest_result.report.lungs
-    assert result.report.severity == chest_result.report.severity
-    result.save(tmp_path)
-    assert has_masks_of(tmp_path, chest_result)
-    described = pydicom.dcmread(tmp_path / "seg.dcm").SegmentSequence
-    assert [s.SegmentAlgorithmType for s in described] == ["MANUAL"] * 2 + ["SEMIAUTOMATIC"] * 2
-
-
-def test_given_lungs_that_the_scan_cuts_at_the_side_get_no_grade(phantom, phantom_result):
-    voxels, affine = phantom
-    inside = slice(np.flatnonzero(phantom_result.lungs.any(axis=(1, 2)))[15], None)
-    volume = Volume.from_array(voxels[inside], affine)
-    masks = {"lungs": phantom_result.lungs[inside], "lesions": phantom_result.lesions[inside]}
-    segmentation = Segmentation.from_masks(masks, volume.geometry, ORIGINS)
-    result = measure_segmentation(volume, segmentation, load_bundle())
-    assert "at the sides" in result.report.severity.withheld
-    with pytest.raises(UnsuitableScanError, match="not this scan's"):
-        measure_segmentation(Volume.from_array(*phantom), segmentation, load_bundle())
 
 
 def test_lesions_outside_the_given_lungs_are_refused_and_not_read_as_health(phantom_result):

@@ -3,7 +3,7 @@
 import { upload } from "./api.js";
 import { button, fill, h } from "./dom.js";
 
-const WHOLE_SCAN = /\.(zip|nii|nii\.gz)$/i;
+const WHOLE_SCAN = /\.(zip|tar|tar\.gz|tgz|nii|nii\.gz|nrrd|mha)$/i;
 const uploads = h("div", { "aria-live": "polite" });
 let queue = Promise.resolve();
 let unsent = 0;
@@ -45,7 +45,7 @@ export function dropTarget() {
     h(
       "div",
       { class: "row" },
-      "Drop a DICOM folder, a zip or a NIfTI file here",
+      "Drop a DICOM folder, an archive or a volume file here",
       chooser("Choose a folder", "webkitdirectory"),
       chooser("Choose files", "multiple"),
       h("label", {}, urgent, "Urgent"),
@@ -56,8 +56,8 @@ export function dropTarget() {
 }
 
 /**
- * Each zip and NIfTI file is a scan, wherever it lies. So are the other files of each folder, and
- * the loose ones.
+ * Each archive and volume file is a scan, wherever it lies. So are the other files of each folder,
+ * and the loose ones.
  */
 function scansIn(files) {
   const scans = new Map();

@@ -7,12 +7,14 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from nibabel.filebasedimages import ImageFileError
 from numpy.typing import NDArray
 
 from pandfog.errors import SettingsError
 from pandfog.image.arrays import Bytes
 from pandfog.image.volume import Volume
-from pandfog.scans.nifti import DAMAGE, is_nifti, read_nifti
+from pandfog.scans.volume_files import DAMAGE
+from pandfog.scans.volumes import read_volume_file
 from pandfog_model.data.manifest import LabelledScan
 
 RADIOPAEDIA_FIELD_MM = 430.7
@@ -40,7 +42,11 @@ def stem(path: Path) -> str:
 def niftis(folder: Path) -> list[Path]:
     """List the NIfTI files under a folder, except the hidden ones that macOS leaves in zips."""
     return sorted(
-        p for p in folder.rglob("*") if p.is_file() and is_nifti(p) and not p.name.startswith(".")
+        p
+        for p in folder.rglob("*")
+        if p.is_file()
+        and p.name.lower().endswith((".nii", ".nii.gz"))
+        and not p.name.startswith(".")
     )
 
 
@@ -48,7 +54,7 @@ def stored(path: Path) -> NDArray[Any]:
     """Read voxels as (slices, rows, columns) in file order, ignoring the header's orientation."""
     try:
         return np.atleast_3d(np.asarray(nib.Nifti1Image.from_filename(path).dataobj)).T
-    except DAMAGE as error:
+    except (*DAMAGE, ImageFileError) as error:
         raise SettingsError(
             f"{path} is missing, cut short or damaged", "Download it again."
         ) from error
@@ -81,7 +87,7 @@ def with_masks(
     image: Path, lesion: Path, kinds: Mapping[int, int], lung: Path | None = None
 ) -> LabelledScan:
     """Read an image and its masks. `kinds` maps the lesion mask's values to this project's."""
-    volume = read_nifti(image)
+    volume = read_volume_file(image)
     return LabelledScan(
         volume,
         on_grid_of(volume, lesion, kinds),

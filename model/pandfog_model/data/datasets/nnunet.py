@@ -7,18 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from pandfog.errors import SettingsError
-from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS, LESION_KINDS
-from pandfog.scans.nifti import read_nifti
+from pandfog.image.segment_names import LESION_WORDS, LUNG_NAME, NEGATION
+from pandfog.image.segments import LESION_KINDS
+from pandfog.scans.volumes import read_volume_file
 from pandfog_model.data.datasets import case
 from pandfog_model.data.manifest import UNKNOWN_KIND, LabelledScan
 
-LESION_WORDS = (
-    ("ground.?glass|ggo", GROUND_GLASS.value),
-    ("consolid", CONSOLIDATION.value),
-    ("lesion|infect|opaci|covid|pneumonia", UNKNOWN_KIND),
-)
-LUNG_NAME = r"(?:[ _-]|lungs?|lobe|left|right|upper|middle|lower|other|healthy|normal)+"
-NEGATION = r"(?<![a-z])(non|un|not?(?![a-z])|without|free)"
 OTHER_WORDS = "background|effusion"
 
 
@@ -44,7 +38,7 @@ def cases(root: Path) -> Iterator[case.Case]:
 
 
 def _load(image: Path, mask: Path, kinds: dict[int, int], lungs: set[int]) -> LabelledScan:
-    volume = read_nifti(image)
+    volume = read_volume_file(image)
     lesion = case.on_grid_of(volume, mask, kinds) if any(kinds.values()) else None
     is_lung = {value: int(value in lungs or kind > 0) for value, kind in kinds.items()}
     return LabelledScan(volume, lesion, case.on_grid_of(volume, mask, is_lung) if lungs else None)

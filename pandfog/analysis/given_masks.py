@@ -1,0 +1,138 @@
+"""Joining the masks that a user gives with the model's estimates of the others."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pandfog.analysis.cleanup import left_side
+from pandfog.errors import UnsuitableScanError
+from pandfog.image.arrays import Bytes, Mask
+from pandfog.image.grid import Grid
+from pandfog.image.segment_names import UNSTATED
+from pandfog.image.segmentation import Segmentation
+from pandfog.image.segments import (
+    CONSOLIDATION,
+    CONSOLIDATION_HU,
+    EFFUSION,
+    EFFUSIONS,
+    GROUND_GLASS,
+    LEFT_LUNG,
+    LESIONS,
+    LUNGS,
+    RIGHT_LUNG,
+    Origin,
+)
+from pandfog.image.volume import Volume
+from pandfog.inference.anatomy import Anatomy, Part, resize
+
+
+@dataclass
+class Joined:
+    """A user's masks with the estimated ones, and what was done to make them fit together."""
+
+    segmentation: Segmentation
+    notes: list[str] = field(default_factory=list)
+
+
+def join(
+    given: Mapping[str, Bytes], estimated: Segmentation, volume: Volume, anatomy: Anatomy | None
+) -> Joined:
+    """Make one segmentation, in which no given voxel is lost and estimates give way.
+
+    Args:
+        given: the user's masks, in axial order. They are changed in place.
+        estimated: the model's masks.
+        volume: the scan.
+        anatomy: what the anatomy network found, which gives sides to masks without any.
+
+    Raises:
+        UnsuitableScanError: if the given masks contradict each other, or have their sides swapped.
+    """
+    geometry, notes = volume.geometry, []
+    masks = {
+        name: np.ascontiguousarray(geometry.to_axial(estimated.mask(name).T))
+        for name in estimated.values
+        if name not in given
+    } | dict(given)
+    lungs, lesions = masks[LUNGS], masks[LESIONS]
+    effusion = masks.get(EFFUSION, np.zeros_like(lungs))
+    is_left = _sides(lungs, estimated.grid, volume, anatomy)
+    for name in {LUNGS, EFFUSION} & set(given):
+        if masks[name].max() == RIGHT_LUNG.value:  # a mask of 0 and 1 does not tell the sides apart
+            masks[name] *= np.uint8(UNSTATED)
+        _require_right_on_the_right(masks[name], name)
+    added = 0
+    for z, (lung, lesion, fluid) in enumerate(zip(lungs, lesions, effusion, strict=True)):
+        claimed = ((lung > 0) & (LUNGS in given)) | ((lesion > 0) & (LESIONS in given))
+        if EFFUSION in given and fluid[claimed].any():
+            raise UnsuitableScanError(
+                "The given effusion overlaps the given lungs or lesions", "Remove it from one."
+            )
+        fluid[claimed] = 0
+        lung[fluid > 0] = 0
+        outside = (lesion > 0) & (lung == 0)
+        if LESIONS in given:
+            lung[outside], added = UNSTATED, added + np.count_nonzero(outside)
+        else:
+            lesion[outside] = 0
+        for sided in (lung, fluid):
+            if (unstated := sided == UNSTATED).any():
+                sided[unstated] = np.where(is_left(z), LEFT_LUNG.value, RIGHT_LUNG.value)[unstated]
+    if added and LUNGS in given:
+        added_ml = added * np.prod(geometry.spacing_mm) / 1000
+        notes.append(
+            f"{added_ml:.1f} ml of given lesion lie outside the given lungs, and count as lung."
+        )
+    if _name_kinds(lesions, volume):
+        notes.append(
+            f"Lesions of unstated kind count as consolidation above {CONSOLIDATION_HU} HU."
+        )
+    segments = list(estimated.segments)
+    segments += [segment for segment in EFFUSIONS if EFFUSION in masks and segment not in segments]
+    for segment in segments:
+        if segment.parent and segment.mask != LESIONS:
+            masks[segment.mask][(masks[segment.mask] == segment.value) & (lungs == 0)] = 0
+    origins: dict[str, Origin] = {name: "given" if name in given else "model" for name in masks}
+    stored = {name: geometry.from_axial(mask).T for name, mask in masks.items()}
+    return Joined(Segmentation.from_masks(stored, geometry, origins, segments), notes)
+
+
+def _sides(
+    lungs: Bytes, grid: Grid, volume: Volume, anatomy: Anatomy | None
+) -> Callable[[int], Mask]:
+    """Return a function that marks the left lung's side of one axial slice."""
+    slices, rows, columns = grid.cells(volume.geometry)
+    if anatomy:
+        left = resize(anatomy.maps[Part.LEFT], grid.shape) > 127
+    else:
+        planes = [
+            grid.resample([255 * (plane > 0).view(np.uint8)]) for plane in lungs[:: grid.group]
+        ]
+        left = left_side(np.stack(planes)[:, ::2, ::2] > 127, grid).repeat(2, 1).repeat(2, 2)
+    # A pixel outside the grid has the cell -1. Those before the grid must find its first cell.
+    rows, columns = (np.maximum.accumulate(cells).clip(0) for cells in (rows, columns))
+    return lambda z: left[slices[z]][np.ix_(rows, columns)]
+
+
+def _require_right_on_the_right(mask: Bytes, name: str) -> None:
+    """Refuse a mask whose 1 lies to the left of its 2, as it does in some collections."""
+    sample = mask[:, ::4]
+    right, left = ((sample == side.value).sum(axis=(0, 1)) for side in (RIGHT_LUNG, LEFT_LUNG))
+    columns = np.arange(len(right))
+    if right.any() and left.any() and columns @ right / right.sum() > columns @ left / left.sum():
+        raise UnsuitableScanError(
+            f"By the scan's header, the {name} mask has right (1) and left (2) the wrong way round",
+            "Swap its values, or give it only 0 and 1. If they are right, the header is mirrored.",
+        )
+
+
+def _name_kinds(lesions: Bytes, volume: Volume) -> bool:
+    """Divide lesions of unstated kind by their density, in place. Says whether there were any."""
+    slices = [z for z, plane in enumerate(lesions) if UNSTATED in plane]
+    for z in slices:
+        kinds = np.where(
+            volume.axial(z) > CONSOLIDATION_HU, CONSOLIDATION.value, GROUND_GLASS.value
+        )
+        np.copyto(lesions[z], kinds, "unsafe", where=lesions[z] == UNSTATED)
+    return bool(slices)

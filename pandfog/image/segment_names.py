@@ -1,0 +1,55 @@
+"""What a segment is, judged by the name that a user or another program gave it."""
+
+import re
+from typing import NamedTuple
+
+from pandfog.image.segments import (
+    CONSOLIDATION,
+    EFFUSION,
+    GROUND_GLASS,
+    LEFT_LUNG,
+    LESIONS,
+    LUNGS,
+    RIGHT_LUNG,
+)
+
+UNSTATED = 3
+"""The value of a lesion of unknown kind, and of lung or effusion whose side is not given."""
+LESION_WORDS = (
+    ("ground.?glass|ggo", GROUND_GLASS.value),
+    ("consolid", CONSOLIDATION.value),
+    ("lesion|infect|opaci|covid|pneumonia", UNSTATED),
+)
+LUNG_NAME = r"(?:[ _-]|lungs?|lobe|left|right|upper|middle|lower|other|healthy|normal|\b[lr]\b)+"
+LESION_NAME_PARTS = (
+    r"\b(ground|glass|groundglass|ggos?|(consolid|lesion|infect|opaci|covid|pneumoni)[a-z]*|lungs?|"
+    r"pulmonary|lobe|left|right|upper|middle|lower|[lr]|and|or|of|mask|area|region)\b"
+)
+"""A lesion's name has no other words, so that a liver lesion is not taken for one of the lung."""
+NEGATION = r"(?<![a-z])(non|un|not?(?![a-z])|without|free)"
+
+
+class Meaning(NamedTuple):
+    """The mask that a segment belongs in, and its value there."""
+
+    mask: str
+    value: int
+
+
+def meaning_of(name: str) -> Meaning | None:
+    """Recognise a lung or a part of one, a lesion or an effusion. Anything else gives None."""
+    words = name.casefold().replace("_", " ")
+    if re.search(NEGATION, words):
+        return None
+    sides = {"right|\\br\\b": RIGHT_LUNG.value, "left|\\bl\\b": LEFT_LUNG.value}
+    named = [value for pattern, value in sides.items() if re.search(pattern, words)]
+    side = named[0] if len(named) == 1 else UNSTATED
+    if re.fullmatch(r"(?:[ -]|pleural|effusions?|left|right)+", words) and "effusion" in words:
+        return Meaning(EFFUSION, side)
+    kinds = [value for pattern, value in LESION_WORDS if re.search(pattern, words)]
+    if kinds and not re.search("[a-z]", re.sub(LESION_NAME_PARTS, "", words)):
+        is_mixed = {GROUND_GLASS.value, CONSOLIDATION.value} <= set(kinds)
+        return Meaning(LESIONS, UNSTATED if is_mixed else kinds[0])
+    if re.fullmatch(LUNG_NAME, words) and re.search("lung|lobe", words):
+        return Meaning(LUNGS, side)
+    return None
