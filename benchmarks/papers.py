@@ -20,7 +20,7 @@ from flax import nnx
 from builders.scans import SHARED_DATA
 from pandfog_model.data.manifest import FILE_COLUMNS, read_manifest, write_manifest
 from pandfog_model.data.sampler import Sampler
-from pandfog_model.data.training_scan import TrainingScan
+from pandfog_model.data.training_scan import Layer, TrainingScan
 from pandfog_model.evaluation.scores import score
 from pandfog_model.evaluation.summary import summarise
 from pandfog_model.export.bundle import export
@@ -89,7 +89,7 @@ def recalibrate(learner, sampler):
     for site, batch in sampler.draw(0).items():
         network = learner.network(site)
         network.train(momentum=0.0)
-        logits(network, batch.images)
+        logits(network, batch.images, batch.guide)
         learner.state[part_of(site)]["statistics"] = nnx.to_pure_dict(
             nnx.state(network, nnx.BatchStat)
         )
@@ -107,9 +107,11 @@ def normalisations(learner, sites, scans):
     averaged, learner.state[POOLED] = learner.network(), kept
     counts = {}
     for scan in scans:
-        chosen = range(0, len(scan.masks), 2)
-        images = np.stack([centred(scan.image(z)) for z in chosen])
-        labelled = np.stack([centred(scan.masks[z])[..., 1] > 127 for z in chosen])
+        grey, lesion = scan.layers[..., Layer.GREY], scan.layers[..., Layer.LESION, None]
+        chosen = np.arange(0, len(grey), 2)
+        near = (chosen[:, None] + scan.context * np.arange(-1, 2)).clip(0, len(grey) - 1)
+        images = np.stack([centred(np.dstack(grey[z]) / np.float32(255)) for z in near])
+        labelled = np.stack([centred(lesion[z])[..., 0] > 127 for z in chosen])
         own = nnx.clone(pooled)
         own.train(momentum=0.0)
         logits(own, images[np.linspace(0, len(images) - 1, SAMPLE).astype(int)])
@@ -127,7 +129,7 @@ def normalisations(learner, sites, scans):
             counts.setdefault(name, []).append(
                 (2 * (found & labelled).sum(), found.sum() + labelled.sum())
             )
-    pool = len(scans[0].masks) == 1
+    pool = len(scans[0].layers) == 1
     return {
         name: 100
         * float(np.divide(*np.sum(c, 0)) if pool else np.mean(np.divide(*np.transpose(c))))

@@ -27,6 +27,7 @@ from pandfog.inference.grid_fitting import GriddedScan
 from pandfog.inference.runtime import check_known_answer, infer_slab
 from pandfog.inference.slab import Slab, slab_ranges
 from pandfog.process.cores import thread_pool
+from pandfog.process.release import release
 from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
 from pandfog.results.wording import given_masks
@@ -231,9 +232,10 @@ def _result(
         severity=severity,
         lungs_in_view_percent=None if checks.in_view is None else round(100 * checks.in_view),
         doubts=checks.doubts,
-        source=SourceSummary.of(volume),
+        source=SourceSummary.of(volume, images),
         warnings=[*volume.source.warnings, *checks.notes, *warnings, *map(str, checks.doubts)],
         model=Model(name=bundle.manifest.name, sha256=bundle.sha256, licence=bundle.licence),
+        release=release(),
         slices_per_outline=segmentation.grid.group,
         placement=placement,
         timings={name: round(seconds, 3) for name, seconds in timings.items()},

@@ -44,8 +44,8 @@ def manifest(tmp_path_factory):
 def recipe():
     """`compact`, shrunk."""
     values = load_recipe("compact").model_dump()
-    values["preprocessing"] |= {"pixel_mm": 4.0, "context_mm": 15.0, "side_multiple": 8}
-    values["network"]["widths"] = (8, 8, 8)
+    values["preprocessing"] |= {"pixel_mm": 4.0, "context_mm": 15.0, "side_multiple": 4}
+    values["network"]["widths"] = (8, 8)
     values["training"] |= {
         "steps": 120,
         "batch": 4,

@@ -17,17 +17,19 @@ from pandfog.results.batch import (
     other_results,
     write_summary,
 )
+from pandfog.results.contact_sheet import CONTACT_SHEET, is_contact_sheet, write_contact_sheet
 from pandfog.results.wording import involvement
 from pandfog.scans import require_exists
 from pandfog.scans.members import export_root, fingerprint
-from pandfog.storage.ownership import require_writable
+from pandfog.storage.ownership import require_replaceable, require_writable
 
 
 class Destination:
     """The output folder of a command, and the outcome of each scan that is written there.
 
-    A single scan is written into `out`. Several scans get a subfolder each, and a summary when the
-    `with` block ends. The command then exits with status 1 if any scan was refused.
+    A single scan is written into `out`. Several scans get a subfolder each, and a summary and a
+    contact sheet when the `with` block ends. The command then exits with status 1 if any scan was
+    refused.
     """
 
     def __init__(self, scans: Sequence[str], out: Path, *, deidentify: bool = False) -> None:
@@ -37,6 +39,7 @@ class Destination:
         require_writable(self._out)
         if self.is_batch:
             claim_summary(self._out)
+            require_replaceable([self._out / CONTACT_SHEET], is_contact_sheet)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
         names = [
             f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name
@@ -79,6 +82,8 @@ class Destination:
             for note in (report.severity.withheld, report.source.choice, *report.warnings):
                 if note:
                     print(f"  {note}")
+        elif outcome.duplicate_of:
+            print(one_line(f"{scan}: skipped, as it is the scan in {outcome.duplicate_of}"))
         else:
             stale = (
                 f" {outcome.folder} still holds an earlier result."
@@ -93,7 +98,7 @@ class Destination:
 
     def __exit__(self, interrupted: object, *_: object) -> None:
         outcomes = [self._outcomes[index] for index in sorted(self._outcomes)]
-        refused = sum(outcome.report is None for outcome in outcomes)
+        refused = sum(outcome.error is not None for outcome in outcomes)
         if self.is_batch and outcomes:
             others = [
                 other
@@ -101,6 +106,7 @@ class Destination:
                 if not (self._deidentify and other.scan)
             ]
             write_summary(self._out, [*outcomes, *others])
+            write_contact_sheet(self._out, [*outcomes, *others])
             series_of_single_slices = [
                 o.report.source.identity.series_uid
                 for o in outcomes
@@ -112,8 +118,11 @@ class Destination:
                     "Some of these files are slices of one series. "
                     "To measure them together, give their folder."
                 )
+            repeats = sum(outcome.duplicate_of is not None for outcome in outcomes)
+            skipped = f", {repeats} skipped as duplicates" if repeats else ""
             print(
-                f"{len(outcomes) - refused} measured, {refused} refused. See {self._out / SUMMARY}"
+                f"{len(outcomes) - refused - repeats} measured, {refused} refused{skipped}. "
+                f"See {self._out / SUMMARY} and {CONTACT_SHEET}"
             )
         if refused and not interrupted:
             raise typer.Exit(1)

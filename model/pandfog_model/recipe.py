@@ -21,6 +21,7 @@ from pandfog.errors import SettingsError, list_problems
 from pandfog.inference.bundle import Archive, Bundle, load_bundle
 from pandfog.inference.preprocessing import Preprocessing
 
+COMPACT = ("compact", "compact", 3)
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -30,7 +31,7 @@ class NetworkConfig(BaseModel, frozen=True, extra="forbid"):
     task: Literal["lesions", "anatomy"] = "lesions"
     """Whether the network outlines slices, or is the 3D network that sees the whole scan."""
     guided: bool = False
-    """Whether it takes the anatomy network's masks beside the slices, and outlines effusion too."""
+    """Whether a compact network takes the anatomy beside the slices, and outlines effusion too."""
     encoder: Literal["compact", "resnext50", "efficientnet-b0"] = "compact"
     decoder: Literal["compact", "separable", "unet"] = "compact"
     gate: Literal["sse", "cse", "scse", "rr"] = "sse"
@@ -41,6 +42,14 @@ class NetworkConfig(BaseModel, frozen=True, extra="forbid"):
     standardise: tuple[float, PositiveFloat] = (0, 1)
     """The mean and standard deviation by which the windowed image is standardised."""
     pretrained: str | None = None
+
+    @property
+    def architecture(self) -> tuple[str, str, int]:
+        return self.encoder, self.decoder, self.outputs
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guided and self.architecture == COMPACT
 
     @property
     def stride(self) -> int:
@@ -136,17 +145,15 @@ class Recipe(_Recipe, frozen=True):
             for side in (settings.side_multiple, settings.side or 0, self.training.crop)
         ):
             raise ValueError(f"side, side_multiple and crop must be multiples of {network.stride}")
-        architecture = network.encoder, network.decoder, network.outputs
-        if architecture != ("compact", "compact", 3) and not settings.side:
+        architecture = network.architecture
+        if architecture != COMPACT and not settings.side:
             raise ValueError(
                 "only the compact network takes slices of any size: give preprocessing.side"
             )
-        if (network.guided or network.task == "anatomy") and (
-            architecture != ("compact", "compact", 3) or len(network.widths) < 3
+        if network.task == "anatomy" and (
+            architecture != COMPACT or network.guided or any(self.training.site_share)
         ):
-            raise ValueError("only a compact network of three or more widths can be guided, or 3D")
-        if network.task == "anatomy" and (network.guided or any(self.training.site_share)):
-            raise ValueError("the anatomy network takes neither a guide nor site steps")
+            raise ValueError("the anatomy network is compact, and takes no guide and no site steps")
         if self.training.loss == "categorical" and network.outputs != 4:
             raise ValueError("the categorical loss needs network.outputs = 4")
         if network.pretrained and network.encoder == "compact":

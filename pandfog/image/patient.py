@@ -1,5 +1,6 @@
 """The one rule for whether two scans are of the same patient."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -30,6 +31,11 @@ class Patient(BaseModel, frozen=True):
             "sexes": _differ(_sex(self.sex), _sex(other.sex)),
         }
         return [detail for detail, differs in differing.items() if differs]
+
+    def canonical(self) -> str:
+        """The id, issuer, birth date and name, in one spelling however they were typed."""
+        name = _name_parts(self.patient_name)[0]
+        return json.dumps([self.patient_id, self.issuer, _digits(self.birth_date), name])
 
     def is_same_as(self, other: Patient) -> bool:
         """Whether id and issuer match and nothing conflicts. Without an id, nobody is the same."""

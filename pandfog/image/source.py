@@ -75,6 +75,8 @@ class Source(BaseModel, frozen=True):
     format: Literal["dicom", "nifti", "nrrd", "metaimage", "array"] = "array"
     identity: Identity = Identity()
     age_years: float | None = None
+    scanner: str = ""
+    """Its manufacturer and model."""
     kernel: str = ""
     slice_thickness_mm: float | None = None
     tube_kv: float | None = None
@@ -92,8 +94,8 @@ class Source(BaseModel, frozen=True):
     nifti_header: str = ""
     """A header in hex, with the input's own shape, units, qform and sform, but none of its text."""
 
-    def deidentified(self) -> Self:
-        """Return a copy with no name, id or date, and with random UIDs for the source images."""
+    def deidentified(self, code: str = "") -> Self:
+        """Return a copy with no name or date, `code` as its id, and random UIDs for its images."""
         uids = {reference.sop_instance_uid: f"2.25.{uuid4().int}" for reference in self.references}
         references = tuple(
             r.model_copy(update={"sop_instance_uid": uids[r.sop_instance_uid], "series_uid": ""})
@@ -101,7 +103,7 @@ class Source(BaseModel, frozen=True):
         )
         return self.model_copy(
             update={
-                "identity": Identity(),
+                "identity": Identity(patient_id=code),
                 "age_years": None,
                 "series_uids": (),
                 "references": references,

@@ -89,8 +89,8 @@ class Manifest(BaseModel, frozen=True):
             raise ValueError("a channel can refine only an earlier one")
         if (self.preprocessing.side or self.preprocessing.side_multiple) % GUIDE_STRIDE:
             raise ValueError(f"side and side_multiple must be multiples of {GUIDE_STRIDE}")
-        if self.guided and (self.preprocessing.side_multiple % 8 or not self.anatomy):
-            raise ValueError("a guided network needs an anatomy network, and sides in eighths")
+        if self.guided and not self.anatomy:
+            raise ValueError("a guided network needs the anatomy network that it was made for")
         if self.label_count > MOST_LABELS:
             raise ValueError(f"the masks can overlap in more than {MOST_LABELS} ways")
         return self

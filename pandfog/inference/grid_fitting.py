@@ -23,10 +23,7 @@ SMALLEST_CHEST_MM = 150
 SOLID_SHARE, WALL_SHARE = 0.78, 0.4
 MAX_GRID_SIDE = 1024
 THICKEST_GROUP_MM = 2.6
-"""Slice subsampling gives the network one thin slice in this distance.
-
-At least two of those slices then cut an opacity of 6 mm, wherever it lies.
-"""
+"""Slice subsampling gives the network one thin slice in this distance."""
 
 
 class GriddedScan:

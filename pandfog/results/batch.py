@@ -16,6 +16,8 @@ from pandfog.storage.ownership import is_ours, require_replaceable, write_output
 
 SUMMARY = "summary.csv"
 IDENTITY_COLUMNS = ("patient_id", "study_date", "accession_number", "series_number")
+UID_COLUMNS = ("study_uid", "series_uid")
+SOURCE_COLUMNS = ("age_years", "sex", "scanner", "kernel", "slice_thickness_mm", "contrast")
 FIGURES = ("volume_ml", "ground_glass_ml", "consolidation_ml", "involved_percent")
 LATER_FIGURES = ("effusion_ml", "involved_low_percent", "involved_high_percent")
 RELEASED_COLUMNS = (
@@ -34,6 +36,10 @@ RELEASED_COLUMNS = (
 COLUMNS = (
     *RELEASED_COLUMNS,
     "needs_review",
+    "duplicate_of",
+    *UID_COLUMNS,
+    *SOURCE_COLUMNS,
+    "release",
     *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LATER_FIGURES),
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -41,12 +47,13 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one scan: a report, or an error."""
+    """What became of one scan: a report, an error, or the folder of the scan that it repeats."""
 
     scan: str
     folder: Path
     report: Report | None = None
     error: str | None = None
+    duplicate_of: Path | None = None
 
 
 def claim_folders(out: Path, scans: Iterable[tuple[str, str]]) -> list[Path]:
@@ -137,7 +144,7 @@ def _agrees(row: dict[str, str], folder: Path) -> bool:
     """Whether a row is what we would write for the result in this folder."""
     report = earlier_report(folder) if row["folder"] and row["status"] == "measured" else None
     if not report or report.model.sha256 != row["model"]:  # its result was removed, or made again
-        return row["status"] in ("measured", "refused")
+        return row["status"] in ("measured", "refused", "duplicate")
     expected = _cells(Outcome("", folder, report)) | {"scan": row["scan"]}
     return all(cell == expected.get(column, "") for column, cell in row.items())
 
@@ -162,7 +169,10 @@ def _row(outcome: Outcome) -> dict[str, object]:
         "error": outcome.error,
     }
     if report := outcome.report:
-        row |= {key: getattr(report.source.identity, key) for key in IDENTITY_COLUMNS}
+        row |= {
+            key: getattr(report.source.identity, key) for key in (*IDENTITY_COLUMNS, *UID_COLUMNS)
+        }
+        row |= {key: getattr(report.source, key) for key in SOURCE_COLUMNS}
         for lung, figures in report.lungs.model_dump().items():
             low, high = figures["involved_range_percent"] or (None, None)
             figures.update(involved_low_percent=low, involved_high_percent=high)
@@ -173,7 +183,10 @@ def _row(outcome: Outcome) -> dict[str, object]:
             "needs_review": int(bool(report.doubts)),
             "warnings": " ".join(report.warnings),
             "model": report.model.sha256,
+            "release": report.release,
         }
+    if outcome.duplicate_of:
+        row |= {"status": "duplicate", "duplicate_of": outcome.duplicate_of.name}
     return row
 
 

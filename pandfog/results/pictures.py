@@ -51,15 +51,15 @@ def key_slices(
 
 
 def coronal(segmentation: Segmentation, images: Bytes) -> Picture | None:
-    """The plane with the most lung and opacity, or None for a scan too short to show one."""
+    """The plane with the most opacity, or else lung. None for a scan too short to show one."""
     slices, rows, columns = images.shape
     step_mm, _, column_mm = segmentation.grid.spacing_mm
     if slices * step_mm < SHORTEST_CORONAL_MM:
         return None
 
-    def interest(row: int) -> int:
+    def interest(row: int) -> tuple[int, int]:
         labels = np.ascontiguousarray(segmentation.labels[:, row])
-        return _cells_of(LUNGS, segmentation, labels) + 3 * _cells_of(LESIONS, segmentation, labels)
+        return _cells_of(LESIONS, segmentation, labels), _cells_of(LUNGS, segmentation, labels)
 
     row = max(range(0, rows, 2), key=interest)
     aspect = slices * step_mm / (columns * column_mm)

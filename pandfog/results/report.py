@@ -1,22 +1,27 @@
 """`report.json`, and the words that every form of the report shares."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel
 
 from pandfog.analysis.doubts import Doubt
 from pandfog.analysis.measurements import Lungs, MeasuredSegment
 from pandfog.analysis.severity import Severity
 from pandfog.errors import StoreError
+from pandfog.image.arrays import Bytes
 from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, Segment
 from pandfog.image.source import Identity
 from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
+from pandfog.results.pseudonyms import Pseudonyms
 
 NOTICE = "Research software, not a medical device. It measures lung opacity and does not diagnose."
 NOT_ASSESSED = ("pneumothorax", "nodules", "embolism")
+OLDEST_YEARS = 90
 
 
 class SourceSummary(BaseModel, frozen=True):
@@ -34,10 +39,21 @@ class SourceSummary(BaseModel, frozen=True):
     """None where the scan does not say."""
     choice: str
     fingerprint: str
+    content_sha256: str = ""
+    """The same for two copies of one patient's scan, in whatever folder or archive."""
+    age_years: int | None = None
+    """In whole years. 90 stands for any greater age too, which could identify a patient."""
+    sex: str = ""
+    scanner: str = ""
+    pseudonym_key: str = ""
+    """Which key made the patient's code, if the id is one."""
 
     @classmethod
-    def of(cls, volume: Volume) -> Self:
+    def of(cls, volume: Volume, images: Bytes) -> Self:
+        """Describe a scan, of which `images` is the whole on a grid."""
         geometry, source = volume.geometry, volume.source
+        content = hashlib.sha256(np.ascontiguousarray(images).data)
+        content.update((geometry.model_dump_json() + source.identity.canonical()).encode())
         return cls(
             format=source.format,
             identity=source.identity,
@@ -49,6 +65,12 @@ class SourceSummary(BaseModel, frozen=True):
             contrast=source.contrast,
             choice=source.choice,
             fingerprint=source.fingerprint,
+            content_sha256=content.hexdigest(),
+            age_years=None
+            if source.age_years is None
+            else min(OLDEST_YEARS, int(source.age_years)),
+            sex=source.identity.sex if source.identity.sex in ("F", "M", "O") else "",
+            scanner=source.scanner,
         )
 
 
@@ -85,6 +107,7 @@ class Report(BaseModel, frozen=True):
         source: the scan that was measured.
         warnings: what a reader should know before relying on the figures.
         model: the model that gave the masks.
+        release: the version of PANDFOG that made the report.
         slices_per_outline: how many thin slices share one outline.
         placement: how many slices were labelled at the edge and in the cloud.
         timings: the seconds that each step took.
@@ -101,6 +124,7 @@ class Report(BaseModel, frozen=True):
     source: SourceSummary
     warnings: list[str]
     model: Model
+    release: str = "0.1.0"
     slices_per_outline: int = 1
     placement: Placement
     timings: dict[str, float]
@@ -123,11 +147,12 @@ class Report(BaseModel, frozen=True):
             self.notice,
         ]
 
-    def deidentified(self) -> Self:
-        """Return a copy without the identity of the patient and the study."""
-        return self.model_copy(
-            update={"source": self.source.model_copy(update={"identity": Identity()})}
-        )
+    def deidentified(self, pseudonyms: Pseudonyms | None = None) -> Self:
+        """Return a copy without the identity of patient and study, but for the patient's code."""
+        code = pseudonyms.code_of(self.source.identity) if pseudonyms else ""
+        key_id = pseudonyms.key_id if pseudonyms else ""
+        hidden = {"identity": Identity(patient_id=code), "pseudonym_key": key_id}
+        return self.model_copy(update={"source": self.source.model_copy(update=hidden)})
 
 
 def read_report(path: Path) -> Report:

@@ -15,10 +15,12 @@ from pandfog.image.segments import LESIONS, LUNGS
 from pandfog.image.volume import Volume
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.process.cores import thread_pool
+from pandfog.process.release import release
 from pandfog.results import folder as files
 from pandfog.results import pictures
 from pandfog.results.key_slices import write_key_slices
 from pandfog.results.nifti import write_mask
+from pandfog.results.pseudonyms import Pseudonyms
 from pandfog.results.report import Report
 
 
@@ -60,6 +62,7 @@ class Result:
         folder: str | PathLike[str],
         *,
         deidentify: bool = False,
+        pseudonyms: Pseudonyms | None = None,
         replaces: Sequence[Path] = (),
     ) -> None:
         """Write the result folder, whole or not at all. The scan's files must still be in place.
@@ -67,6 +70,7 @@ class Result:
         Args:
             folder: made if need be. An earlier result in it is replaced, unless it was edited.
             deidentify: leave out all that names the patient.
+            pseudonyms: do that, and put a code made with this key in place of the patient's id.
             replaces: the `sr.dcm` files of the results that this one supersedes.
 
         Raises:
@@ -74,8 +78,9 @@ class Result:
             OutputError: if the folder can't be written.
         """
         report, source = self.report, self._volume.source
-        if deidentify:
-            report, source, replaces = report.deidentified(), source.deidentified(), ()
+        if deidentify or pseudonyms:
+            report, replaces = report.deidentified(pseudonyms), ()
+            source = source.deidentified(report.source.identity.patient_id)
         with files.staging(Path(folder)) as stage, thread_pool() as pool:
             masks = [
                 pool.submit(
@@ -109,7 +114,7 @@ class Result:
 def load_writers() -> None:
     """Import what saving will need. Doing this while the network runs keeps every core busy."""
     from pandfog.results import html
-    from pandfog.results.dicom import objects, study  # noqa: F401
+    from pandfog.results.dicom import objects  # noqa: F401
 
     html.template("report.html")
-    study.release()
+    release()

@@ -132,6 +132,7 @@ def _source(
         header = read_dataset(file, member, pixels=False)
         identity, age_years = identity_of(header, path), _age_years(header)
         contrast = _contrast(header)
+        scanner = f"{text(header, 'Manufacturer')} {text(header, 'ManufacturerModelName')}".strip()
     if lossy:
         notes.append("The images were compressed with loss, which can hide faint opacity.")
     references = tuple(
@@ -148,6 +149,7 @@ def _source(
         format="dicom",
         identity=identity,
         age_years=age_years,
+        scanner=scanner,
         kernel=first.kind[1],
         slice_thickness_mm=first.thickness_mm,
         tube_kv=first.instance.tube_kv or None,

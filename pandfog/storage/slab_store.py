@@ -4,6 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Iterator
 from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -89,7 +90,7 @@ def write_slabs(folder: Path, slabs: Iterator[Slab], slices: int) -> None:
     """
     first = next(slabs)
     _, rows, columns = first.slices.shape
-    guide_rows = 0 if first.guide is None else first.guide[0].size // columns
+    guide_rows = 0 if first.guide is None else -(-first.guide[0].size // columns)
     shape = (SLAB_SLICES + 2 * first.context, rows + guide_rows, columns)
     array = create_array(
         folder / SLABS,
@@ -105,7 +106,10 @@ def write_slabs(folder: Path, slabs: Iterator[Slab], slices: int) -> None:
         chunk = np.zeros(shape, np.uint8)
         chunk[: len(slab.slices), :rows] = slab.slices
         if slab.guide is not None:
-            chunk[: len(slab), rows:] = slab.guide.reshape(len(slab), guide_rows, columns)
+            packed = slab.guide.reshape(len(slab), -1)
+            chunk.reshape(len(chunk), -1)[: len(slab), rows * columns :][:, : packed.shape[1]] = (
+                packed
+            )
         array[index] = chunk
 
 
@@ -119,7 +123,8 @@ def read_slab(metadata: bytes, chunk: bytes, index: int) -> Slab:
     count, context = len(slab_ranges(attributes["slices"])[index]), attributes["context"]
     rows, guide = attributes.get("rows"), None
     if rows:
-        guide = planes[:count, rows:].reshape(count, 2, rows // GUIDE_STRIDE, -1)
+        shape = 2, rows // GUIDE_STRIDE, planes.shape[2] // GUIDE_STRIDE
+        guide = planes[:count, rows:].reshape(count, -1)[:, : prod(shape)].reshape(count, *shape)
     return Slab(planes[: count + 2 * context, :rows], context, guide)
 
 

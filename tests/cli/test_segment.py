@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import sys
 
@@ -114,6 +115,35 @@ def test_deidentify_leaves_identity_out_of_every_file(phantom, tmp_path):
         for s in (b"SECRET", b"777000777", b"19600101", b"20200301", b"1.2.826.0.1.3680043.8.498")
         if s in everything
     ]
+
+
+def test_a_cohort_keeps_its_codes_skips_a_copy_and_shows_the_doubtful_first(phantom, tmp_path):
+    ann = {"PatientID": "SECRET", "PatientName": "Secret^Ann", "PatientAge": "094Y"}
+    scans = [
+        write_series(tmp_path / "a", *phantom, **ann, Manufacturer="=Acme"),
+        shutil.make_archive(tmp_path / "copy", "zip", tmp_path / "a"),
+        write_series(tmp_path / "later", phantom[0][:, :, :26], phantom[1], **ann),
+        write_series(tmp_path / "other", *phantom, **ann | {"PatientID": "SECRET2"}),
+    ]
+    (tmp_path / "key").write_text("0123456789abcdef")
+    (tmp_path / "saved again").write_text("0123456789abcdef\r\n", "utf-8-sig")
+    (tmp_path / "another").write_text("fedcba9876543210")
+
+    def batch(key, out="out"):
+        printed = cli("segment", *scans, "-o", out, "--pseudonym-key", key, cwd=tmp_path).stdout
+        return summary(tmp_path / out), printed.count("Done before")
+
+    rows, _ = batch("key")
+    assert [row["status"] for row in rows] == ["measured", "duplicate", "measured", "measured"]
+    assert rows[1]["duplicate_of"] == rows[0]["folder"]
+    assert rows[0]["patient_id"] == rows[2]["patient_id"] != rows[3]["patient_id"]
+    assert (rows[0]["age_years"], rows[0]["scanner"], rows[0]["study_uid"]) == ("90", "'=Acme", "")
+    assert b"secret" not in re.sub(rb"base64,[^\"]*", b"", all_bytes(tmp_path / "out")).lower()
+    sheet = (tmp_path / "out/contact_sheet.html").read_text()
+    assert re.findall(r'href="./(.*?)/', sheet) == ["scan-003", "scan-001", "scan-004"]
+    assert batch("saved again") == (rows, 3)
+    again, skipped = batch("another")
+    assert (again[0]["patient_id"] != rows[0]["patient_id"], skipped) == (True, 0)
 
 
 def test_compare_shows_two_results_side_by_side(phantom, tmp_path):

@@ -19,6 +19,10 @@ from pandfog_cli.options import SCANS_HELP, Json, Model, Out, Series
 if TYPE_CHECKING:
     from pandfog.results.report import Report
 
+PseudonymKey = Annotated[
+    Path | None,
+    typer.Option(help="De-identify, but give each patient a code made with this file's secret."),
+]
 Deidentify = Annotated[
     bool, typer.Option("--deidentify", help="Leave identity out of every file written.")
 ]
@@ -30,6 +34,7 @@ def segment(
     model: Model = None,
     series: Series = None,
     deidentify: Deidentify = False,
+    pseudonym_key: PseudonymKey = None,
     every_slice: Annotated[
         bool, typer.Option("--every-slice", help="Outline all thin slices, not one in 2.5 mm.")
     ] = False,
@@ -38,26 +43,42 @@ def segment(
     from pandfog.inference.bundle import load_bundle
     from pandfog.pipeline import segment
     from pandfog.results.batch import Outcome, earlier_report
+    from pandfog.results.pseudonyms import Pseudonyms
     from pandfog_cli.outcomes import Destination
     from pandfog_cli.progress import progress
 
     bundle = load_bundle(model)
+    pseudonyms = Pseudonyms.read(pseudonym_key) if pseudonym_key else None
+    deidentify, key_id = deidentify or bool(pseudonyms), pseudonyms.key_id if pseudonyms else ""
     with (
         Destination(scans, out, deidentify=deidentify) as destination,
         progress("scan", len(scans)) as show,
     ):
+        done = {
+            folder: report
+            for folder in destination.folders
+            if destination.is_batch and (report := earlier_report(folder))
+            if not (every_slice and report.slices_per_outline > 1)
+            if _is_current(report, bundle.sha256, series, deidentify)
+            if report.source.pseudonym_key == key_id
+        }
+        folder_of = {report.source.content_sha256: folder for folder, report in done.items()}
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
             name = "" if deidentify else scan
-            report = earlier_report(folder) if destination.is_batch else None
-            coarser = every_slice and report and report.slices_per_outline > 1
-            if report and not coarser and _is_current(report, bundle.sha256, series, deidentify):
-                destination.record(
-                    index, Outcome(name, folder, report), shown_as=scan, remark=" Done before."
-                )
+            if folder in done:
+                outcome = Outcome(name, folder, done[folder])
+                destination.record(index, outcome, shown_as=scan, remark=" Done before.")
                 continue
             try:
                 result = segment(scan, model=bundle, series=series, every_slice=every_slice)
-                result.save(folder, deidentify=deidentify)
+                content = result.report.source.content_sha256
+                # An outdated result in the folder is made again, so that it does not stay there.
+                if content in folder_of and not folder.exists():
+                    outcome = Outcome(name, folder, duplicate_of=folder_of[content])
+                    destination.record(index, outcome, shown_as=scan)
+                    continue
+                result.save(folder, deidentify=deidentify, pseudonyms=pseudonyms)
+                folder_of.setdefault(content, folder)
             except Exception as caught:
                 error = explained(caught)
                 occupied = isinstance(error, OccupiedError)
@@ -71,7 +92,7 @@ def segment(
                 if not occupied:
                     _file_refusal(scan, folder, error, reason, deidentify)
             else:
-                report = result.report.deidentified() if deidentify else result.report
+                report = result.report.deidentified(pseudonyms) if deidentify else result.report
                 destination.record(index, Outcome(name, folder, report), shown_as=scan)
             show(index + 1, "")
 
@@ -92,18 +113,21 @@ def measure(
     model: Model = None,
     series: Series = None,
     deidentify: Deidentify = False,
+    pseudonym_key: PseudonymKey = None,
 ) -> None:
     """Measure a scan with your own masks. The model estimates any that are missing."""
     from pandfog.pipeline import measure
     from pandfog.results.batch import Outcome
+    from pandfog.results.pseudonyms import Pseudonyms
     from pandfog_cli.outcomes import Destination
 
     masks = {"lungs": lungs, "lesions": lesions, "effusion": effusion, "seg": seg}
-    with Destination([scan], out, deidentify=deidentify) as destination:
+    pseudonyms = Pseudonyms.read(pseudonym_key) if pseudonym_key else None
+    with Destination([scan], out) as destination:
         (folder,) = destination.folders
         destination.protect(str(path) for path in masks.values() if path)
         result = measure(scan, model=model, series=series, **masks)
-        result.save(folder, deidentify=deidentify)
+        result.save(folder, deidentify=deidentify, pseudonyms=pseudonyms)
         destination.record(0, Outcome(scan, folder, result.report))
 
 

@@ -12,6 +12,7 @@ from time import monotonic
 from pandfog.errors import DamagedScanError, ScanError, one_line
 from pandfog.results import batch
 from pandfog.results import folder as files
+from pandfog.results.contact_sheet import CONTACT_SHEET, is_contact_sheet
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.members import export_root, fingerprint, is_litter, list_members, walk
@@ -122,6 +123,8 @@ def _is_part_of_a_result(file: Path) -> bool:
     Results can reach the watched folder through a link, a copy or `-o`. A scan may have the same
     name as a mask, but it then has no report beside it.
     """
+    if file.name == CONTACT_SHEET:
+        return is_contact_sheet(file)
     if file.name in (files.ERROR, batch.SUMMARY, SUPERSEDED):
         return is_ours(file, batch.is_summary if file.name == batch.SUMMARY else is_delivered_file)
     names = files.file_names(file.parent) if format_of(file.name) else files.FILES

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pandfog.process.release import release
 from pandfog.results.report import NOTICE
 from pandfog_edge.http_server import HttpServer
 from pandfog_edge.ingest.studies import Studies
@@ -78,7 +78,7 @@ def create_app(context: Context) -> FastAPI:
     app = FastAPI(
         title="PANDFOG gateway",
         summary=NOTICE,
-        version=version("pandfog"),
+        version=release(),
         docs_url=None,  # FastAPI's pages load scripts from the internet
         redoc_url=None,
         responses={"4XX": refusal},

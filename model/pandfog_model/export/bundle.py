@@ -1,6 +1,5 @@
 """Exports a checkpoint as a model bundle."""
 
-from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -27,6 +26,7 @@ from pandfog.inference.channels import GUIDED_CHANNELS, decide
 from pandfog.inference.preprocessing import Preprocessing, network_input
 from pandfog.inference.runtime import check_known_answer
 from pandfog.phantom import chest_phantom
+from pandfog.process.release import release
 from pandfog.xray import classifier
 from pandfog.xray.classifier import Classifier, ClassifierManifest
 from pandfog.xray.radiograph import network_image
@@ -78,7 +78,7 @@ def export(
     )
     network, recipe, weights = learner.network(), run.recipe, pack_weights(learner)
     provenance = run.model_dump(mode="json", exclude={"format_version", "licence"})
-    provenance |= {"pandfog": version("pandfog"), **(remarks or {})}
+    provenance |= {"pandfog": release(), **(remarks or {})}
     licence = run.licence if licence == NO_LICENCE else licence
     about: dict[str, Any] = {"licence": licence, "provenance": provenance}
     if isinstance(recipe, ClassifierRecipe):

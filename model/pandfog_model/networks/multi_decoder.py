@@ -57,11 +57,11 @@ class MultiDecoder(nnx.Module):
         if large := LARGE_ENCODERS.get(config.encoder):
             self.encoder = large(rngs=rngs)
         else:
-            self.encoder = CompactEncoder(config.widths, inputs=3 + config.guided, rngs=rngs)
+            self.encoder = CompactEncoder(config.widths, inputs=3 + config.is_guided, rngs=rngs)
         self.decoder = _decoder(config, self.encoder.widths, rngs)
         self.ancillary = AncillaryPath(config, self.encoder.widths, rngs=rngs)
         self.guide = (
-            Conv(2, config.widths[1], (3, 3), padding=1, rngs=rngs) if config.guided else None
+            Conv(2, config.widths[1], (3, 3), padding=1, rngs=rngs) if config.is_guided else None
         )
 
     def __call__(self, images: jax.Array, guide: jax.Array | None = None) -> jax.Array:
@@ -86,7 +86,7 @@ class MultiDecoder(nnx.Module):
 
 
 def _decoder(config: NetworkConfig, widths: Sequence[int], rngs: nnx.Rngs) -> Decoder:
-    return DECODERS[config.decoder](widths, config.outputs + config.guided, rngs=rngs)
+    return DECODERS[config.decoder](widths, config.outputs + config.is_guided, rngs=rngs)
 
 
 def log_odds(scores: jax.Array) -> jax.Array:

@@ -18,8 +18,9 @@ from pandfog.image.segmentation import Segmentation
 from pandfog.image.segments import Origin
 from pandfog.image.source import SOFTWARE, PlaneReference, Source
 from pandfog.image.volume import Geometry
+from pandfog.process.release import release
 from pandfog.results.dicom.items import code, decimals, item
-from pandfog.results.dicom.study import Study, compression_history, is_uid, new_uid, release
+from pandfog.results.dicom.study import Study, compression_history, is_uid, new_uid
 from pandfog.results.report import Report
 
 SOURCE_IMAGE = code("121322", "DCM", "Source image for image processing operation")

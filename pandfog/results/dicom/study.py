@@ -6,8 +6,6 @@ The tests read them with it.
 
 import re
 from datetime import datetime
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
 from pandfog.image.source import IDENTITY_KEYWORDS, SOFTWARE, Identity, LossyCompression
+from pandfog.process.release import release
 from pandfog.results.dicom.items import CHARACTER_SET, ENCODINGS, Value, decimals, element
 
 IMPLEMENTATION_UID = uid.UID("2.25.148310586410593285021364707190428816355")
@@ -100,12 +99,6 @@ def compression_history(lossy: LossyCompression | None) -> dict[str, Any]:
         "LossyImageCompressionRatio": decimals(*lossy.ratios) or None,
         "LossyImageCompressionMethod": lossy.methods or None,
     }
-
-
-@cache
-def release() -> str:
-    """The installed version of PANDFOG."""
-    return version("pandfog")
 
 
 def is_uid(value: str) -> bool:

@@ -6,13 +6,13 @@ The Web of Things interface is from Singh et al. 2021, doi:10.1002/spe.3011.
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
 from pandfog.fog.settings import Web
+from pandfog.process.release import release
 from pandfog.results.report import NOTICE
 from pandfog_edge.web.auth.guard import TOKEN_PATH
 from pandfog_edge.web.context import ContextDep
@@ -93,7 +93,7 @@ async def describe(request: Request, context: ContextDep) -> ThingDescription:
             "id": f"urn:pandfog:gateway:{context.gateway.name}",
             "title": f"PANDFOG gateway {context.gateway.name}",
             "description": NOTICE,
-            "version": {"instance": version("pandfog")},
+            "version": {"instance": release()},
             "base": base,
             "securityDefinitions": {"oauth": oauth},
             "security": "oauth",
