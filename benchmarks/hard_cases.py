@@ -105,6 +105,14 @@ def reconstructed(chest, change):
     return (figures.involved_percent or 100) - chest.plain.report.lungs.total.involved_percent
 
 
+def other_thickness(hu, affine):
+    """Merge slices of up to 3 mm in pairs, and split thicker ones in two."""
+    if affine[2, 2] <= 3:
+        return thicker(hu, affine, 2, 2 * affine[2, 2])
+    halves = hu.repeat(2, axis=2)
+    return ndimage.correlate1d(halves, [0.25, 0.5, 0.25], axis=2), affine @ np.diag([1, 1, 0.5, 1])
+
+
 def chest_wall_air(chest):
     distance_mm = chest.away_from_lung_mm()
     inside = ndimage.minimum_filter(chest.hu, (7, 7, 1)) > -400
@@ -170,12 +178,7 @@ CASES = (
     Case(
         "Sagittal reformat", ERROR, 2, partial(reconstructed, change=partial(reformatted, axis=0))
     ),
-    Case(
-        "Slices twice as thick",
-        ERROR,
-        2,
-        partial(reconstructed, change=partial(thicker, axis=2, thickness_mm=0)),
-    ),
+    Case("Another thickness", ERROR, 2, partial(reconstructed, change=other_thickness)),
     Case("Header mirrored", STATED, 0, scaled(-1, 1, 1)),
     Case("Header LPS for RAS", STATED, 0, scaled(-1, -1, 1)),
     Case("Header upside down", STATED, 0, scaled(1, 1, -1)),

@@ -12,7 +12,7 @@ import numpy as np
 
 from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
 from pandfog.analysis.doubts import find_doubts
-from pandfog.analysis.given_masks import join
+from pandfog.analysis.given_masks import GIVEN_VALUES, join
 from pandfog.analysis.header_check import HeaderCheck, check_header
 from pandfog.analysis.measurements import figures_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks
@@ -180,7 +180,7 @@ def measure(
     named = Masks({}, []) if seg is None else read_segments(require_exists(seg), volume)
     files = {LUNGS: lungs, LESIONS: lesions, EFFUSION: effusion}
     given = named.by_name | {
-        name: read_mask(require_exists(path), volume, name, range(4 if name == LESIONS else 3))
+        name: read_mask(require_exists(path), volume, name, GIVEN_VALUES[name])
         for name, path in files.items()
         if path is not None
     }
@@ -196,7 +196,8 @@ def measure(
     joined = join(given, estimated, volume, anatomy)
     segmentation, notes = joined.segmentation, [given_masks(given), *joined.notes]
     if named.left_out:
-        notes.append(f"These segments were not used: {', '.join(named.left_out)}.")
+        # Their names are free text, which could name the patient.
+        notes.append(f"Segments that were not recognised, and left out: {len(named.left_out)}.")
     images = GriddedScan(volume, segmentation.grid, settings).images
     require_chest(segmentation, images, settings, volume.source.choice)
     pose = anatomy.pose if anatomy else None
@@ -204,7 +205,13 @@ def measure(
     if LUNGS in given:  # The user vouches for the lungs, so the anatomy only warns.
         notes += [header.reason] if header.reason else []
         header, in_view = HeaderCheck(), None
-    checks = Checks(exposed_share_of(segmentation, images, settings), in_view, header, notes=notes)
+    checks = Checks(
+        exposed_share_of(segmentation, images, settings),
+        in_view,
+        header,
+        notes=notes,
+        reasons=joined.reasons,
+    )
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return _result(volume, segmentation, images, checks, bundle, placement, {})
 

@@ -107,7 +107,7 @@ def segments_by_itk(path, result):
         SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path)),
         pydicom.dcmread(path, stop_before_pixels=True),
     )
-    masks = np.zeros((4, *result.lungs.shape), bool)
+    masks = np.zeros((6, *result.lungs.shape), bool)
     for frame, group in zip(frames, header.PerFrameFunctionalGroupsSequence, strict=True):
         position = np.multiply(group.PlanePositionSequence[0].ImagePositionPatient, (-1, -1, 1))
         index = np.linalg.solve(result.affine, (*position, 1))
@@ -118,7 +118,7 @@ def segments_by_itk(path, result):
             :,
             round(index[2]),
         ] = frame.T
-    return masks
+    return masks[:4]
 
 
 def four_masks(result):

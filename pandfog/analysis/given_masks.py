@@ -1,7 +1,7 @@
 """Joining the masks that a user gives with the model's estimates of the others."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,13 +26,19 @@ from pandfog.image.segments import (
 from pandfog.image.volume import Volume
 from pandfog.inference.anatomy import Anatomy, Part, resize
 
+GIVEN_VALUES = {LUNGS: (0, 1, 2), EFFUSION: (0, 1, 2), LESIONS: (0, 1, 2, UNSTATED)}
+DENSE_HU, UNSEEN_SHARE = -300, 0.04
+"""Lesions can't be estimated if this share of a given lung is dense, and no lung to the model."""
+
 
 @dataclass
 class Joined:
     """A user's masks with the estimated ones, and what was done to make them fit together."""
 
     segmentation: Segmentation
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    reasons: list[str]
+    """Why there can be no grade."""
 
 
 def join(
@@ -62,6 +68,9 @@ def join(
         if masks[name].max() == RIGHT_LUNG.value:  # a mask of 0 and 1 does not tell the sides apart
             masks[name] *= np.uint8(UNSTATED)
         _require_right_on_the_right(masks[name], name)
+    if LESIONS in given and lesions.max() == GROUND_GLASS.value:
+        notes.append("All given lesions are 1, which is ground glass. Use 3 for an unstated kind.")
+    reasons = _unseen_lung(lungs, estimated, volume) if LESIONS not in given else []
     added = 0
     for z, (lung, lesion, fluid) in enumerate(zip(lungs, lesions, effusion, strict=True)):
         claimed = ((lung > 0) & (LUNGS in given)) | ((lesion > 0) & (LESIONS in given))
@@ -95,7 +104,23 @@ def join(
             masks[segment.mask][(masks[segment.mask] == segment.value) & (lungs == 0)] = 0
     origins: dict[str, Origin] = {name: "given" if name in given else "model" for name in masks}
     stored = {name: geometry.from_axial(mask).T for name, mask in masks.items()}
-    return Joined(Segmentation.from_masks(stored, geometry, origins, segments), notes)
+    return Joined(Segmentation.from_masks(stored, geometry, origins, segments), notes, reasons)
+
+
+def _unseen_lung(lungs: Bytes, estimated: Segmentation, volume: Volume) -> list[str]:
+    """Say so if much of the given lung is dense, and lies where the model looked for no lesion."""
+    outlined = volume.geometry.to_axial(estimated.mask(LUNGS).T)
+    unseen = sum(
+        np.count_nonzero(extra & (volume.axial(z) > DENSE_HU))
+        for z, lung in enumerate(lungs)
+        if (extra := (lung > 0) & (outlined[z] == 0)).any()
+    )
+    share = unseen / max(1, np.count_nonzero(lungs))
+    reason = (
+        f"{share:.0%} of the given lungs is dense tissue that the model does not take for lung, "
+        "and so it is not counted as opacity. Give the lesions too."
+    )
+    return [reason] if share > UNSEEN_SHARE else []
 
 
 def _sides(

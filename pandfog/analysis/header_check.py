@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from pandfog.analysis.measurements import LungFigures, Lungs, MeasuredSegment
 from pandfog.image.segments import EFFUSION, LUNGS
 from pandfog.image.volume import Volume
@@ -14,7 +12,7 @@ LIKELY = 0.8
 """The anatomy contradicts the header where the network gives that at least this probability."""
 ENOUGH_IN_VIEW = 0.5
 """With less of the lungs in view, the network's votes are too unsure to overrule a header."""
-ADULT_WIDTHS, ADULT_LENGTHS = (0.72, 1.33), (0.6, 1.5)
+ADULT_WIDTHS, ADULT_LENGTHS = (0.72, 1.3), (0.62, 1.38)
 CONVERT = "Convert the DICOM series again, or give the series itself."
 
 
@@ -49,7 +47,7 @@ class HeaderCheck:
 
 def check_header(pose: Pose | None, volume: Volume) -> HeaderCheck:
     """Compare a scan's header with how its chest lies. A short scan has no `pose`."""
-    if np.array_equal(volume.geometry.affine, np.eye(4)):
+    if volume.geometry.is_identity:
         return HeaderCheck(
             "The scan's affine is the identity, which programs write when they have lost its "
             f"spacing and orientation. {CONVERT}"

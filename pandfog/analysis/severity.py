@@ -64,6 +64,7 @@ class Checks:
         header: whether the anatomy bears the header out.
         doubts: the reasons for a reader to review it.
         notes: further warnings for its report.
+        reasons: further reasons to withhold its grade.
     """
 
     exposed_share: float = 0
@@ -71,6 +72,7 @@ class Checks:
     header: HeaderCheck = field(default_factory=HeaderCheck)
     doubts: Sequence[Doubt] = ()
     notes: Sequence[str] = ()
+    reasons: Sequence[str] = ()
 
 
 class Severity(BaseModel, frozen=True):
@@ -141,9 +143,10 @@ def assess(
     lungs: Lungs, segmentation: Segmentation, checks: Checks, age_years: float | None
 ) -> tuple[Severity, list[str]]:
     """Grade a scan or withhold its grade, and list the warnings for its report."""
-    if checks.header.reason:  # Every other check believes the header.
-        return Severity(ct_grade=None, withheld=checks.header.reason), []
-    reasons = []
+    header = checks.header
+    if header.reason and not header.only_sides:  # No figure is left for other reasons to qualify.
+        return Severity(ct_grade=None, withheld=header.reason), []
+    reasons = [*filter(None, [header.reason]), *checks.reasons]
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
     areas, grid = segmentation.lung_cells, segmentation.grid
@@ -155,7 +158,7 @@ def assess(
         )
     elif checks.in_view is not None and checks.in_view < LEAST_IN_VIEW:
         reasons.append(f"The lungs are only partly in view: about {checks.in_view:.0%} of them.")
-    else:
+    elif not header.reason:
         reasons += _implausible(right_ml, left_ml)
     warnings = []
     if not cut and (clipped := _ends_in_lung(areas, CLIPPED_END_SHARE)):

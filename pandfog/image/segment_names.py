@@ -20,12 +20,20 @@ LESION_WORDS = (
     ("consolid", CONSOLIDATION.value),
     ("lesion|infect|opaci|covid|pneumonia", UNSTATED),
 )
-LUNG_NAME = r"(?:[ _-]|lungs?|lobe|left|right|upper|middle|lower|other|healthy|normal|\b[lr]\b)+"
+LUNG_NAME = r"(?:[ _-]|lungs?|lobe|left|right|upper|middle|lower|other|healthy|normal)+"
 LESION_NAME_PARTS = (
     r"\b(ground|glass|groundglass|ggos?|(consolid|lesion|infect|opaci|covid|pneumoni)[a-z]*|lungs?|"
-    r"pulmonary|lobe|left|right|upper|middle|lower|[lr]|and|or|of|mask|area|region)\b"
+    r"pulmonary|lobe|left|right|upper|middle|lower|and|or|mask|area|region)\b"
 )
 """A lesion's name has no other words, so that a liver lesion is not taken for one of the lung."""
+SYNONYMS = {
+    "r|rt": "right",
+    "l|lt": "left",
+    "r[uml]l": "right lobe",
+    "l[ul]l": "left lobe",
+    "crazy paving": "ggo",
+    "of|the|superior|inferior|structure": "",
+}
 NEGATION = r"(?<![a-z])(non|un|not?(?![a-z])|without|free)"
 
 
@@ -38,10 +46,12 @@ class Meaning(NamedTuple):
 
 def meaning_of(name: str) -> Meaning | None:
     """Recognise a lung or a part of one, a lesion or an effusion. Anything else gives None."""
-    words = name.casefold().replace("_", " ")
+    words = re.sub(r"[\W_]+", " ", name.casefold())
+    for pattern, usual in SYNONYMS.items():
+        words = re.sub(rf"\b(?:{pattern})\b", usual, words)
     if re.search(NEGATION, words):
         return None
-    sides = {"right|\\br\\b": RIGHT_LUNG.value, "left|\\bl\\b": LEFT_LUNG.value}
+    sides = {"right": RIGHT_LUNG.value, "left": LEFT_LUNG.value}
     named = [value for pattern, value in sides.items() if re.search(pattern, words)]
     side = named[0] if len(named) == 1 else UNSTATED
     if re.fullmatch(r"(?:[ -]|pleural|effusions?|left|right)+", words) and "effusion" in words:

@@ -15,6 +15,7 @@ from pandfog.image.arrays import Hounsfield
 from pandfog.image.source import Source
 
 AIR_HU = -1024
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MAX_HU = 32767
 MAX_SIDE = 10_000
 MAX_PLANE_PIXELS = 4096 * 4096
@@ -98,6 +99,11 @@ class Geometry(BaseModel, frozen=True):
     @property
     def axial_spacing_mm(self) -> tuple[float, ...]:
         return tuple(self.spacing_mm[axis] for axis, _ in self.axial_axes)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether the affine is the identity, in RAS or in LPS: the default of a lost geometry."""
+        return any(np.array_equal(self.affine, lost) for lost in (np.eye(4), LPS_TO_RAS))
 
     def same_voxels_as(self, other: Geometry) -> bool:
         """Whether both cover the same places, in whatever order they store them."""

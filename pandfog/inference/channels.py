@@ -39,7 +39,7 @@ class Channel(BaseModel, frozen=True, extra="forbid"):
     blended: bool = False
     """Whether its logits are blended with those of the neighbouring slices."""
     displaces: bool = False
-    """Whether what it marks is neither lung nor lesion, whatever their channels say."""
+    """Whether what it marks is neither lung nor lesion. It then counts only where it beats lung."""
 
 
 STANDARD_CHANNELS = (
@@ -50,7 +50,7 @@ STANDARD_CHANNELS = (
 )
 GUIDED_CHANNELS = (
     *STANDARD_CHANNELS,
-    Channel(segment=RIGHT_EFFUSION.key, left=LEFT_EFFUSION.key, blended=True, displaces=True),
+    Channel(segment=RIGHT_EFFUSION.key, left=LEFT_EFFUSION.key, displaces=True),
 )
 
 
@@ -75,6 +75,7 @@ def decide(
         if channel.refines is not None:
             positive[index] &= positive[channel.refines]
         if channel.displaces:
+            positive[index] &= logits[index] > logits[0]
             positive[groups[0]] &= ~positive[index]
     labels = np.zeros(logits.shape[1:], np.uint8)
     for group in reversed(groups):

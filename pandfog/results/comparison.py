@@ -94,6 +94,16 @@ def _differences(earlier: Report, later: Report) -> list[str]:
         for when, report in (("earlier", earlier), ("later", later))
         if report.severity.withheld
     ]
+    found += [
+        f"The {when} result needs review. {doubt.reason}"
+        for when, report in (("earlier", earlier), ("later", later))
+        for doubt in report.doubts
+    ]
+    given = [
+        {s.mask for s in report.segments if s.origin != "model"} for report in (earlier, later)
+    ]
+    if given[0] != given[1]:
+        found.append("Masks that were given in one result are the model's in the other.")
     sources = earlier.source, later.source
     protocols = {
         "kernels": [s.kernel or "unknown" for s in sources],
@@ -108,6 +118,8 @@ def _differences(earlier: Report, later: Report) -> list[str]:
     ]
     if earlier.model.sha256 != later.model.sha256:
         found.append("Two different models made these results. Measure both scans with one.")
+    elif earlier.release != later.release:
+        found.append("Two different releases made these results. Measure both scans with one.")
     before_ml, after_ml = earlier.lungs.total.volume_ml, later.lungs.total.volume_ml
     if (
         before_ml

@@ -24,6 +24,8 @@ from pandfog.results.report import Report, read_report
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.volume_files.nifti import affine_mm
 
+MASKS = (files.LUNGS, files.LESIONS, files.EFFUSION)
+"""In the order of their segments, of which each has two."""
 ROUNDING_ML = 0.006
 PICTURE = re.compile(r'base64,([^"]*)" alt="([^"]*), with lungs')
 
@@ -45,7 +47,7 @@ def is_result_file(path: Path) -> bool:
             return agrees and json.loads(path.read_bytes()) == known
         if path.name == files.PAGE:
             return _is_page_of(report, page)
-        return path.name in (files.LUNGS, files.LESIONS) and _is_mask_of(report, path)
+        return path.name in MASKS and _is_mask_of(report, path)
     return False
 
 
@@ -86,25 +88,28 @@ def _is_mask_of(report: Report, path: Path) -> bool:
     counts = np.array([np.count_nonzero(mask == value) for value in (1, 2)])
     if counts.sum() != np.count_nonzero(mask):
         return False
-    is_lungs = path.name == files.LUNGS
+    index = MASKS.index(path.name)
     if report.source.format == "dicom":
         # DICOM slices may lie unevenly, so the counts can't be derived from millilitres.
         expected = _voxels_by_segment(path.with_name(files.SEGMENTATION))
-        return np.array_equal(counts, expected[:2] if is_lungs else expected[2:])
+        return np.array_equal(counts, expected[2 * index :][:2])
     right, left, total = report.lungs.right, report.lungs.left, report.lungs.total
     expected_ml = (
-        (right.volume_ml, left.volume_ml)
-        if is_lungs
-        else (total.ground_glass_ml, total.consolidation_ml)
-    )
+        (right.volume_ml, left.volume_ml),
+        (total.ground_glass_ml, total.consolidation_ml),
+        (right.effusion_ml, left.effusion_ml),
+    )[index]
     voxel_ml = abs(np.linalg.det(affine_mm(image.header)[:3, :3])) / 1000
     return np.allclose(counts * voxel_ml, np.array(expected_ml, float), rtol=1e-6, atol=ROUNDING_ML)
 
 
 def _voxels_by_segment(path: Path) -> NDArray[np.float64]:
-    """Count the voxels of each of the four standard segments in a DICOM segmentation."""
+    """Count the voxels of each segment in a DICOM segmentation."""
     segmentation = pydicom.dcmread(path)
-    size, counts = segmentation.Rows * segmentation.Columns, np.zeros(4)
+    size, counts = (
+        segmentation.Rows * segmentation.Columns,
+        np.zeros(len(segmentation.SegmentSequence)),
+    )
     packed = np.frombuffer(segmentation.PixelData, np.uint8)
     for frame, group in enumerate(segmentation.PerFrameFunctionalGroupsSequence):
         start, skipped = divmod(frame * size, 8)

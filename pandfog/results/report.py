@@ -40,7 +40,7 @@ class SourceSummary(BaseModel, frozen=True):
     choice: str
     fingerprint: str
     content_sha256: str = ""
-    """The same for two copies of one patient's scan, in whatever folder or archive."""
+    """The same for two copies of a scan, in whatever folder or archive. It covers no identity."""
     age_years: int | None = None
     """In whole years. 90 stands for any greater age too, which could identify a patient."""
     sex: str = ""
@@ -53,7 +53,7 @@ class SourceSummary(BaseModel, frozen=True):
         """Describe a scan, of which `images` is the whole on a grid."""
         geometry, source = volume.geometry, volume.source
         content = hashlib.sha256(np.ascontiguousarray(images).data)
-        content.update((geometry.model_dump_json() + source.identity.canonical()).encode())
+        content.update((geometry.model_dump_json() + source.format).encode())
         return cls(
             format=source.format,
             identity=source.identity,

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pandfog.errors import NotAScanError, UnreadableError, UnsuitableScanError
 from pandfog.image.volume import Volume
-from pandfog.scans.members import Member, export_root, fingerprint, list_members
+from pandfog.scans.archives import Member
+from pandfog.scans.members import export_root, fingerprint, list_members
 from pandfog.scans.volume_files import format_of
 from pandfog.scans.volumes import read_volume_file
 

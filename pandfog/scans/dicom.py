@@ -27,6 +27,7 @@ from pandfog.image.source import (
     Source,
 )
 from pandfog.image.volume import Volume
+from pandfog.scans.archives import MAX_FILES, Member
 from pandfog.scans.choice import choose
 from pandfog.scans.headers import (
     Frame,
@@ -36,7 +37,7 @@ from pandfog.scans.headers import (
     read_dataset,
     read_frames,
 )
-from pandfog.scans.members import MAX_FILES, Member, list_members
+from pandfog.scans.members import list_members
 from pandfog.scans.stacks import Stack, sort_into_stacks
 from pandfog.scans.tags import number, text, values
 from pandfog.scans.volume_files import SUFFIXES

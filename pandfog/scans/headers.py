@@ -25,7 +25,7 @@ from pandfog.errors import (
 from pandfog.image.patient import Patient
 from pandfog.image.source import IDENTITY_KEYWORDS
 from pandfog.image.volume import MAX_SIDE
-from pandfog.scans.members import Member
+from pandfog.scans.archives import Member
 from pandfog.scans.tags import number, single, text, values
 
 CT_CLASSES = {

@@ -17,9 +17,9 @@ from pydicom.uid import UID
 
 from pandfog.errors import ScanTooLargeError, UnsuitableScanError
 from pandfog.image.volume import AIR_HU
+from pandfog.scans.archives import Member
 from pandfog.scans.codecs import READABLE_SYNTAXES, plugin_for
 from pandfog.scans.headers import Frame, Instance, damage_named, read_dataset
-from pandfog.scans.members import Member
 from pandfog.scans.volume_files.voxels import SPOOL_BYTES
 
 MAX_SLICE_FILE_BYTES = 256 * 2**20

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pandfog.errors import DamagedScanError, ScanError, UnsuitableScanError
 from pandfog.image.patient import count_patients
-from pandfog.image.volume import Geometry
+from pandfog.image.volume import LPS_TO_RAS, Geometry
 from pandfog.scans.headers import Frame
 from pandfog.scans.pixels import DicomPlanes
 
@@ -21,7 +21,6 @@ UNEVEN_SHARE = 0.1
 OFF_LINE_MM = 3.0
 SEAM_STEPS = (0.4, 1.4)
 """Where two acquisitions are joined, the step between them is this many usual steps."""
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from pathlib import Path
 from pandfog.errors import one_line
 from pandfog.image.source import Identity, Source
 from pandfog.image.volume import Geometry, Volume
-from pandfog.scans.members import Member, list_members, no_data_file
-from pandfog.scans.volume_files import damage_named, read_layout
+from pandfog.scans.archives import Member
+from pandfog.scans.members import list_members, no_data_file
+from pandfog.scans.volume_files import read_layout, volume_damage_named
 from pandfog.scans.volume_files.layout import Layout, not_one_volume
 from pandfog.scans.volume_files.voxels import Voxels
 
@@ -43,6 +44,6 @@ def open_volume_file(
         if wanted not in by_name:
             raise no_data_file(name, layout.data_file)
         data = by_name[wanted]
-    with damage_named(name):
+    with volume_damage_named(name):
         voxels = Voxels(data.open(), layout, is_on_disk=data.is_on_disk)
     return layout, Geometry.checked((planes, rows, columns), layout.affine), voxels

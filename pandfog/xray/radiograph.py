@@ -9,8 +9,9 @@ from pydicom.pixels.processing import apply_modality_lut, apply_voi_lut
 
 from pandfog.errors import NotAScanError, ScanTooLargeError, UnsuitableScanError
 from pandfog.image.arrays import Bytes, Floats
+from pandfog.scans.archives import Member
 from pandfog.scans.headers import CT_CLASSES, damage_named, looks_like_dicom, read_dataset
-from pandfog.scans.members import Member, file_member
+from pandfog.scans.members import file_member
 from pandfog.scans.pixels import decode_file
 from pandfog.scans.tags import text
 from pandfog.scans.volume_files import format_of

@@ -54,7 +54,7 @@ def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(
         "cloud": 40,
     }
     assert has_masks_of(tmp_path / "out" / "phantom", phantom_result)
-    assert names_in(tmp_path / "out") == {"phantom", "summary.csv"}
+    assert names_in(tmp_path / "out") == {"phantom", "summary.csv", "contact_sheet.html"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

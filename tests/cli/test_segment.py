@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from builders.scans import write_nifti, write_series
@@ -146,10 +147,13 @@ def test_a_cohort_keeps_its_codes_skips_a_copy_and_shows_the_doubtful_first(phan
     assert (again[0]["patient_id"] != rows[0]["patient_id"], skipped) == (True, 0)
 
 
-def test_compare_shows_two_results_side_by_side(phantom, tmp_path):
+def test_compare_shows_two_results_side_by_side(phantom, phantom_result, tmp_path):
+    moved = np.where((phantom_result.lungs == 1) & (phantom_result.lesions > 0), -850, phantom[0])
+    mirrored = ((phantom_result.lungs == 1) & (phantom_result.lesions > 0))[::-1]
+    moved = np.where(mirrored & (phantom_result.lungs == 2), phantom[0][::-1], moved)
     for name, voxels, date in (
         ("earlier", phantom[0], "20200301"),
-        ("later", phantom[0][::-1], "20200401"),
+        ("later", moved, "20200401"),
     ):
         cli(
             "segment",

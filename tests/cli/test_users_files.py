@@ -110,7 +110,13 @@ def test_a_batch_keeps_off_the_users_summary_and_folders(phantom_series, phantom
 
     summary.unlink()
     cli(*batch)
-    assert names_in(tmp_path) == {"phantom", "phantom-2", "series", "summary.csv"}
+    assert names_in(tmp_path) == {
+        "phantom",
+        "phantom-2",
+        "series",
+        "summary.csv",
+        "contact_sheet.html",
+    }
     assert (tmp_path / "phantom" / "lungs.nii.gz").read_text() == "mine"
 
     summary.write_bytes(edited := summary.read_bytes().replace(b"P1", b"P1 (excluded)"))

@@ -126,7 +126,16 @@ def test_trouble_with_s3_keeps_the_input_for_another_try(bucket, phantom_nifti, 
     assert not failures(record)
     assert sorted(
         key.rpartition("/")[2] for key in bucket.keys("results/north/Miller.nii.gz/")
-    ) == [*("key_slices.zip", "lesions.nii.gz", "lungs.nii.gz", "report.html", "report.json")]
+    ) == [
+        *(
+            "effusion.nii.gz",
+            "key_slices.zip",
+            "lesions.nii.gz",
+            "lungs.nii.gz",
+            "report.html",
+            "report.json",
+        )
+    ]
     assert not bucket.inputs()
     assert "Miller" not in capsys.readouterr().out
 

@@ -37,7 +37,9 @@ def test_the_measures_of_a_worked_case():
     lung_labels[1] = 255
     found = measures(count(lungs, lesions, lung_labels, lesion_labels, (5, 5, 5)))
     assert {
-        name: round(float(value), 1) for name, value in found.items() if name != "surface_dice"
+        name: round(float(value), 1)
+        for name, value in found.items()
+        if name != "surface_dice" and np.isfinite(value)
     } == {
         "lesion_dice": 76.9,
         "lung_dice": 87.5,
@@ -47,6 +49,7 @@ def test_the_measures_of_a_worked_case():
         "specificity": 92.3,
         "f_score": 67.9,
         "involved_error": 0.0,
+        "spread": 0.0,
     }
 
 

@@ -37,8 +37,8 @@ def test_as_spreadsheets_save_it(manifest, change):
         ("1-lesion.nii", "gone.nii", "line 3: .*gone.nii does not exist"),
         ("p2", "p0", "line 4: patient p0 is in both train and test"),
         ("p0,train", "p0,trian", "line 2: the split is 'trian'"),
-        ("0-lesion.nii", "small.nii", "line 2: small.nii is not on its image's grid"),
-        ("0-lesion.nii", "0.nii", "line 2: 0.nii holds the label"),
+        ("0-lesion.nii", "small.nii", "line 2: .*small.nii is not on its image's grid"),
+        ("0-lesion.nii", "0.nii", "line 2: .*0.nii holds the label"),
         ("lesion,", "mask,", "no header row"),
     ],
 )

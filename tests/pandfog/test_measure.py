@@ -114,7 +114,10 @@ def test_slicers_layers_are_read_by_their_names(phantom, phantom_nifti, phantom_
     nrrd.write(str(path := tmp_path / "a.seg.nrrd"), np.array(layers, "u1"), header)
     result = pandfog.measure(phantom_nifti, seg=path)
     assert figures(result.report) == figures(phantom_result.report)
-    assert "not used: Trachea" in " ".join(result.report.warnings)
+    assert "left out: 1." in " ".join(result.report.warnings)
+    assert "Trachea" not in result.report.model_dump_json()
+    with pytest.raises(UnsuitableScanError, match="whether Trachea"):
+        pandfog.measure(phantom_nifti, lesions=path)
 
 
 @pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
@@ -141,7 +144,7 @@ def test_masks_that_do_not_fit_are_refused_with_the_cause(
     lungs, shifted = phantom_result.lungs, phantom[1] + np.eye(4, k=3) * 200
     other_series = write_series(tmp_path / "other", *phantom)
     for scan, path, cause in (
-        (phantom_nifti, mask(lungs * 100), "label 100"),
+        (phantom_nifti, mask(100 * (lungs == 1).view("u1")), "label 100"),
         (phantom_nifti, mask(np.take([0, 2, 1], lungs).astype("u1")), "wrong way round"),
         (phantom_nifti, mask(lungs, shifted), "does not put it in"),
         (phantom_nifti, mask(lungs, np.eye(4)), "does not put it in"),
@@ -158,6 +161,16 @@ def test_given_lungs_that_the_scan_cuts_at_the_side_get_no_grade(phantom, phanto
     assert "at the sides" in result.report.severity.withheld
 
 
+def test_dense_given_lung_that_the_model_does_not_see_never_reads_as_clear(
+    phantom_nifti, phantom_result, mask
+):
+    lungs = phantom_result.lungs.copy()
+    lungs[40:78, 55:105, :4] = 1
+    lungs[45:78, 45:110, 4:10] = 1
+    severity = pandfog.measure(phantom_nifti, lungs=mask(lungs)).report.severity
+    assert "not counted as opacity" in severity.withheld
+
+
 def test_a_given_mask_is_never_overwritten(phantom_series, saved):
     before = contents(saved)
     failed = cli("measure", phantom_series, "--seg", saved / "seg.dcm", "-o", saved, check=False)
@@ -169,6 +182,9 @@ def test_a_given_mask_is_never_overwritten(phantom_series, saved):
     ("name", "meaning"),
     [
         ("lung_upper_lobe_left", ("lungs", 2)),
+        ("Upper lobe of left lung", ("lungs", 2)),
+        ("RUL", ("lungs", 1)),
+        ("Pleural effusion, lt", ("effusion", 2)),
         ("Lungs", ("lungs", 3)),
         ("GGO + consolidation", ("lesions", 3)),
         ("Right pleural effusion", ("effusion", 1)),

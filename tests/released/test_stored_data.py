@@ -141,6 +141,7 @@ def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):
         assert set(jobs) == set(ids.values())
         for name in ("watched", "first", "refused", "sent", "redo"):
             now = client.get(f"/jobs/{ids[name]}").json()
+            assert not (now["finding"] and now["finding"].pop("needs_review"))
             assert {key: now[key] for key in old[name]} == old[name]
         for name, job in ids.items():
             if name != "refused":

@@ -56,14 +56,15 @@ def segment(
     ):
         done = {
             folder: report
-            for folder in destination.folders
-            if destination.is_batch and (report := earlier_report(folder))
+            for folder in (out.expanduser().glob("*/") if destination.is_batch else ())
+            if (report := earlier_report(folder))
             if not (every_slice and report.slices_per_outline > 1)
             if _is_current(report, bundle.sha256, series, deidentify)
             if report.source.pseudonym_key == key_id
         }
-        folder_of = {report.source.content_sha256: folder for folder, report in done.items()}
+        folder_of = {_content(report): folder for folder, report in sorted(done.items())}
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
+            show(index, "")
             name = "" if deidentify else scan
             if folder in done:
                 outcome = Outcome(name, folder, done[folder])
@@ -71,7 +72,8 @@ def segment(
                 continue
             try:
                 result = segment(scan, model=bundle, series=series, every_slice=every_slice)
-                content = result.report.source.content_sha256
+                report = result.report.deidentified(pseudonyms) if deidentify else result.report
+                content = _content(report)
                 # An outdated result in the folder is made again, so that it does not stay there.
                 if content in folder_of and not folder.exists():
                     outcome = Outcome(name, folder, duplicate_of=folder_of[content])
@@ -92,9 +94,8 @@ def segment(
                 if not occupied:
                     _file_refusal(scan, folder, error, reason, deidentify)
             else:
-                report = result.report.deidentified(pseudonyms) if deidentify else result.report
                 destination.record(index, Outcome(name, folder, report), shown_as=scan)
-            show(index + 1, "")
+        show(len(scans), "")
 
 
 def measure(
@@ -129,6 +130,11 @@ def measure(
         result = measure(scan, model=model, series=series, **masks)
         result.save(folder, deidentify=deidentify, pseudonyms=pseudonyms)
         destination.record(0, Outcome(scan, folder, result.report))
+
+
+def _content(report: Report) -> tuple[str, str]:
+    """What two copies of one patient's scan have in common."""
+    return report.source.content_sha256, report.source.identity.canonical()
 
 
 def _is_current(report: Report, model: str, series: str | None, deidentify: bool) -> bool:

@@ -33,6 +33,7 @@ class Ended(BaseModel, frozen=True):
     state: State
     ct_grade: int | None
     involved_percent: float | None
+    needs_review: bool
     supersedes: str | None
     withdrawn: bool
     """Whether the patient was corrected before the job ended, so its figures must not be used."""
@@ -46,6 +47,7 @@ class Ended(BaseModel, frozen=True):
             state=job.state,
             ct_grade=job.finding.ct_grade if job.finding else None,
             involved_percent=job.finding.total_percent if job.finding else None,
+            needs_review=bool(job.finding and job.finding.needs_review),
             supersedes=job.supersedes,
             withdrawn=job.withdrawn,
         )

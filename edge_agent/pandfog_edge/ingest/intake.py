@@ -11,7 +11,8 @@ from statistics import median
 
 from pandfog.errors import OutputError, UnreadableError, one_line
 from pandfog.scans import require_exists
-from pandfog.scans.members import Member, export_root, fingerprint, list_members, walk, with_data
+from pandfog.scans.archives import Member
+from pandfog.scans.members import export_root, fingerprint, list_members, walk, with_data
 from pandfog.scans.volume_files import SUFFIXES
 from pandfog_edge.jobs.data_folder import DataFolder
 from pandfog_edge.jobs.job import Job

@@ -13,9 +13,10 @@ from pandfog.errors import DamagedScanError, ScanError, one_line
 from pandfog.results import batch
 from pandfog.results import folder as files
 from pandfog.results.contact_sheet import CONTACT_SHEET, is_contact_sheet
+from pandfog.scans.archives import is_litter
 from pandfog.scans.dicom import is_our_own
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
-from pandfog.scans.members import export_root, fingerprint, is_litter, list_members, walk
+from pandfog.scans.members import export_root, fingerprint, list_members, walk
 from pandfog.scans.tags import text
 from pandfog.scans.volume_files import format_of
 from pandfog.storage.ownership import is_ours

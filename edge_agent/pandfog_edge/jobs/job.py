@@ -127,7 +127,7 @@ class Job(BaseModel, frozen=True):
             return UNANSWERED if self.state in ENDED else PENDING
         return (
             UNGRADED
-            if not self.finding or self.finding.ct_grade is None
+            if not self.finding or self.finding.ct_grade is None or self.finding.needs_review
             else self.finding.worse_percent
         )
 

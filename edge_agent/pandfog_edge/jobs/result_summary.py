@@ -26,6 +26,7 @@ class Finding(BaseModel, frozen=True):
     right_percent: float | None
     left_percent: float | None
     total_percent: float | None
+    needs_review: bool = False
 
     @classmethod
     def of(cls, report: Report) -> Self:
@@ -45,6 +46,7 @@ class Finding(BaseModel, frozen=True):
             right_percent=lungs.right.involved_percent,
             left_percent=lungs.left.involved_percent,
             total_percent=lungs.total.involved_percent,
+            needs_review=bool(report.doubts),
         )
 
     @property

@@ -22,7 +22,7 @@ from python_multipart.exceptions import FormParserError
 from starlette.concurrency import run_in_threadpool
 
 from pandfog.errors import NotAScanError, ScanError, ScanTooLargeError, one_line
-from pandfog.scans.members import FIX, MAX_FILES, is_litter, is_tar
+from pandfog.scans.archives import FIX, MAX_FILES, is_litter, is_tar
 from pandfog_edge.web.context import Context
 
 ROOM_EVERY_BYTES = 2**26

@@ -65,7 +65,8 @@ class Scan:
         store = ScanStore(data.job(job_id) / "scan.zarr")
         self._volume, self._box = store.volume(), store.contents.grid.box
         folder = data.result(job_id)
-        self._segments = read_report(folder).table()
+        report = read_report(folder)
+        self._segments, self._sides_known = report.table(), report.lungs.right.volume_ml is not None
         try:
             self._masks = {
                 name: read_volume_file(folder / mask_file(name))
@@ -86,7 +87,8 @@ class Scan:
             sides = [lungs == side.value for side in SIDES]
             counts = [(np.count_nonzero(opaque & side), np.count_nonzero(side)) for side in sides]
             right, left = (
-                round(100 * part / whole, 1) if whole else None for part, whole in counts
+                round(100 * part / whole, 1) if whole and self._sides_known else None
+                for part, whole in counts
             )
             area_cm2 = round(np.count_nonzero(opaque) * prod(spacing_mm[1:]) / 100, 2)
             profile.append(

@@ -64,7 +64,7 @@ def altered(block: Block, donor: Block | None, draws: Draws, shares: Shares) -> 
         (0.25, opacities.fade),
         (0.4, acquisition.breathe),
         (0.08, lookalikes.emphysema),
-        (0.15, lookalikes.dependent_density),
+        (0.22, lookalikes.dependent_density),
         (
             0.65 * shares.synthetic,
             partial(opacities.transplant, donor=donor) if donor else opacities.haze,
@@ -75,9 +75,10 @@ def altered(block: Block, donor: Block | None, draws: Draws, shares: Shares) -> 
         # Painted fluid and airless lung differ in density, so they come after the calibration.
         (0.8, acquisition.miscalibrate),
         (0.2, acquisition.contrast),
-        (0.35 * shares.severe, opacities.diffuse),
+        (0.6 * shares.synthetic, opacities.solidify),
+        (0.3 * shares.severe, opacities.diffuse),
         (shares.severe, opacities.consolidate),
-        (0.45 * shares.severe, opacities.effusion),
+        (0.3 * shares.severe, opacities.effusion),
         (0.12 * shares.severe, opacities.pneumonectomy),
         (0.04, lookalikes.pneumothorax),
         (0.1, lookalikes.chest_wall_air),
@@ -201,7 +202,7 @@ def cube_example(
     seen &= (bottom < height) & (height < top)
     in_view = (lung * seen).sum() / (lung.sum() + 1)
     flips = jnp.array([draws.chance(share) for share in (0.08, 0.1, 0.25)])
-    swap = draws.either(0.06, draws.uniform(1, 4), 0).astype(int)
+    swap = draws.either(0.1, draws.uniform(1, 4), 0).astype(int)
     targets = {
         Part.LUNG: block.lung,
         Part.EFFUSION: block.effusion,

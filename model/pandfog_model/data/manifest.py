@@ -45,6 +45,11 @@ class LabelledScan:
     marked: Mask | None = None
     """For each slice, whether a radiologist marked it as showing opacity."""
 
+    @property
+    def is_marked_clear(self) -> bool:
+        """Whether a radiologist has read every slice, and marked none."""
+        return self.marked is not None and not self.marked.any()
+
     def as_files(self) -> dict[str, bytes]:
         """Return the content of a file for each manifest column that has data.
 

@@ -56,7 +56,7 @@ class TrainingScan:
         spacing_mm: the size of a voxel along each axis.
         context: how many slices away the context slices lie.
         labels_sha256: the hash of the labels only, as a teacher's output varies between CPUs.
-        has_lesion: whether the scan has a lesion mask.
+        has_lesion: whether the scan has a lesion mask, or is known to have no lesion.
         effusion_known: the weight of its effusion layer in the loss.
     """
 
@@ -106,7 +106,7 @@ class TrainingScan:
             spacing_mm=grid.spacing_mm,
             context=grid.context,
             labels_sha256=_labels_sha256(scan),
-            has_lesion=scan.lesion is not None,
+            has_lesion=scan.lesion is not None or scan.is_marked_clear,
             effusion_known=effusion_known,
         )
         if recipe.network.task == "anatomy":
@@ -164,7 +164,7 @@ def _shares(scan: LabelledScan, z: int, taught: Floats | None, weight: float) ->
         unknown = weight * (labels == UNKNOWN_KIND)
         ground_glass = (labels == GROUND_GLASS.value) + unknown * (1 - solid)
         consolidation = (labels == CONSOLIDATION.value) + unknown * solid
-    elif scan.marked is not None and not scan.marked.any():
+    elif scan.is_marked_clear:
         lesion, lesion_known = nothing, nothing + 1
     else:
         # A slice that a radiologist left unmarked may still hold disease.

@@ -10,7 +10,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from pandfog.analysis.measurements import LungFigures
-from pandfog.image.segments import LEFT_LUNG, PRIVATE_SCHEME, RIGHT_LUNG
+from pandfog.image.segments import EFFUSION, LEFT_LUNG, PRIVATE_SCHEME, RIGHT_LUNG
 from pandfog.image.source import SOFTWARE
 from pandfog.results.dicom.items import Value, code, decimals, item
 from pandfog.results.dicom.study import Study, new_uid
@@ -19,6 +19,7 @@ from pandfog.results.report import Report
 DEVICE_UID = "2.25.231841702937746160451871243598311502913"
 MILLILITRE, PERCENT = code("ml", "UCUM", "milliliter"), code("%", "UCUM", "percent")
 VOLUME = code("118565006", "SCT", "Volume")
+EFFUSION_VOLUME = code("EFFUSION-VOLUME", PRIVATE_SCHEME, "Pleural effusion volume")
 INVOLVED = code("INVOLVED", PRIVATE_SCHEME, "Share of lung with opacity")
 CONTAINS, MODIFIER, CONTEXT = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 VALUE_KEYWORDS = {
@@ -77,12 +78,12 @@ def write_measurements(
 def _segment_groups(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:
     """Yield a measurement group for each lung and for each segment outside the lungs.
 
-    A lung's group also has the figures of the segments that lie in it.
+    A lung's group also has the figures of the segments that lie in it, and of its effusion.
     """
     lungs = {RIGHT_LUNG.key: report.lungs.right, LEFT_LUNG.key: report.lungs.left}
     series = _dcm("121232", "Source Series for Segmentation")
     for number, segment in enumerate(report.segments, 1):
-        if segment.parent:
+        if segment.parent or segment.mask == EFFUSION:
             continue
         outline = [item(ReferencedSegmentNumber=number, **reference(segmentation))]
         content = [
@@ -128,6 +129,8 @@ def _figures(report: Report, lung: LungFigures | None, volume_ml: float | None) 
             yield _number(name, inside_ml, MILLILITRE)
     if lung.involved_percent is not None:
         yield _number(INVOLVED, lung.involved_percent, PERCENT)
+    if lung.effusion_ml is not None:
+        yield _number(EFFUSION_VOLUME, lung.effusion_ml, MILLILITRE)
 
 
 def _number(name: list[bytes], value: float, unit: list[bytes]) -> bytes:

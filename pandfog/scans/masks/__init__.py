@@ -8,7 +8,7 @@ import numpy as np
 
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
-from pandfog.image.segment_names import meaning_of
+from pandfog.image.segment_names import UNSTATED, meaning_of
 from pandfog.image.volume import Volume
 from pandfog.scans import readable
 from pandfog.scans.masks import dicom_seg, label_maps
@@ -48,7 +48,13 @@ def read_mask(path: Path, scan: Volume, mask: str, allowed: Collection[int]) -> 
             labels = label_maps.LabelMap(path, scan.geometry)
             if not any(meaning_of(name) for name in labels.names):
                 return labels.values(allowed)
-    masks = read_segments(path, scan).by_name
+    found = read_segments(path, scan)
+    masks = found.by_name
+    if found.left_out:  # One of them may belong in this mask.
+        raise UnsuitableScanError(
+            f"It is not known whether {', '.join(found.left_out)} in {path} is of the {mask}",
+            f"{NAMING} Or give the file as --seg, which leaves other segments out.",
+        )
     if mask not in masks:
         raise UnsuitableScanError(
             f"{path} has no segment whose name says that it is of the {mask}", NAMING
@@ -70,7 +76,11 @@ def read_segments(path: Path, scan: Volume) -> Masks:
             raise UnsuitableScanError(f"No segment of {path} is recognised ({found})", NAMING)
         masks: dict[str, Bytes] = {}
         # Where two overlap, the more exact wins: a side over none, consolidation over the rest.
-        ranked = sorted((m.value % 3, index, m) for index, m in enumerate(meanings) if m)
+        ranked = sorted(
+            (0 if m.value == UNSTATED else m.value, index, m)
+            for index, m in enumerate(meanings)
+            if m
+        )
         for _, index, (name, value) in ranked:
             mask = masks.setdefault(name, np.zeros(scan.geometry.axial_shape, np.uint8))
             mask[file.segment(index)] = value

@@ -10,12 +10,11 @@ from pydicom.pixels import iter_pixels
 from pandfog.errors import NotAScanError, UnsuitableScanError
 from pandfog.image.arrays import Mask
 from pandfog.image.segment_names import meaning_of
-from pandfog.image.volume import Geometry, Volume
+from pandfog.image.volume import LPS_TO_RAS, Geometry, Volume
 from pandfog.scans.headers import damage_named, looks_like_dicom, read_dataset
 from pandfog.scans.masks.label_maps import on_scan
 from pandfog.scans.members import file_member
 from pandfog.scans.tags import text
-from pandfog.scans.volume_files.layout import LPS_TO_RAS
 
 ON_A_PLANE_MM = 0.1
 

@@ -78,7 +78,7 @@ def on_scan(stored: Bytes, geometry: Geometry, scan: Geometry, path: Path) -> By
     marked = np.argwhere(stored[::step, ::step, ::step])[:, ::-1] * step
     places = marked @ to_scan[:3, :3].T + to_scan[:3, 3]
     outside = ((places < -1) | (places > scan.shape[::-1])).any(axis=1)
-    if np.array_equal(geometry.affine, np.eye(4)) or outside.sum() > OUTSIDE_SHARE * len(outside):
+    if geometry.is_identity or outside.sum() > OUTSIDE_SHARE * len(outside):
         raise UnsuitableScanError(
             f"{path} is not on its image's grid, and its geometry does not put it in that image",
             "Give this scan's mask, saved with its spacing, origin and orientation.",

@@ -33,13 +33,13 @@ def format_of(name: str) -> str | None:
 def read_layout(file: IO[bytes], name: str) -> Layout:
     """Read the header of a file whose name has one of `SUFFIXES`."""
     reader = import_module(f"{__name__}.{str(format_of(name)).lower()}")
-    with damage_named(name):
+    with volume_damage_named(name):
         layout: Layout = reader.read_layout(file, name)
     return layout
 
 
 @contextmanager
-def damage_named(name: str) -> Iterator[None]:
+def volume_damage_named(name: str) -> Iterator[None]:
     """Turn the errors of reading a broken file into a `DamagedScanError` that names it."""
     try:
         yield

@@ -12,7 +12,6 @@ from pandfog.errors import UnsuitableScanError
 AT_THE_END = -1
 HEADER_BYTES = 2**20
 """The longest text header that is read."""
-LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 
 Compression = Literal["gzip", "zlib", "bzip2"]
 

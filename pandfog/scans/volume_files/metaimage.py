@@ -10,9 +10,9 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from pandfog.image.volume import LPS_TO_RAS
 from pandfog.scans.volume_files.layout import (
     HEADER_BYTES,
-    LPS_TO_RAS,
     Layout,
     no_orientation,
     not_one_volume,

@@ -17,12 +17,15 @@ from pandfog.scans.volume_files.layout import AT_THE_END, Layout
 SPOOL_BYTES = 128 * 2**20
 """Data that unpacks to more than this goes to an unnamed temporary file."""
 CHUNK_BYTES = 2**22
+LONGEST_SKIP_BYTES = 2**26
 
 
 class Voxels:
     """Takes over an open data file, and scales its planes when they are asked for."""
 
     def __init__(self, file: IO[bytes], layout: Layout, *, is_on_disk: bool) -> None:
+        if not AT_THE_END <= layout.skip <= LONGEST_SKIP_BYTES:
+            raise ValueError(f"it puts {layout.skip:,} bytes before its voxels")
         shape = (layout.layers, *layout.shape)
         size, start = prod(shape) * layout.dtype.itemsize, layout.start
         if layout.compression or not is_on_disk:

@@ -41,6 +41,8 @@ def test_report_json_has_the_promised_keys(phantom_result, tmp_path):
         "ground_glass_ml",
         "consolidation_ml",
         "involved_percent",
+        "involved_range_percent",
+        "effusion_ml",
     }
     assert report["severity"] == {"ct_grade": 1, "withheld": None}
     assert report["placement"] == {"edge": 40, "cloud": 0}
@@ -63,7 +65,7 @@ def test_frames_that_do_not_end_on_a_byte_refer_to_their_source_images(phantom, 
     images = list(datasets(phantom[0][1:, 3:, 14:23], phantom[1]))
     (result := pandfog.segment(save(tmp_path / "scan", images))).save(tmp_path)
     read = hd.seg.segread(tmp_path / "seg.dcm").get_pixels_by_source_instance(
-        [i.SOPInstanceUID for i in images]
+        [i.SOPInstanceUID for i in images], segment_numbers=[1, 2, 3, 4]
     )
     np.testing.assert_array_equal(read.T, four_masks(result))
 
@@ -76,7 +78,7 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
     document = hd.sr.srread(tmp_path / "sr.dcm")
     right, _ = document.content.get_volumetric_roi_measurement_groups()
     assert [m.value for m in right.get_measurements()] == list(
-        result.report.lungs.right.model_dump().values()
+        result.report.lungs.right.model_dump(exclude={"involved_range_percent"}).values()
     )
     assert (document.VerificationFlag, document.PatientName, document.StudyInstanceUID) == (
         "UNVERIFIED",

@@ -34,7 +34,7 @@ from pandfog.errors import (
     ScanTooLargeError,
     UnsuitableScanError,
 )
-from pandfog.scans import members
+from pandfog.scans import archives, members
 from support import canonical, run
 
 
@@ -395,7 +395,8 @@ class TestRefusals:
             archive.writestr("zeros", bytes(120 * 2**20))
         with pytest.raises(ScanTooLargeError, match="times its size"):
             pandfog.read_scan(tmp_path / "bomb.zip")
-        monkeypatch.setattr(members, "MAX_FILES", 10)
+        for module in (archives, members):
+            monkeypatch.setattr(module, "MAX_FILES", 10)
         for path in (phantom_series, shutil.make_archive(tmp_path / "many", "zip", phantom_series)):
             with pytest.raises(ScanTooLargeError, match="more than 10 files"):
                 pandfog.read_scan(path)

@@ -13,6 +13,7 @@ import pandfog
 from builders.scans import voxels_of
 from builders.web_gateway import WebGateway, measured, statuses
 from pandfog.errors import DamagedScanError, ScanTooLargeError, UnsuitableScanError
+from pandfog.scans.archives import is_tar
 from pandfog.scans.members import fingerprint
 from peers import ended
 from support import has_masks_of
@@ -104,6 +105,10 @@ def test_a_tar_that_unpacks_too_far_or_is_cut_between_files_is_refused(phantom_s
     (tmp_path / "bomb.tgz").write_bytes(gzip.compress(entry.tobuf() + bytes(2**20)))
     with pytest.raises(ScanTooLargeError):
         pandfog.read_scan(tmp_path / "bomb.tgz")
+    entry.type, entry.size = tarfile.GNUTYPE_LONGNAME, 2**20
+    named = entry.tobuf() + bytes(entry.size) + tarfile.TarInfo("a").tobuf() + bytes(1024)
+    (tmp_path / "long name.tgz").write_bytes(gzip.compress(named))
+    assert not is_tar(tmp_path / "long name.tgz")
     with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
         archive.add(phantom_series, "series")
     last = tarfile.open(fileobj=io.BytesIO(content.getvalue())).getmembers()[-1].offset  # noqa: SIM115

@@ -4,7 +4,7 @@ import { get, listen, send } from "./api.js";
 import { profileChart, trendChart } from "./charts.js";
 import { button, fill, h, panel, table } from "./dom.js";
 import { Viewer } from "./viewer.js";
-import { badge, hasEnded, link, moment, percent, ranOn, title } from "./words.js";
+import { badge, hasEnded, involvement, link, moment, percent, ranOn, title } from "./words.js";
 
 const GRADES = [
   "No opacity above 0.5 %",
@@ -141,7 +141,9 @@ async function showResult(main, job, path, signal) {
         segments.map(({ name, volume_ml }) => [`${name} ${ml(volume_ml, " ml")}`, h("br")]),
       ),
     ),
-    view.shape[0] > 1 && panel("Involvement along the lungs", profileChart(view, viewer)),
+    view.shape[0] > 1 &&
+      report.lungs.right.volume_ml != null &&
+      panel("Involvement along the lungs", profileChart(view, viewer)),
     trend.length > 1 &&
       panel(
         "This patient's scans",
@@ -150,7 +152,7 @@ async function showResult(main, job, path, signal) {
           [
             ["Study date", (other) => link(other, other.finding.study_date || "undated")],
             ["Result", badge],
-            ["Both", (other) => percent(other.finding.total_percent), "number"],
+            ["Both", (other) => involvement(other.finding, "total"), "number"],
           ],
           trend,
         ),

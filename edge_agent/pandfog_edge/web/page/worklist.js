@@ -1,12 +1,15 @@
 import { listen, send } from "./api.js";
 import { button, fill, h, panel, refill, table } from "./dom.js";
 import { dropTarget } from "./drop.js";
-import { badge, link, moment, percent, slabsDone } from "./words.js";
+import { badge, involvement, link, moment, slabsDone } from "./words.js";
 
 const PAGE = 50;
 const TYPING_MS = 200;
 
-const figure = (side) => (job) => job.finding && percent(job.finding[`${side}_percent`]);
+const figure =
+  (side) =>
+  ({ finding }) =>
+    finding && involvement(finding, side);
 const COLUMNS = [
   ["Result", badge],
   [
@@ -14,6 +17,7 @@ const COLUMNS = [
     (job) => [
       link(job),
       !job.superseded_by && h("small", {}, job.error ?? job.finding?.withheld),
+      job.finding?.needs_review && h("small", { class: "alarm" }, "Review the outlines."),
       job.delivery_error && h("small", { class: "alarm" }, `Not delivered: ${job.delivery_error}`),
     ],
   ],

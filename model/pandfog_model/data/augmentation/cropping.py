@@ -16,7 +16,7 @@ from pandfog_model.data.training_scan import Layer, TrainingScan
 CENTRES = 4000
 LESION_SHARE, LUNG_SHARE = 0.45, 0.3
 """The shares of a scan's crops that lie on a lesion, and on lung. The rest lie anywhere."""
-WRONG_SCALE_SHARE = 0.1
+WRONG_SCALE_SHARE = 0.14
 
 
 class Stack(NamedTuple):

@@ -21,9 +21,12 @@ from pandfog_model.data.augmentation.opacities import without_lung
 
 def dependent_density(block: Block, draws: Draws) -> Block:
     """Press the air out of a thin, even band along the back of both lungs, as lying down does."""
-    band = jnp.exp(-block.depth_mm(from_back=True) / draws.uniform(4, 14))
-    band *= ramp(block.along(BACK), 0.2, 0.7) * (1 + 0.15 * draws.field(40)) * block.lung
-    return replace(block, hu=squeezed(block.hu, jnp.exp(draws.uniform(0.4, 1.2) * band)))
+    depth = block.depth_mm(from_back=True) / draws.uniform(7, 22)
+    band = jnp.exp(-(depth ** draws.uniform(1, 2))) * (1 + draws.uniform(0, 0.2) * draws.field(40))
+    band *= ramp(block.along(BACK), draws.uniform(-0.1, 0.3), 0.6) * block.lung
+    pressed = squeezed(block.hu, jnp.exp(draws.uniform(0.4, 1.2) * band))
+    veiled = mix(block.hu, 0, draws.uniform(0.08, 0.26) * band)
+    return replace(block, hu=draws.either(0.5, pressed, veiled))
 
 
 def emphysema(block: Block, draws: Draws) -> Block:

@@ -7,8 +7,8 @@ from jax import Array
 
 from pandfog_model.data.augmentation.block import BACK, UP, Block, Draws, mix, ramp, squeezed
 
-FLUID_HU = (-8.0, 20.0)
-AIRLESS_HU, ENHANCED_HU = (26.0, 60.0), (60.0, 145.0)
+FLUID_HU = (-8.0, 18.0)
+AIRLESS_HU, ENHANCED_HU = (22.0, 60.0), (60.0, 145.0)
 FAINTEST_DIFFUSE_HU = -640.0
 """A lung that is this dense throughout is ground glass. A shallow breath stays below it."""
 
@@ -19,6 +19,17 @@ def fade(block: Block, draws: Draws) -> Block:
     hu = squeezed(block.hu, jnp.exp(draws.uniform(-0.9, 0.7) * inside), block.clear_hu)
     nothing = jnp.zeros_like(hu)
     return replace(block, hu=hu, ground_glass=nothing, consolidation=nothing)
+
+
+def solidify(block: Block, draws: Draws) -> Block:
+    """Make the cores of the real lesions airless, at densities down to those of fluid.
+
+    Their ragged outline is then all that tells them from an effusion.
+    """
+    core = ramp(block.blur(block.lesion, draws.uniform(2, 6)), 0.35, draws.uniform(0.55, 0.9))
+    share = core * _up_to_the_pleura(block, draws)
+    hu = mix(block.hu, _tissue(block, draws, draws.uniform(-40, 55)), share)
+    return _marked(replace(block, hu=hu), ramp(core, 0.6, 0.8) * block.lesion_known, solid=True)
 
 
 def transplant(block: Block, draws: Draws, donor: Block) -> Block:
@@ -57,7 +68,7 @@ def diffuse(block: Block, draws: Draws) -> Block:
 def consolidate(block: Block, draws: Draws) -> Block:
     """Make patches, a lobe, the back of both lungs or a whole lung airless."""
     region = _part_of_the_lungs(block, draws)
-    level_hu = draws.either(0.35, draws.uniform(*ENHANCED_HU), draws.uniform(*AIRLESS_HU))
+    level_hu = draws.either(0.25, draws.uniform(*ENHANCED_HU), draws.uniform(*AIRLESS_HU))
     tissue = _tissue(block, draws, level_hu) + draws.uniform(-8, 10).clip(0) * draws.field(12)
     airways = jnp.exp(-(draws.field(16) ** 2 + 0.3 * draws.field(22) ** 2) / 0.02)
     tissue -= draws.chance(0.4) * draws.uniform(200, 900) * airways * _inner(block)
@@ -71,7 +82,7 @@ def consolidate(block: Block, draws: Draws) -> Block:
 def effusion(block: Block, draws: Draws) -> Block:
     """Pour a crescent of fluid behind one lung or both, and maybe collapse the lung beside it."""
     height_mm = block.reach_mm[BACK] - block.place_mm[BACK]
-    depth_mm = mix(block.depth_mm(from_back=True), height_mm, draws.uniform(0.15, 0.6))
+    depth_mm = mix(block.depth_mm(from_back=True), height_mm, draws.uniform(0.1, 0.45))
     depth_mm += 90 * ramp(block.along(BACK), 0, -0.8) + draws.uniform(0, 3) * draws.field(40)
     thickness_mm = (12 + 60 * draws.uniform() ** 1.5) * (
         1 - draws.uniform(0, 0.7) * block.along(UP)
@@ -128,7 +139,7 @@ def _part_of_the_lungs(block: Block, draws: Draws) -> Array:
     def scattered(spread: float | Array) -> Array:
         return jnp.array([draws.normal(spread) for _ in range(3)])
 
-    dependent = draws.chance(0.3)
+    dependent = draws.chance(0.4)
     fissure = jnp.array([-0.65, 0.75, 0]) * draws.either(0.65, 1, -1) + scattered(0.2)
     level = jnp.array([1.0, 0, 0]) * draws.either(0.5, 1, -1) + scattered(0.1)
     direction = draws.either(0.55, fissure, draws.either(0.6, level, scattered(1.0)))
