@@ -14,7 +14,9 @@ from pandfog.results.batch import (
     Outcome,
     claim_folders,
     claim_summary,
+    number_folders,
     other_results,
+    require_one_key,
     write_summary,
 )
 from pandfog.results.contact_sheet import CONTACT_SHEET, is_contact_sheet, write_contact_sheet
@@ -32,24 +34,25 @@ class Destination:
     refused.
     """
 
-    def __init__(self, scans: Sequence[str], out: Path, *, deidentify: bool = False) -> None:
+    def __init__(
+        self, scans: Sequence[str], out: Path, *, deidentify: bool = False, key_id: str = ""
+    ) -> None:
         self._out, self.is_batch = out.expanduser(), len(scans) > 1
         self._deidentify = deidentify
         self._outcomes: dict[int, Outcome] = {}
         require_writable(self._out)
         if self.is_batch:
+            require_one_key(self._out, key_id)
             claim_summary(self._out)
             require_replaceable([self._out / CONTACT_SHEET], is_contact_sheet)
         self.fingerprints = [_fingerprint(scan) for scan in scans] if self.is_batch else [""]
-        names = [
-            f"scan-{n:03}" if deidentify else export_root(Path(s)).resolve().name
-            for n, s in enumerate(scans, 1)
-        ]
-        self.folders = (
-            claim_folders(self._out, zip(names, self.fingerprints, strict=True))
-            if self.is_batch
-            else [self._out]
-        )
+        if not self.is_batch:
+            self.folders = [self._out]
+        elif deidentify:
+            self.folders = number_folders(self._out, self.fingerprints)
+        else:
+            names = (export_root(Path(scan)).resolve().name for scan in scans)
+            self.folders = claim_folders(self._out, zip(names, self.fingerprints, strict=True))
         self.protect(scans)
 
     def protect(self, inputs: Iterable[str]) -> None:

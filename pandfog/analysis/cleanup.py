@@ -22,7 +22,8 @@ OUTSIDE_SHARE = 0.25
 """A piece with more than this share of its outline in the open air is bedding or the table."""
 CERTAIN_SHARE = 0.4
 """A piece with this share of the largest's size is a lung, even if the field of view cuts it."""
-AIR_BELOW_HU = -600
+AIR_BELOW_HU, GAS_BELOW_HU = -600, -950
+SURE, CLEAR_LUNG = 200, 1
 PULL_TO_MIDLINE_PER_MM = 0.002
 """The dividing line's cost for straying from the body's centre. Crossing a lung cell costs 1."""
 STEP_CELLS = 2
@@ -46,6 +47,8 @@ def to_segmentation(
     """
     values, emptied = _label_tables(manifest)
     in_chest = (values[LUNGS] | values.get(EFFUSION, 0)) > 0
+    if anatomy and not manifest.guided:
+        _add_missed_lung(labels, images, anatomy, manifest.preprocessing)
     marked = np.stack([_cells(look_up(in_chest, plane)) for plane in labels])
     if anatomy:
         marked &= _near_chest(anatomy, marked.shape)
@@ -89,6 +92,19 @@ def _label_tables(manifest: Manifest) -> tuple[dict[str, Bytes], Bytes]:
             emptied -= digit * place
         place *= len(group) + 1
     return values, emptied.astype(np.uint8)
+
+
+def _add_missed_lung(
+    labels: Bytes, images: Bytes, anatomy: Anatomy, settings: Preprocessing
+) -> None:
+    """Mark, in place, what the anatomy is sure of and has the density of clear lung.
+
+    A network without a guide can mistake lung with few vessels for bowel.
+    """
+    gas_grey, air_grey = settings.to_grey(np.array([GAS_BELOW_HU, AIR_BELOW_HU], np.int16))
+    sure = resize(anatomy.maps[Part.LUNG], labels.shape) > SURE
+    for plane, grey, is_lung in zip(labels, images, sure, strict=True):
+        plane[is_lung & (plane == 0) & (gas_grey <= grey) & (grey < air_grey)] = CLEAR_LUNG
 
 
 def _near_chest(anatomy: Anatomy, shape: tuple[int, ...]) -> Mask:

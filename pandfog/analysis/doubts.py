@@ -40,12 +40,17 @@ def find_doubts(
     segmentation: Segmentation, images: Bytes, settings: Preprocessing, anatomy: Anatomy | None
 ) -> list[Doubt]:
     """List the doubts about a network's masks. `images` is the scan on their grid."""
-    nothing = np.zeros(256, np.uint8)
+    nothing, corners = (
+        np.zeros(256, np.uint8),
+        np.ascontiguousarray(segmentation.labels[:, ::2, ::2]),
+    )
     lung, lesion, effusion = (
-        _reduced(look_up(255 * (segmentation.values.get(name, nothing) > 0), segmentation.labels))
+        _reduced(
+            look_up(255 * (segmentation.values.get(name, nothing) > 0), corners), GUIDE_STRIDE // 2
+        )
         for name in (LUNGS, LESIONS, EFFUSION)
     )
-    hu = np.linspace(*settings.window_hu, 256).astype(np.int16)[_reduced(images)]
+    hu = np.linspace(*settings.window_hu, 256).astype(np.int16)[_reduced(images, GUIDE_STRIDE)]
     clear = (lung == 255) & (lesion == 0)
     found = [
         ("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE),
@@ -80,11 +85,11 @@ def find_doubts(
     ]
 
 
-def _reduced(block: Bytes) -> Bytes:
-    """Average each slice over its cells."""
+def _reduced(block: Bytes, factor: int) -> Bytes:
+    """Average each slice over squares of this many pixels a side."""
     slices, rows, columns = block.shape
-    cells = Image.fromarray(block.reshape(-1, columns)).reduce(GUIDE_STRIDE)
-    return np.asarray(cells).reshape(slices, rows // GUIDE_STRIDE, -1)
+    cells = Image.fromarray(block.reshape(-1, columns)).reduce(factor)
+    return np.asarray(cells).reshape(slices, rows // factor, -1)
 
 
 def _worst_slices(cells: Mask, segmentation: Segmentation) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Joining the masks that a user gives with the model's estimates of the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ from pandfog.image.volume import Volume
 from pandfog.inference.anatomy import Anatomy, Part, resize
 
 GIVEN_VALUES = {LUNGS: (0, 1, 2), EFFUSION: (0, 1, 2), LESIONS: (0, 1, 2, UNSTATED)}
+CLEAR_BELOW_HU, MISPLACED_SHARE = -780, 0.5
 DENSE_HU, UNSEEN_SHARE = -300, 0.04
 """Lesions can't be estimated if this share of a given lung is dense, and no lung to the model."""
 
@@ -68,8 +69,9 @@ def join(
         if masks[name].max() == RIGHT_LUNG.value:  # a mask of 0 and 1 does not tell the sides apart
             masks[name] *= np.uint8(UNSTATED)
         _require_right_on_the_right(masks[name], name)
-    if LESIONS in given and lesions.max() == GROUND_GLASS.value:
-        notes.append("All given lesions are 1, which is ground glass. Use 3 for an unstated kind.")
+    if LUNGS in given and not lungs.any():
+        raise UnsuitableScanError("The given lung mask is empty", "Give one that marks the lungs.")
+    notes += _remarks_on(lesions, volume) if LESIONS in given else []
     reasons = _unseen_lung(lungs, estimated, volume) if LESIONS not in given else []
     added = 0
     for z, (lung, lesion, fluid) in enumerate(zip(lungs, lesions, effusion, strict=True)):
@@ -93,6 +95,10 @@ def join(
         notes.append(
             f"{added_ml:.1f} ml of given lesion lie outside the given lungs, and count as lung."
         )
+        if added > MISPLACED_SHARE * np.count_nonzero(lesions):
+            reasons.append(
+                "Most of the given lesions lie outside the given lungs, so one may be misplaced."
+            )
     if _name_kinds(lesions, volume):
         notes.append(
             f"Lesions of unstated kind count as consolidation above {CONSOLIDATION_HU} HU."
@@ -105,6 +111,18 @@ def join(
     origins: dict[str, Origin] = {name: "given" if name in given else "model" for name in masks}
     stored = {name: geometry.from_axial(mask).T for name, mask in masks.items()}
     return Joined(Segmentation.from_masks(stored, geometry, origins, segments), notes, reasons)
+
+
+def _remarks_on(lesions: Bytes, volume: Volume) -> Iterator[str]:
+    """Yield what suggests that a given lesion mask is not what the user meant to give."""
+    if not lesions.any():
+        yield "The given lesion mask is empty."
+    elif lesions.max() == GROUND_GLASS.value:
+        yield "All given lesions count as ground glass. The value 3 leaves their kind to density."
+    slices = np.flatnonzero(lesions.any(axis=(1, 2)))
+    sample = [volume.axial(z)[lesions[z] > 0] for z in slices[:: 1 + len(slices) // 8].tolist()]
+    if sample and np.median(np.concatenate(sample)) < CLEAR_BELOW_HU:
+        yield "The given lesions are mostly as dark as clear lung. Check that it is the right mask."
 
 
 def _unseen_lung(lungs: Bytes, estimated: Segmentation, volume: Volume) -> list[str]:

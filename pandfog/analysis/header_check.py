@@ -50,7 +50,7 @@ def check_header(pose: Pose | None, volume: Volume) -> HeaderCheck:
     if volume.geometry.is_identity:
         return HeaderCheck(
             "The scan's affine is the identity, which programs write when they have lost its "
-            f"spacing and orientation. {CONVERT}"
+            f"spacing and orientation. So its sides and volumes are unknown. {CONVERT}"
         )
     if not pose:
         return HeaderCheck()

@@ -82,7 +82,8 @@ class Manifest(BaseModel, frozen=True):
         marked |= {channel.left for channel in self.channels if channel.left}
         listed = {segment.key for segment in self.segments if segment.mask != LUNGS}
         if unknown := marked - listed:
-            raise ValueError(f"a channel can't mark {', '.join(sorted(map(str, unknown)))}")
+            wrong, known = (", ".join(sorted(map(str, keys))) for keys in (unknown, listed))
+            raise ValueError(f"a channel can't mark {wrong}, only {known}")
         if unmarked := listed - marked:
             raise ValueError(f"no channel marks {', '.join(sorted(unmarked))}")
         if any(c.refines is not None and c.refines >= i for i, c in enumerate(self.channels)):

@@ -53,7 +53,9 @@ def infer_slab(slab: Slab, bundle: Bundle) -> Bytes:
     manifest, logits = bundle.manifest, slab_logits(slab, bundle)
     if slab.context:
         blend_neighbours(logits, manifest.channels)
-    return np.stack([decide(plane, manifest.channels, manifest.segments) for plane in logits])
+    with thread_pool() as pool:
+        labels = pool.map(lambda plane: decide(plane, manifest.channels, manifest.segments), logits)
+        return np.stack(list(labels))
 
 
 def slab_logits(slab: Slab, bundle: Bundle) -> list[Floats]:
@@ -77,11 +79,13 @@ def slab_logits(slab: Slab, bundle: Bundle) -> list[Floats]:
         if manifest.guided:
             maps = guide[index, :, cells[0], cells[1]][:, :, ::step]
             inputs.append(np.multiply(maps, 1 / 255, dtype=np.float32))
-        found = manifest.interface.to_logits(run_graph(bundle, GRAPH, *inputs)[0])
+        scores = run_graph(bundle, GRAPH, *inputs)[0]
+        found = manifest.interface.to_logits(scores)
         if found.shape != (wanted := logits[:, rows, columns].shape):
             raise BundleError(
-                f"The network gives the shape {found.shape}, but its bundle calls for {wanted}",
-                "Correct the bundle's channels.",
+                f"The network gives the shape {scores.shape}, for {wanted[0]} listed channels",
+                "It must give a score for each channel and pixel, and with interface.outputs = "
+                '"classes" one for the background too.',
             )
         logits[:, rows, columns] = found[:, :, ::step]
         return logits
@@ -146,7 +150,7 @@ def run_graph(bundle: Archive[Any], member: str, *inputs: Floats) -> list[Floats
     except (InvalidArgument, ValueError) as error:
         raise BundleError(
             f"The network does not take the input that is described ({one_line(str(error))})",
-            "Correct the bundle's preprocessing and interface.",
+            "Correct interface.slices. For a network of fixed size, give preprocessing.side.",
         ) from error
 
 

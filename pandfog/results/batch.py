@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from pandfog.analysis.measurements import Lungs
-from pandfog.errors import PandfogError, one_line
+from pandfog.errors import OutputError, PandfogError, one_line
 from pandfog.results import folder as files
 from pandfog.results.report import Report, read_report
 from pandfog.storage.ownership import is_ours, require_replaceable, write_output
@@ -68,6 +68,31 @@ def claim_folders(out: Path, scans: Iterable[tuple[str, str]]) -> list[Path]:
                 folders.append(folder)
                 break
     return folders
+
+
+def number_folders(out: Path, fingerprints: Sequence[str]) -> list[Path]:
+    """Choose subfolders that name no scan. A scan that has a result in one gets that one again."""
+    earlier = {
+        report.source.fingerprint: folder
+        for folder in out.glob("scan-*/")
+        if (report := earlier_report(folder)) and not report.source.identity.name
+    }
+    folders, taken = list[Path](), set(earlier.values())
+    for place, fingerprint in enumerate(fingerprints, 1):
+        candidates = (out / f"scan-{number:03}" for number in count(place))
+        free = (f for f in candidates if f not in taken and _is_free_for(f, fingerprint))
+        folders.append(earlier.pop(fingerprint, None) or next(free))
+        taken.add(folders[-1])
+    return folders
+
+
+def require_one_key(out: Path, key_id: str) -> None:
+    """Refuse to put pseudonyms beside names, which would link them, or beside another key's."""
+    if any(o.report and o.report.source.pseudonym_key != key_id for o in other_results(out, ())):
+        raise OutputError(
+            f"{out} holds results that were made with another pseudonym key, or with none",
+            "Give the same --pseudonym-key as before, or another folder.",
+        )
 
 
 def earlier_report(folder: Path) -> Report | None:
@@ -173,6 +198,7 @@ def _row(outcome: Outcome) -> dict[str, object]:
             key: getattr(report.source.identity, key) for key in (*IDENTITY_COLUMNS, *UID_COLUMNS)
         }
         row |= {key: getattr(report.source, key) for key in SOURCE_COLUMNS}
+        row["slice_thickness_mm"] = round(report.source.slice_thickness_mm or 0, 3) or None
         for lung, figures in report.lungs.model_dump().items():
             low, high = figures["involved_range_percent"] or (None, None)
             figures.update(involved_low_percent=low, involved_high_percent=high)

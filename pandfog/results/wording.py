@@ -20,7 +20,7 @@ def person(dicom_name: str) -> str:
 
 def given_masks(names: Iterable[str]) -> str:
     """Say which masks are the user's own."""
-    return f"These masks were given, and the model made any others: {', '.join(sorted(names))}."
+    return f"Given masks: {', '.join(sorted(names))}. The model made any others."
 
 
 def percent(value: float | None) -> str:

@@ -143,8 +143,11 @@ def test_a_cohort_keeps_its_codes_skips_a_copy_and_shows_the_doubtful_first(phan
     sheet = (tmp_path / "out/contact_sheet.html").read_text()
     assert re.findall(r'href="./(.*?)/', sheet) == ["scan-003", "scan-001", "scan-004"]
     assert batch("saved again") == (rows, 3)
-    again, skipped = batch("another")
-    assert (again[0]["patient_id"] != rows[0]["patient_id"], skipped) == (True, 0)
+    scans[:] = scans[3], scans[0], scans[2]
+    assert batch("key") == ([rows[3], rows[0], rows[2]], 3)
+    assert batch("another", "elsewhere")[0][0]["patient_id"] != rows[3]["patient_id"]
+    forgotten = cli("segment", *scans, "-o", tmp_path / "out", check=False)
+    assert "another pseudonym key, or with none" in forgotten.stderr
 
 
 def test_compare_shows_two_results_side_by_side(phantom, phantom_result, tmp_path):

@@ -65,7 +65,7 @@ def test_an_edit_gives_plain_arithmetic_and_the_files_say_what_was_given(
     )
     described = pydicom.dcmread(out / "seg.dcm").SegmentSequence
     assert [s.SegmentAlgorithmType for s in described[1:4]] == ["AUTOMATIC", "MANUAL", "MANUAL"]
-    assert "were given" in (out / "report.html").read_text()
+    assert "Given masks: lesions." in (out / "report.html").read_text()
     assert dicom_errors(out / "seg.dcm") == []
 
 
@@ -88,6 +88,7 @@ def test_a_lesion_outside_the_given_lungs_counts_and_an_estimated_one_does_not(
     both = pandfog.measure(phantom_nifti, lungs=without, lesions=mask(lesions))
     assert figures(both.report)[2] == figures(phantom_result.report)[2]
     assert "outside the given lungs" in " ".join(both.report.warnings)
+    assert "misplaced" in both.report.severity.withheld
     assert not pandfog.measure(phantom_nifti, lungs=without).lesions.any()
 
 
@@ -169,6 +170,17 @@ def test_dense_given_lung_that_the_model_does_not_see_never_reads_as_clear(
     lungs[45:78, 45:110, 4:10] = 1
     severity = pandfog.measure(phantom_nifti, lungs=mask(lungs)).report.severity
     assert "not counted as opacity" in severity.withheld
+
+
+def test_likely_slips_are_pointed_out(phantom_nifti, phantom_result, mask, tmp_path):
+    lungs = mask(phantom_result.lungs)
+    warnings = pandfog.measure(phantom_nifti, lesions=lungs).report.warnings
+    assert "as dark as clear lung" in " ".join(warnings)
+    twice = "--lesions", lungs, "--lesions", lungs
+    assert (
+        "more than once"
+        in cli("measure", phantom_nifti, *twice, "-o", tmp_path, check=False).stderr
+    )
 
 
 def test_a_given_mask_is_never_overwritten(phantom_series, saved):

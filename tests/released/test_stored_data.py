@@ -149,8 +149,8 @@ def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):
                 folder = data.delivered_copy(jobs[job])
                 model = data.models / f"{read_report(folder).model.sha256}.zip"
                 again = pandfog.segment(pandfog.Volume.from_array(*phantom), model=model)
-                agreement = np.equal(saved_masks(folder), (again.lungs, again.lesions))
-                assert agreement.mean() > 0.999, name
+                agreement = np.equal(saved_masks(folder), (again.lungs, again.lesions)).mean()
+                assert agreement > 0.999 if old[name]["state"] == "done" else agreement == 1, name
                 for part in ("view/coronal/80/image", "view/axial/20/overlay", "files/report.html"):
                     client.get(f"/jobs/{job}/{part}").raise_for_status()
         assert copies.items() <= contents(data.results).items()

@@ -11,6 +11,7 @@ from pandfog.errors import (
     OccupiedError,
     OutputError,
     PandfogError,
+    SettingsError,
     explained,
     one_line,
 )
@@ -51,7 +52,7 @@ def segment(
     pseudonyms = Pseudonyms.read(pseudonym_key) if pseudonym_key else None
     deidentify, key_id = deidentify or bool(pseudonyms), pseudonyms.key_id if pseudonyms else ""
     with (
-        Destination(scans, out, deidentify=deidentify) as destination,
+        Destination(scans, out, deidentify=deidentify, key_id=key_id) as destination,
         progress("scan", len(scans)) as show,
     ):
         done = {
@@ -60,7 +61,6 @@ def segment(
             if (report := earlier_report(folder))
             if not (every_slice and report.slices_per_outline > 1)
             if _is_current(report, bundle.sha256, series, deidentify)
-            if report.source.pseudonym_key == key_id
         }
         folder_of = {_content(report): folder for folder, report in sorted(done.items())}
         for index, (scan, folder) in enumerate(zip(scans, destination.folders, strict=True)):
@@ -101,15 +101,17 @@ def segment(
 def measure(
     scan: Annotated[str, typer.Argument(metavar="SCAN", help="Any scan that `segment` reads.")],
     out: Out,
-    lungs: Annotated[Path | None, typer.Option(help="1 right and 2 left, or 1 for both.")] = None,
+    lungs: Annotated[
+        list[Path] | None, typer.Option(help="1 right and 2 left, or 1 for both.")
+    ] = None,
     lesions: Annotated[
-        Path | None, typer.Option(help="1 ground glass, 2 consolidation, 3 of unstated kind.")
+        list[Path] | None, typer.Option(help="1 ground glass, 2 consolidation, 3 of unstated kind.")
     ] = None,
     effusion: Annotated[
-        Path | None, typer.Option(help="1 right and 2 left, or 1 for both.")
+        list[Path] | None, typer.Option(help="1 right and 2 left, or 1 for both.")
     ] = None,
     seg: Annotated[
-        Path | None, typer.Option(help="A DICOM SEG or a .seg.nrrd with named segments.")
+        list[Path] | None, typer.Option(help="A DICOM SEG or a .seg.nrrd with named segments.")
     ] = None,
     model: Model = None,
     series: Series = None,
@@ -122,11 +124,16 @@ def measure(
     from pandfog.results.pseudonyms import Pseudonyms
     from pandfog_cli.outcomes import Destination
 
-    masks = {"lungs": lungs, "lesions": lesions, "effusion": effusion, "seg": seg}
+    options = {"lungs": lungs, "lesions": lesions, "effusion": effusion, "seg": seg}
+    if repeated := [name for name, paths in options.items() if paths and len(paths) > 1]:
+        raise SettingsError(
+            f"--{repeated[0]} is given more than once", "Join those masks into one file."
+        )
+    masks = {name: paths[0] for name, paths in options.items() if paths}
     pseudonyms = Pseudonyms.read(pseudonym_key) if pseudonym_key else None
     with Destination([scan], out) as destination:
         (folder,) = destination.folders
-        destination.protect(str(path) for path in masks.values() if path)
+        destination.protect(str(path) for path in masks.values())
         result = measure(scan, model=model, series=series, **masks)
         result.save(folder, deidentify=deidentify, pseudonyms=pseudonyms)
         destination.record(0, Outcome(scan, folder, result.report))

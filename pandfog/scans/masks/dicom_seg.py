@@ -78,7 +78,8 @@ class Seg:
         ):
             raise UnsuitableScanError(
                 f"{self._path} is a SEG of another series",
-                "Give the series that it was drawn on. In a study, pick it with --series.",
+                "Give the series that it was drawn on. In a study, pick it with --series. "
+                "A de-identified SEG refers to no series.",
             )
 
     def _grid(self, groups: list[Dataset]) -> tuple[Geometry, NDArray[np.intp]]:

@@ -35,7 +35,8 @@ class LabelMap:
             if sum(np.count_nonzero(layers == label) for label in allowed) < layers.size:
                 unknown = np.setdiff1d(layers, list(allowed))[0]
                 raise UnsuitableScanError(
-                    f"{self._path} holds the label {unknown:g}", f"Use only {tuple(allowed)}."
+                    f"{self._path} holds the label {unknown:g}",
+                    f"Use only {', '.join(map(str, allowed))}.",
                 )
             return layers[..., 0]
 
