@@ -56,7 +56,7 @@ def join(
     Raises:
         UnsuitableScanError: if the given masks contradict each other, or have their sides swapped.
     """
-    geometry, notes = volume.geometry, []
+    geometry, notes = volume.geometry, list[str]()
     masks = {
         name: np.ascontiguousarray(geometry.to_axial(estimated.mask(name).T))
         for name in estimated.values
@@ -84,7 +84,7 @@ def join(
         lung[fluid > 0] = 0
         outside = (lesion > 0) & (lung == 0)
         if LESIONS in given:
-            lung[outside], added = UNSTATED, added + np.count_nonzero(outside)
+            lung[outside], added = UNSTATED, added + int(outside.sum())
         else:
             lesion[outside] = 0
         for sided in (lung, fluid):
@@ -133,7 +133,7 @@ def _unseen_lung(lungs: Bytes, estimated: Segmentation, volume: Volume) -> list[
         for z, lung in enumerate(lungs)
         if (extra := (lung > 0) & (outlined[z] == 0)).any()
     )
-    share = unseen / max(1, np.count_nonzero(lungs))
+    share = int(unseen) / int(np.count_nonzero(lungs) or 1)
     reason = (
         f"{share:.0%} of the given lungs is dense tissue that the model does not take for lung, "
         "and so it is not counted as opacity. Give the lesions too."

@@ -130,7 +130,7 @@ class Geometry(BaseModel, frozen=True):
     def from_axial(self, axial: NDArray[Any]) -> NDArray[Any]:
         """View an axial block in the stored order."""
         flipped = np.flip(axial, tuple(i for i, (_, back) in enumerate(self.axial_axes) if back))
-        return flipped.transpose(np.argsort([axis for axis, _ in self.axial_axes]))
+        return flipped.transpose(np.argsort([axis for axis, _ in self.axial_axes]).tolist())
 
 
 class Planes(Protocol):

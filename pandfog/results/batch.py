@@ -81,7 +81,7 @@ def number_folders(out: Path, fingerprints: Sequence[str]) -> list[Path]:
     for place, fingerprint in enumerate(fingerprints, 1):
         candidates = (out / f"scan-{number:03}" for number in count(place))
         free = (f for f in candidates if f not in taken and _is_free_for(f, fingerprint))
-        folders.append(earlier.pop(fingerprint, None) or next(free))
+        folders.append(earlier.pop(fingerprint) if fingerprint in earlier else next(free))
         taken.add(folders[-1])
     return folders
 

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import IO
+from typing import IO, Any
 from zipfile import BadZipFile
 
 from isal import isal_zlib
@@ -19,7 +19,7 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".mha", ".mhd"), "MetaImage"),
 }
 SUFFIXES = tuple(FORMAT_OF_SUFFIX)
-DAMAGE = (
+DAMAGE: tuple[Any, ...] = (
     *(HeaderDataError, OSError, EOFError, ValueError, KeyError, IndexError, StopIteration),
     *(zlib.error, isal_zlib.error, BadZipFile),
 )

@@ -1,6 +1,6 @@
 """The headers of NIfTI files, and of the Analyze-style pairs that have an orientation."""
 
-from typing import IO
+from typing import IO, Any
 
 import nibabel as nib
 import numpy as np
@@ -20,7 +20,9 @@ def read_layout(file: IO[bytes], name: str) -> Layout:
     """Read a NIfTI-1 or NIfTI-2 header, from a `.nii` or a `.hdr` that may be gzipped."""
     is_zipped = name.lower().endswith(".gz")
     block = (igzip.open(file) if is_zipped else file).read(nib.Nifti2Header.sizeof_hdr)
-    kinds = [k for k in (nib.Nifti1Header, nib.Nifti2Header) if k.may_contain_header(block)]
+    kinds: list[Any] = [
+        k for k in (nib.Nifti1Header, nib.Nifti2Header) if k.may_contain_header(block)
+    ]
     if not kinds:
         if nib.AnalyzeHeader.may_contain_header(block):
             raise no_orientation(name, "it is Analyze 7.5")

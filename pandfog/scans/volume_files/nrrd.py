@@ -37,7 +37,9 @@ def read_layout(file: IO[bytes], name: str) -> Layout:
         # Given bytes, pynrrd would drop the letters beyond ASCII from the data file's name.
         header: dict[str, Any] = dict(nrrd.read_header(x.decode(errors="replace") for x in lines))
         # pynrrd would decompress without a limit, so it is given one voxel, to learn their type.
-        one_voxel = {key: header[key] for key in ("type", "endian") if key in header}
+        one_voxel: dict[str, Any] = {
+            key: header[key] for key in ("type", "endian") if key in header
+        }
         one_voxel |= {"dimension": 1, "sizes": np.array([1]), "encoding": "raw"}
         dtype = nrrd.read_data(one_voxel, io.BytesIO(bytes(8))).dtype
     except nrrd.NRRDError as error:

@@ -17,6 +17,7 @@ from pandfog.scans.volume_files import DAMAGE
 from pandfog.scans.volumes import read_volume_file
 from pandfog_model.data.manifest import LabelledScan
 
+UNREADABLE: tuple[Any, ...] = (*DAMAGE, ImageFileError)
 RADIOPAEDIA_FIELD_MM = 430.7
 RADIOPAEDIA_STEP_MM = {418: 1.0, 110: 2.0, 93: 4.0}
 """The slice spacing of a Radiopaedia volume, by its slice count. All others have 6 mm."""
@@ -54,7 +55,7 @@ def stored(path: Path) -> NDArray[Any]:
     """Read voxels as (slices, rows, columns) in file order, ignoring the header's orientation."""
     try:
         return np.atleast_3d(np.asarray(nib.Nifti1Image.from_filename(path).dataobj)).T
-    except (*DAMAGE, ImageFileError) as error:
+    except UNREADABLE as error:
         raise SettingsError(
             f"{path} is missing, cut short or damaged", "Download it again."
         ) from error
