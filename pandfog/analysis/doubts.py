@@ -18,8 +18,11 @@ from pandfog.inference.slab import GUIDE_STRIDE
 DENSE_HU, AERATED_HU = -550, -830
 USUAL_CLEAR_HU = (-935, -720)
 """The median density of clear lung lies in this range in the scans that the model learnt from."""
-DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.04, 0.015, 0.02, 0.1
-"""Each doubt is raised where its cells make up this share of the lungs."""
+DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.07, 0.015, 0.02, 0.1
+"""Each doubt is raised where its cells make up this share of the lungs.
+
+Large vessels alone make 2 to 4 % of a clear lung's cells dense.
+"""
 SLICES_TO_LOOK_AT = 3
 
 

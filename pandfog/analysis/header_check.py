@@ -1,6 +1,7 @@
 """Whether the anatomy bears out what a scan's header says of its sides, direction and scale."""
 
 from dataclasses import dataclass
+from math import sqrt
 
 from pandfog.analysis.measurements import LungFigures, Lungs, MeasuredSegment
 from pandfog.image.segments import EFFUSION, LUNGS
@@ -12,7 +13,11 @@ LIKELY = 0.8
 """The anatomy contradicts the header where the network gives that at least this probability."""
 ENOUGH_IN_VIEW = 0.5
 """With less of the lungs in view, the network's votes are too unsure to overrule a header."""
-ADULT_WIDTHS, ADULT_LENGTHS = (0.72, 1.3), (0.62, 1.38)
+USUAL_MM = 213
+"""A usual adult's lungs are this long. So is the geometric mean of their width and depth."""
+ADULT_WIDTHS, ADULT_LENGTHS = (0.72, 1.33), (0.5, 1.5)
+LOOKS_SMALL, LOOKS_LARGE = 0.88, 1.12
+"""Lungs of an odd size contradict the header only if the rest of the anatomy looks odd too."""
 CONVERT = "Convert the DICOM series again, or give the series itself."
 
 
@@ -59,11 +64,15 @@ def check_header(pose: Pose | None, volume: Volume) -> HeaderCheck:
     if pose.in_view < ENOUGH_IN_VIEW:
         return HeaderCheck()
     is_child = (age := volume.source.age_years) is not None and age < ADULT_YEARS
-    sizes = {"wide": (pose.width, ADULT_WIDTHS), "long": (pose.length, ADULT_LENGTHS)}
+    length_mm, depth_mm, width_mm = pose.extent_mm
+    sizes = {
+        "wide": (sqrt(depth_mm * width_mm) / USUAL_MM, pose.width, ADULT_WIDTHS),
+        "long": (length_mm / pose.in_view / USUAL_MM, pose.length, ADULT_LENGTHS),
+    }
     odd = [
         f"{size:.1f} times as {word}"
-        for word, (size, (least, most)) in sizes.items()
-        if not least <= size <= most
+        for word, (size, look, (least, most)) in sizes.items()
+        if (size < least and look < LOOKS_SMALL) or (size > most and look > LOOKS_LARGE)
     ]
     if odd and not is_child:
         return HeaderCheck(

@@ -56,9 +56,11 @@ class Pose(BaseModel, frozen=True):
         back_to_front: the probability that front and back are.
         mirrored: the probability that right and left are.
         axes_swapped: the probability that one axis has been taken for another.
-        width: the chest's size across the slices, as a multiple of a usual adult's.
+        width: how much larger than usual the anatomy looks across the slices. The network knows
+            the direction of such an error well, and underrates its size.
         length: the same along the body.
         in_view: the share of the lungs that the scan holds.
+        extent_mm: how far the lungs and any effusion reach along each axis.
     """
 
     upside_down: float
@@ -68,6 +70,7 @@ class Pose(BaseModel, frozen=True):
     width: float
     length: float
     in_view: float
+    extent_mm: tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,10 @@ class Anatomy:
     pose: Pose | None
 
     @classmethod
-    def from_outputs(cls, folded: Floats, votes: Floats, inside: tuple[slice, ...]) -> Self:
-        """Read the network's outputs for a padded cube, in which the scan lies at `inside`."""
+    def from_outputs(
+        cls, folded: Floats, votes: Floats, inside: tuple[slice, ...], size_mm: Floats
+    ) -> Self:
+        """Read the outputs for a padded cube, in which a scan of `size_mm` lies at `inside`."""
         maps = np.moveaxis(unfold(np.rint(255 * sigmoid(folded)).astype(np.uint8)[None])[0], -1, 0)
         lung = np.zeros(maps.shape[1:], np.bool_)
         lung[inside] = maps[Part.LUNG][inside] > 127
@@ -96,7 +101,10 @@ class Anatomy:
         weights = lung.reshape(slices, cell, rows, cell, columns, cell).sum(axis=(1, 3, 5))
         mean = np.average(votes, axis=(0, 1, 2), weights=weights)
         values = np.where(np.isin(list(Vote), SIZE_VOTES), np.exp(mean.clip(-9, 9)), sigmoid(mean))
-        return cls(maps, Pose(**{vote.name.lower(): round(values[vote], 3) for vote in Vote}))
+        voxels = np.argwhere(np.maximum(maps[Part.LUNG], maps[Part.EFFUSION]) > 127)
+        extent = np.ptp(np.percentile(voxels, (0.5, 99.5), axis=0), axis=0) / maps.shape[1:]
+        votes_by_name = {vote.name.lower(): round(values[vote], 3) for vote in Vote}
+        return cls(maps, Pose(**votes_by_name, extent_mm=np.rint(extent * size_mm).tolist()))
 
     def guide(self, shape: tuple[int, ...]) -> Bytes:
         """Return the lung and the effusion as the lesion network takes them, for a grid's shape."""
@@ -123,7 +131,7 @@ def find_anatomy(images: Bytes, grid: Grid, bundle: Bundle) -> Anatomy | None:
     grey = np.interp(hu, settings.window_hu, (0, 1)).astype(np.float32)[coarse]
     cube, inside = padded_cube(grey, settings.side_multiple)
     logits, votes = run_graph(owner, ANATOMY_GRAPH, cube)
-    return Anatomy.from_outputs(logits, votes, inside)
+    return Anatomy.from_outputs(logits, votes, inside, np.multiply(images.shape, grid.spacing_mm))
 
 
 def padded_cube(grey: Floats, multiple: int) -> tuple[Floats, tuple[slice, ...]]:

@@ -60,11 +60,11 @@ def altered(block: Block, donor: Block | None, draws: Draws, shares: Shares) -> 
     """Apply each alteration to its share of the examples."""
     has_outline = block.outline_known.mean() > 0.8
     anywhere = {acquisition.breathe, acquisition.miscalibrate, acquisition.move}
-    changes: list[tuple[float, Callable[[Block, Draws], Block]]] = [
-        (0.25, opacities.fade),
+    changes: list[tuple[float | Array, Callable[[Block, Draws], Block]]] = [
+        (0.3, opacities.fade),
         (0.4, acquisition.breathe),
         (0.08, lookalikes.emphysema),
-        (0.22, lookalikes.dependent_density),
+        (jnp.minimum(0.22, 1.5 * shares.severe), lookalikes.dependent_density),
         (
             0.65 * shares.synthetic,
             partial(opacities.transplant, donor=donor) if donor else opacities.haze,
@@ -75,7 +75,7 @@ def altered(block: Block, donor: Block | None, draws: Draws, shares: Shares) -> 
         # Painted fluid and airless lung differ in density, so they come after the calibration.
         (0.8, acquisition.miscalibrate),
         (0.2, acquisition.contrast),
-        (0.6 * shares.synthetic, opacities.solidify),
+        (jnp.minimum(0.1, 0.6 * shares.severe), opacities.solidify),
         (0.3 * shares.severe, opacities.diffuse),
         (shares.severe, opacities.consolidate),
         (0.3 * shares.severe, opacities.effusion),

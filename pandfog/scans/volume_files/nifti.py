@@ -28,9 +28,10 @@ def read_layout(file: IO[bytes], name: str) -> Layout:
             raise no_orientation(name, "it is Analyze 7.5")
         raise ValueError("it has no NIfTI header")
     header = kinds[0](block[: kinds[0].sizeof_hdr])
-    columns, rows, planes, *others = (*header.get_data_shape(), 1, 1)
+    shape: tuple[int, ...] = header.get_data_shape()
+    columns, rows, planes, *others = (*shape, 1, 1)
     if np.prod(others) != 1 or header.get_data_dtype().kind not in "iuf":
-        raise not_one_volume(name, header.get_data_shape())
+        raise not_one_volume(name, shape)
     if not (header["sform_code"] or header["qform_code"]):
         raise no_orientation(name, "no sform or qform")
     placement = kinds[0]()

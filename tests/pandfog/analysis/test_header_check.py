@@ -12,7 +12,14 @@ from pandfog.results import folder as files
 from support import cli, dicom_errors
 
 UPRIGHT = Pose(
-    upside_down=0, back_to_front=0, mirrored=0, axes_swapped=0, width=1, length=1, in_view=1
+    upside_down=0,
+    back_to_front=0,
+    mirrored=0,
+    axes_swapped=0,
+    width=1,
+    length=1,
+    in_view=1,
+    extent_mm=(213, 175, 260),
 )
 
 
@@ -23,9 +30,10 @@ UPRIGHT = Pose(
         ({"mirrored": 0.99}, None, "right and left, unless the patient has situs inversus"),
         ({"mirrored": 0.99, "in_view": 0.2}, None, None),
         ({"back_to_front": 0.99, "mirrored": 0.99}, None, "front and back, and right and left"),
-        ({"width": 0.6}, None, "0.6 times as wide"),
-        ({"width": 0.6}, 0, None),
-        ({"length": 2}, 40, "2.0 times as long"),
+        ({"extent_mm": (213, 105, 156)}, None, None),
+        ({"width": 0.8, "extent_mm": (213, 105, 156)}, None, "0.6 times as wide"),
+        ({"width": 0.8, "extent_mm": (213, 105, 156)}, 0, None),
+        ({"length": 1.3, "extent_mm": (426, 175, 260)}, 40, "2.0 times as long"),
         ({"axes_swapped": 0.99}, None, "axes"),
     ],
 )
