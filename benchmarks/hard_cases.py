@@ -49,7 +49,8 @@ class Chest:
 
     def segment(self, hu, affine=None):
         volume = pandfog.Volume.from_array(hu, self.affine if affine is None else affine)
-        return pandfog.segment(volume, model=self.bundle)
+        self.latest = pandfog.segment(volume, model=self.bundle)
+        return self.latest
 
     @cached_property
     def one_lung(self):
@@ -211,6 +212,14 @@ def clear_chests(bundle):
         yield name.rpartition("/")[2], Chest(pandfog.read_scan(SHARED_DATA / name), None, bundle)
 
 
+def cell(case, chest):
+    """Measure one case. A miss is bold, and has a dagger if the report gave it no grade."""
+    chest.latest = chest.plain
+    value = float(case.measure(chest))
+    dagger = "†" * (chest.latest.report.severity.ct_grade is None)
+    return f"{round(value, 2):g}" if abs(value) <= case.limit else f"**{value:.2g}**{dagger}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=EVALUATION_MODEL)
@@ -225,16 +234,11 @@ def main():
         cases = [case for case in wanted if case.needs_clear_chest == is_clear]
         if not cases:
             continue
-        values = {name: [float(case.measure(chest)) for case in cases] for name, chest in chests}
-        print("| Case | Unit | Limit |", " | ".join(n.partition(".")[0] for n in values), "|")
-        for case, row in zip(cases, zip(*values.values(), strict=True), strict=True):
-            misses = [not abs(value) <= case.limit for value in row]
-            cells = (
-                f"**{round(value, 2):g}**" if miss else f"{round(value, 2):g}"
-                for value, miss in zip(row, misses, strict=True)
-            )
-            print(f"| {case.name} | {case.unit} | {case.limit:g} |", " | ".join(cells), "|")
-            missed += sum(misses)
+        cells = {name: [cell(case, chest) for case in cases] for name, chest in chests}
+        print("| Case | Unit | Limit |", " | ".join(n.partition(".")[0] for n in cells), "|")
+        for case, row in zip(cases, zip(*cells.values(), strict=True), strict=True):
+            print(f"| {case.name} | {case.unit} | {case.limit:g} |", " | ".join(row), "|")
+            missed += sum(text.startswith("**") for text in row)
     print(f"{missed} beyond their limits")
     return bool(missed)
 

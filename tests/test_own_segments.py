@@ -69,7 +69,7 @@ def toy_bundle(core, **core_channel):
             make_node("Concat", ["standard", "added"], [OUTPUT], axis=1),
         ]
     )
-    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 6
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 5
     described = shipped.manifest.model_dump()
     manifest = with_changes(
         shipped.manifest,
@@ -107,7 +107,7 @@ def test_they_appear_in_every_file(toy, phantom, phantom_series, phantom_result,
         json.loads((tmp_path / "report.json").read_text()),
         np.prod([2.25, 2.25, 7.5]) / 1000,
     )
-    core_ml, bone_ml = (segment["volume_ml"] for segment in report["segments"][6:])
+    core_ml, bone_ml = (segment["volume_ml"] for segment in report["segments"][4:])
     assert [core_ml, bone_ml] == pytest.approx(
         [core.sum() * voxel_ml, bone.sum() * voxel_ml], abs=0.01
     )
@@ -121,7 +121,7 @@ def test_they_appear_in_every_file(toy, phantom, phantom_series, phantom_result,
     )
 
     segmentation = hd.seg.segread(tmp_path / "seg.dcm")
-    assert [segmentation.get_segment_description(n).segment_label for n in (7, 8)] == [
+    assert [segmentation.get_segment_description(n).segment_label for n in (5, 6)] == [
         "Toy core",
         "Toy bone",
     ]
@@ -129,7 +129,7 @@ def test_they_appear_in_every_file(toy, phantom, phantom_series, phantom_result,
         reference.sop_instance_uid
         for reference in pandfog.read_scan(phantom_series).source.references
     ]
-    stored = segmentation.get_pixels_by_source_instance(sources, segment_numbers=[7, 8])
+    stored = segmentation.get_pixels_by_source_instance(sources, segment_numbers=[5, 6])
     np.testing.assert_array_equal(stored.T, [core, bone])
 
     right, _, own = hd.sr.srread(

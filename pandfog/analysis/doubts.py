@@ -15,7 +15,7 @@ from pandfog.inference.anatomy import Anatomy
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import GUIDE_STRIDE
 
-DENSE_HU, AERATED_HU = -550, -830
+DENSE_HU, HAZY_HU, AERATED_HU = -550, -660, -830
 USUAL_CLEAR_HU = (-935, -720)
 """The median density of clear lung lies in this range in the scans that the model learnt from."""
 DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.07, 0.015, 0.02, 0.1
@@ -23,6 +23,8 @@ DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.07, 0.015, 0.02, 0.1
 
 Large vessels alone make 2 to 4 % of a clear lung's cells dense.
 """
+GRAVE = 2.5
+"""Where the masks are contradicted at this many times that share, there is no grade."""
 SLICES_TO_LOOK_AT = 3
 
 
@@ -32,6 +34,7 @@ class Doubt(BaseModel, frozen=True):
     reason: str
     slices: tuple[int, ...]
     """The axial slices that show it best, counted from 1 at the head."""
+    withholds_grade: bool = False
 
     def __str__(self) -> str:
         numbers = ", ".join(map(str, self.slices))
@@ -55,19 +58,19 @@ def find_doubts(
     )
     hu = np.linspace(*settings.window_hu, 256).astype(np.int16)[_reduced(images, GUIDE_STRIDE)]
     clear = (lung == 255) & (lesion == 0)
-    found = [
-        ("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE),
-        (
-            "Lung that is marked as opacity is as dark as clear lung.",
-            (lesion == 255) & (hu < AERATED_HU),
-            AERATED_SHARE,
-        ),
-        (
-            "There is much pleural fluid. Airless lung beside it may be counted as fluid.",
-            effusion > 127,
-            FLUID_SHARE,
-        ),
-    ]
+    lung_cells, doubts = np.count_nonzero(lung > 127), []
+
+    def check(reason: str, cells: Mask, share: float, *, can_be_grave: bool = True) -> None:
+        if (count := np.count_nonzero(cells)) > share * lung_cells:
+            is_grave = can_be_grave and bool(count > GRAVE * share * lung_cells)
+            slices = _worst_slices(cells, segmentation)
+            doubts.append(Doubt(reason=reason, slices=slices, withholds_grade=is_grave))
+
+    check("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE)
+    dark = (lesion == 255) & (hu < AERATED_HU)
+    check("Lung that is marked as opacity is as dark as clear lung.", dark, AERATED_SHARE)
+    fluid = "There is much pleural fluid. Airless lung beside it may be counted as fluid."
+    check(fluid, effusion > 127, FLUID_SHARE, can_be_grave=False)
     usual_hu = np.median(hu[clear]) if clear.any() else np.mean(USUAL_CLEAR_HU)
     if not USUAL_CLEAR_HU[0] <= usual_hu <= USUAL_CLEAR_HU[1]:
         cause = "emphysema" if usual_hu < USUAL_CLEAR_HU[0] else "expiration or diffuse disease"
@@ -75,17 +78,12 @@ def find_doubts(
             f"The unmarked lung measures {usual_hu:.0f} HU, unlike the scans that the model learnt "
             f"from. That may be {cause}."
         )
-        found.append((reason, clear, 0.1))
+        check(reason, clear, 0.1, can_be_grave=bool(usual_hu > HAZY_HU))
     if anatomy:
         expected = anatomy.guide(images.shape)[:, 0]
         disputed = ((expected > 200) & (lung == 0)) | ((expected < 55) & (lung == 255))
-        found.append(("The two networks disagree on what is lung.", disputed, DISPUTED_SHARE))
-    lung_cells = np.count_nonzero(lung > 127)
-    return [
-        Doubt(reason=reason, slices=_worst_slices(cells, segmentation))
-        for reason, cells, share in found
-        if np.count_nonzero(cells) > share * lung_cells
-    ]
+        check("The two networks disagree on what is lung.", disputed, DISPUTED_SHARE)
+    return doubts
 
 
 def _reduced(block: Bytes, factor: int) -> Bytes:

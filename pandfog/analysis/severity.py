@@ -147,6 +147,7 @@ def assess(
     if header.reason and not header.only_sides:  # No figure is left for other reasons to qualify.
         return Severity(ct_grade=None, withheld=header.reason), []
     reasons = [*filter(None, [header.reason]), *checks.reasons]
+    reasons += [doubt.reason for doubt in checks.doubts if doubt.withholds_grade]
     if age_years is not None and age_years < ADULT_YEARS:
         reasons.append("The patient is a child, and the model and the grades are for adults.")
     areas, grid = segmentation.lung_cells, segmentation.grid

@@ -17,6 +17,7 @@ from pandfog.scans.codecs import plugin_for
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 COVID_CHEST = SHARED_DATA / "dicom" / "covid-chest"
 EVALUATION_MODEL = Path(__file__).resolve().parents[2] / "benchmarks" / "twin.zip"
+GUIDED_MODEL = EVALUATION_MODEL.with_name("guided.zip")
 """The shipped model's recipe, trained without the `test` patients."""
 ENCODERS = {
     uid.JPEGLosslessSV1: lambda a: imagecodecs.jpeg8_encode(

@@ -128,7 +128,6 @@ def test_trouble_with_s3_keeps_the_input_for_another_try(bucket, phantom_nifti, 
         key.rpartition("/")[2] for key in bucket.keys("results/north/Miller.nii.gz/")
     ) == [
         *(
-            "effusion.nii.gz",
             "key_slices.zip",
             "lesions.nii.gz",
             "lungs.nii.gz",

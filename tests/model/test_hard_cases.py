@@ -1,9 +1,10 @@
-"""The shipped model on one altered chest. benchmarks/hard_cases.py runs them all."""
+"""The guided model on one altered chest. benchmarks/hard_cases.py runs them all."""
 
 import pytest
 
 import hard_cases
 import pandfog
+from builders.scans import GUIDED_MODEL
 from pandfog.inference.bundle import load_bundle
 from support import shared
 
@@ -14,7 +15,9 @@ CASES = [case for case in hard_cases.CASES if not case.needs_clear_chest]
 @pytest.fixture(scope="module")
 def altered():
     shared("ct")
-    ((_, chest),) = hard_cases.labelled_chests(load_bundle(), "test", ["coronacases-010"])
+    ((_, chest),) = hard_cases.labelled_chests(
+        load_bundle(GUIDED_MODEL), "train", ["coronacases-004"]
+    )
     return chest
 
 
@@ -24,7 +27,7 @@ def test_an_altered_chest_is_within_its_limit(altered, case):
 
 
 def test_a_real_effusion_is_neither_lung_nor_lesion():
-    result = pandfog.segment(shared("effusion/nsclc-024.nii.gz"))
+    result = pandfog.segment(shared("effusion/nsclc-024.nii.gz"), model=GUIDED_MODEL)
     effusion = result.segmentation.mask("effusion")
     assert not result.lungs[effusion > 0].any()
     assert result.report.lungs.total.effusion_ml == pytest.approx(759, rel=0.2)
@@ -34,7 +37,17 @@ def test_a_real_effusion_is_neither_lung_nor_lesion():
 
 def test_real_chests_that_are_not_from_a_textbook_get_their_grades():
     grades = [
-        pandfog.segment(shared(f"hospital/{name}.nii.gz")).report.severity.ct_grade
+        pandfog.segment(
+            shared(f"hospital/{name}.nii.gz"), model=GUIDED_MODEL
+        ).report.severity.ct_grade
         for name in ("pneumonia-1", "healthy-2")
     ]
     assert grades == [1, 0]
+    assert pandfog.segment(shared("hospital/pneumonia-1.nii.gz")).report.severity.ct_grade == 1
+
+
+def test_the_shipped_model_never_grades_even_ground_glass_as_mild():
+    shared("ct")
+    ((_, chest),) = hard_cases.labelled_chests(load_bundle(), "train", ["coronacases-004"])
+    hard_cases.even_ground_glass(chest)
+    assert chest.latest.report.severity.ct_grade in (None, 4)

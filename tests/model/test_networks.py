@@ -6,6 +6,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import timm_features
+from builders.scans import GUIDED_MODEL
 from pandfog.errors import TrainingError
 from pandfog.image.volume import Volume
 from pandfog.inference import runtime as inference
@@ -143,8 +144,9 @@ def test_four_classes_are_served_as_the_same_odds():
     )
 
 
-def test_the_shipped_graph_matches_the_flax_weights_beside_it_and_every_site_starts_from_them():
-    bundle = load_bundle()
+@pytest.mark.parametrize("path", ["shipped", GUIDED_MODEL], ids=["shipped", "guided"])
+def test_a_graph_matches_the_flax_weights_beside_it_and_every_site_starts_from_them(path):
+    bundle = load_bundle(path)
     recipe = recipe_of(bundle).trained(site_share=(1, 0))
     learner = run_of(recipe, ["new/site"]).new_learner()
     start_from(bundle, learner, recipe)

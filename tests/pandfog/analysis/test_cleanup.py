@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from builders.scans import GUIDED_MODEL
 from pandfog.analysis.cleanup import to_segmentation
 from pandfog.analysis.measurements import LungFigures, Lungs
 from pandfog.analysis.severity import Checks, assess
@@ -25,7 +26,7 @@ CLEAR, GROUND_GLASS, EFFUSION = 1, 2, 4
 
 
 def cleaned(labels, images, anatomy):
-    manifest = load_bundle().manifest
+    manifest = load_bundle(GUIDED_MODEL).manifest
     return to_segmentation(labels, images, GRID, GEOMETRY, manifest, anatomy)[0]
 
 

@@ -46,6 +46,8 @@ def test_a_doubt_names_the_slices_that_show_it(change, words):
 def test_lung_unlike_the_training_data_is_a_doubt():
     (doubt,) = doubts_of(clear_hu=-970)
     assert "emphysema" in str(doubt)
+    assert not doubt.withholds_grade
+    assert [doubt.withholds_grade for doubt in doubts_of(-600, clear_hu=-600)] == [True]
 
 
 @given(st.floats(0, 100), st.floats(0, 3))

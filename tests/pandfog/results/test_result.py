@@ -10,15 +10,24 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pandfog
-from builders.scans import datasets, enhanced, save, write_series
+from builders.scans import GUIDED_MODEL, datasets, enhanced, save, write_series
 from pandfog.errors import OutputError
 from pandfog.image.segments import CONSOLIDATION, RIGHT_LUNG
+from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.results import folder as files
 from pandfog.results import result as result_module
 from pandfog.results.dicom.segmentation import cielab
 from pandfog.results.refusal import save_refusal
 from pandfog.scans.dicom import study_of
-from support import dicom_errors, four_masks, has_masks_of, program, run, segments_by_itk
+from support import (
+    dicom_errors,
+    four_masks,
+    has_masks_of,
+    members_of,
+    program,
+    run,
+    segments_by_itk,
+)
 
 HOSTILE = '<script>alert("x")</script>^Müller=山田'
 
@@ -72,13 +81,14 @@ def test_frames_that_do_not_end_on_a_byte_refer_to_their_source_images(phantom, 
 
 def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(phantom, tmp_path):
     result = pandfog.segment(
-        write_series(tmp_path / "scan", *phantom, PatientAge="010Y", PatientName=HOSTILE)
+        write_series(tmp_path / "scan", *phantom, PatientAge="010Y", PatientName=HOSTILE),
+        model=GUIDED_MODEL,
     )
     result.save(tmp_path)
     document = hd.sr.srread(tmp_path / "sr.dcm")
     right, _ = document.content.get_volumetric_roi_measurement_groups()
     assert [m.value for m in right.get_measurements()] == list(
-        result.report.lungs.right.model_dump(exclude={"involved_range_percent"}).values()
+        result.report.lungs.right.model_dump(exclude_none=True).values()
     )
     assert (document.VerificationFlag, document.PatientName, document.StudyInstanceUID) == (
         "UNVERIFIED",
@@ -88,6 +98,21 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
     texts = [element.value for element in document.iterall() if element.keyword == "TextValue"]
     assert len(result.report.cautions()) == 4
     assert set(result.report.cautions()) <= set(texts)
+
+
+def test_effusion_and_the_range_reach_every_file(phantom_series, tmp_path):
+    guided = load_bundle(GUIDED_MODEL)
+    model = Bundle.pack(guided.manifest.model_copy(update={"spread": 0.5}), members_of(guided))
+    (result := pandfog.segment(phantom_series, model=model)).save(tmp_path)
+    total, page = result.report.lungs.total, (tmp_path / "report.html").read_text()
+    low, high = total.involved_range_percent
+    assert low < total.involved_percent < high
+    assert f"{low:g} to {high:g} %" in page
+    assert "Left effusion" in page
+    assert "effusion" not in result.report.not_assessed
+    assert (tmp_path / "effusion.nii.gz").exists()
+    assert hd.seg.segread(tmp_path / "seg.dcm").number_of_segments == 6
+    assert [dicom_errors(tmp_path / f"{name}.dcm") for name in ("seg", "sr")] == [[], []]
 
 
 def test_a_refused_study_gets_a_valid_picture(phantom_series, tmp_path):

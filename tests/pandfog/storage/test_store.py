@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 import pandfog
+from builders.scans import GUIDED_MODEL
 from pandfog.errors import StoreError
 from pandfog.inference.bundle import load_bundle
 from pandfog.pipeline import prepare
@@ -15,7 +16,9 @@ from support import all_bytes
 
 @pytest.fixture
 def store(phantom_series, tmp_path):
-    ScanStore.write(tmp_path / "scan.zarr", pandfog.read_scan(phantom_series), load_bundle())
+    ScanStore.write(
+        tmp_path / "scan.zarr", pandfog.read_scan(phantom_series), load_bundle(GUIDED_MODEL)
+    )
     return ScanStore(tmp_path / "scan.zarr")
 
 
@@ -28,7 +31,7 @@ def test_it_is_plain_versioned_zarr_that_names_no_one(store, phantom):
 
 
 def test_stored_slabs_are_the_streamed_ones(store, phantom):
-    prepared = prepare(pandfog.Volume.from_array(*phantom), load_bundle())
+    prepared = prepare(pandfog.Volume.from_array(*phantom), load_bundle(GUIDED_MODEL))
     for index, slab in enumerate(prepared.slabs()):
         np.testing.assert_equal(vars(read_slab(*store.slab_files(index), index)), vars(slab))
     np.testing.assert_equal(vars(store.anatomy()), vars(prepared.anatomy))
@@ -69,7 +72,9 @@ def test_a_later_format_is_refused(store):
 
 
 def test_a_result_survives_the_wire_whole_or_not_at_all(store):
-    content = label_slab(*store.slab_files(0), "a" * 32, 0, load_bundle(), by="w")[0].to_bytes()
+    content = label_slab(*store.slab_files(0), "a" * 32, 0, load_bundle(GUIDED_MODEL), by="w")[
+        0
+    ].to_bytes()
     shape = (16, *store.contents.grid.shape[1:])
     assert SlabResult.from_bytes(content).labels(shape, 8).any()
     for damaged in (content[:-1], content[:-30] + bytes(30), content[5:]):
