@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel
 
@@ -87,7 +88,7 @@ class Anatomy:
 
     @classmethod
     def from_outputs(
-        cls, folded: Floats, votes: Floats, inside: tuple[slice, ...], size_mm: Floats
+        cls, folded: Floats, votes: Floats, inside: tuple[slice, ...], size_mm: NDArray[np.float64]
     ) -> Self:
         """Read the outputs for a padded cube, in which a scan of `size_mm` lies at `inside`."""
         maps = np.moveaxis(unfold(np.rint(255 * sigmoid(folded)).astype(np.uint8)[None])[0], -1, 0)

@@ -17,13 +17,13 @@ from pandfog.fog import names
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.policy import SitePolicy
 from pandfog.fog.settings import load_settings
-from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.results.report import read_report
 from pandfog_edge.fog.credentials import aws_session
 from pandfog_edge.ingest.intake import take_in
 from pandfog_infra.functions import BROKER, INFERENCE
 from pandfog_infra.loopback.stack import TABLE, LoopbackStack
-from support import cli, has_masks_of
+from support import cli, has_masks_of, members_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cloud")]
 MARK = "Marked Müller+4711"
@@ -45,7 +45,7 @@ def day(deployed, phantom, phantom_nifti, tmp_path_factory):
     folder, shipped = tmp_path_factory.mktemp("day"), load_bundle()
     other = Bundle.pack(
         shipped.manifest.model_copy(update={"name": "other"}),
-        {n: shipped.member(n) for n in (GRAPH, KNOWN_ANSWER)},
+        members_of(shipped),
     )
     (folder / "other.zip").write_bytes(other.content)
     deployed.operator("publish", folder / "other.zip")

@@ -12,14 +12,14 @@ import urllib3
 from builders.scans import datasets, save
 from pandfog.fog import names
 from pandfog.fog.policy import SitePolicy
-from pandfog.inference.bundle import GRAPH, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.process.children import free_port
 from pandfog.results.report import read_report
 from pandfog_edge.ingest.intake import take_in
 from pandfog_edge.status import read_status
 from pandfog_infra.loopback.environment import offline_environment
 from pandfog_infra.loopback.stack import BUCKET, LoopbackStack
-from support import all_bytes, cli, has_masks_of, run
+from support import all_bytes, cli, has_masks_of, members_of, run
 from uplink import Uplink
 
 MARK = "MARKED4711"
@@ -123,7 +123,7 @@ def test_a_published_model_is_rolled_out_and_back(phantom_nifti, tmp_path):
     shipped = load_bundle()
     other = Bundle.pack(
         shipped.manifest.model_copy(update={"name": "other"}),
-        {n: shipped.member(n) for n in (GRAPH, KNOWN_ANSWER)},
+        members_of(shipped),
     )
     (tmp_path / "other.zip").write_bytes(other.content)
     with LoopbackStack(tmp_path, SitePolicy(), heartbeat_s=0.3) as stack:

@@ -177,7 +177,7 @@ def _shares(scan: LabelledScan, z: int, taught: Floats | None, weight: float) ->
         disputed = (lung > 0.5) & (outlined == 0) & (scan.lesion is None)
         lung = np.where(disputed, lung, (1 - weight) * outlined + weight * lung)
         outline_known = nothing + ~disputed
-        lesion_known = lesion_known * ~disputed
+        lesion_known = lesion_known * (~disputed | scan.is_marked_clear)
     elif taught is None:
         outline_known = np.maximum(lesion, effusion)
     else:
