@@ -118,6 +118,7 @@ def test_deidentify_leaves_identity_out_of_every_file(phantom, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_cohort_keeps_its_codes_skips_a_copy_and_shows_the_doubtful_first(phantom, tmp_path):
     ann = {"PatientID": "SECRET", "PatientName": "Secret^Ann", "PatientAge": "094Y"}
     scans = [

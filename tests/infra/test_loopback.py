@@ -45,6 +45,7 @@ def test_one_scan_gives_one_mask_on_every_route(chest, chest_result, tmp_path):
         assert "Contents" not in stack.client("s3").list_objects_v2(Bucket=BUCKET)
 
 
+@pytest.mark.slow
 def test_identity_stays_at_the_gateway(phantom, tmp_path):
     """Every byte to and from AWS passes the relay: messages, keys and objects.
 

@@ -70,6 +70,7 @@ def released(tmp_path_factory):
     return python
 
 
+@pytest.mark.slow
 def test_its_bundle_gives_the_figures_that_it_gave(released, chest, tmp_path):
     released("-m", "pandfog_cli", "segment", chest, "-o", tmp_path)
     then, now = read_report(tmp_path), pandfog.segment(chest, model=released.model).report
@@ -108,6 +109,7 @@ def test_its_federation_is_taken_up_by_the_same_command(released, tmp_path):
         Coordinator(plan.model_copy(update={"rounds": 4}), tmp_path, shipped, timeout_s=1)
 
 
+@pytest.mark.slow
 def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):
     (tmp_path / "inbox").mkdir()
     (tmp_path / "pandfog.toml").write_text(
@@ -174,6 +176,7 @@ def test_a_gateways_data_folder_opens_whole(released, phantom, tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_results_and_summaries_count_as_ours(
     released, phantom_series, phantom_nifti, phantom_result, tmp_path
 ):

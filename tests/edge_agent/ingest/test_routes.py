@@ -59,6 +59,7 @@ def test_unlisted_senders_are_rejected(machine):
             assert "Association Rejected" in dcmtk("echoscu", port, title=title, check=False).stderr
 
 
+@pytest.mark.slow
 def test_late_images_bring_a_redo_that_supersedes(machine, phantom_series, phantom_result):
     files = sorted(phantom_series.iterdir())
     settings, data = machine(dicom=node(port := free_port()), quiet_s=1.5)
@@ -81,6 +82,7 @@ def test_late_images_bring_a_redo_that_supersedes(machine, phantom_series, phant
     )
 
 
+@pytest.mark.slow
 def test_the_watched_folder_waits_for_copies_and_takes_each_scan_once(
     machine, phantom, phantom_nifti, phantom_result, tmp_path
 ):
@@ -122,6 +124,7 @@ def test_the_watched_folder_goes_by_whole_names(machine, phantom, tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_results_that_land_in_the_watched_folder_are_no_scans(
     machine, phantom, phantom_nifti, tmp_path
 ):

@@ -276,6 +276,7 @@ def test_a_webhook_is_signed_names_no_one_and_outlasts_a_crash(tmp_path, zipped)
     assert b"onerror" not in body
 
 
+@pytest.mark.slow
 def test_the_trend_keeps_apart_two_people_with_one_placeholder_id(client, zipped):
     def scan(number, name, sex):
         tags = {

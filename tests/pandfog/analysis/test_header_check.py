@@ -44,6 +44,7 @@ def test_the_reason_names_what_is_contradicted(phantom, change, age_years, words
     assert reason is None if words is None else words in reason
 
 
+@pytest.mark.slow
 def test_a_mirrored_chest_keeps_its_totals_and_no_file_states_a_side(chest, tmp_path):
     voxels, affine = voxels_of(chest)
     voxels, affine = voxels[::2, ::2, ::2], affine @ np.diag([2, 2, 2, 1])

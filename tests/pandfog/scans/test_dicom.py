@@ -44,6 +44,7 @@ def assert_reads_as(path, phantom):
     np.testing.assert_allclose(affine, phantom[1], atol=1e-3)
 
 
+@pytest.mark.slow
 @settings(max_examples=14)
 @given(
     axes=st.permutations(range(3)),

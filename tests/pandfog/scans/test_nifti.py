@@ -10,6 +10,7 @@ from pandfog.errors import DamagedScanError, ScanTooLargeError, UnsuitableScanEr
 from support import canonical
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     axes=st.permutations(range(3)),

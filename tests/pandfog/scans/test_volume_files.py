@@ -136,6 +136,7 @@ def test_a_real_chest_gives_the_same_figures_in_every_format(chest, chest_result
         assert np.median(sitk.GetArrayFromImage(image)[sitk.GetArrayFromImage(mask) > 0]) < -700
 
 
+@pytest.mark.slow
 def test_a_gateway_takes_them_by_upload_and_from_its_folder(
     phantom_nifti, phantom_series, phantom_result, tmp_path
 ):
