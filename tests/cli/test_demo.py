@@ -32,7 +32,6 @@ def test_a_lone_scan_stays_at_the_edge(phantom_series, phantom_result, tmp_path)
     assert has_masks_of(tmp_path, phantom_result)
 
 
-@pytest.mark.slow
 def test_without_workers_the_cloud_does_all_and_bad_scans_stop_nothing(
     phantom_nifti, phantom_result, tmp_path
 ):

@@ -27,6 +27,9 @@ def test_it_is_plain_versioned_zarr_that_names_no_one(store, phantom):
     np.testing.assert_array_equal(group["volume"][:], phantom[0].T)
     np.testing.assert_array_equal(store.volume().plane(33), phantom[0].T[33])
     assert group.attrs["format_version"] == group["slabs"].attrs["format_version"] == 2
+    (dataset,) = group.attrs["ome"]["multiscales"][0]["datasets"]
+    assert dataset["coordinateTransformations"][0]["scale"] == pytest.approx([7.5, 2.25, 2.25])
+    assert group[dataset["path"]].metadata.dimension_names == ("z", "y", "x")
     assert b"Phantom" not in all_bytes(store.folder)
 
 
