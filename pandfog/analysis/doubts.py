@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from pandfog.image.arrays import Bytes, Mask
-from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.segmentation import LABELS, Segmentation, look_up
 from pandfog.image.segments import EFFUSION, LESIONS, LUNGS
 from pandfog.inference.anatomy import Anatomy
 from pandfog.inference.preprocessing import Preprocessing
@@ -46,10 +46,8 @@ def find_doubts(
     segmentation: Segmentation, images: Bytes, settings: Preprocessing, anatomy: Anatomy | None
 ) -> list[Doubt]:
     """List the doubts about a network's masks. `images` is the scan on their grid."""
-    nothing, corners = (
-        np.zeros(256, np.uint8),
-        np.ascontiguousarray(segmentation.labels[:, ::2, ::2]),
-    )
+    nothing = np.zeros(LABELS, np.uint8)
+    corners = np.ascontiguousarray(segmentation.labels[:, ::2, ::2])
     lung, lesion, effusion = (
         _reduced(
             look_up(255 * (segmentation.values.get(name, nothing) > 0), corners), GUIDE_STRIDE // 2

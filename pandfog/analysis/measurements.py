@@ -95,7 +95,7 @@ def _lung_figures(
     volume_ml = label_ml @ lung
     involved_ml = label_ml @ (lung & (segmentation.values[LESIONS] > 0))
     percent = round(100 * involved_ml / volume_ml, 2) if volume_ml else None
-    has_range = percent is not None and spread is not None
+    likely = None if percent is None or spread is None else involved_range(percent, spread)
     inside_ml = {
         f"{segment.key}_ml": millilitres(lung & segmentation.covers(segment))
         for segment in segmentation.segments
@@ -104,7 +104,7 @@ def _lung_figures(
     return LungFigures(
         volume_ml=millilitres(lung),
         involved_percent=percent,
-        involved_range_percent=involved_range(percent or 0, spread or 0) if has_range else None,
+        involved_range_percent=likely,
         effusion_ml=None if effusion is None else millilitres(np.isin(effusion, sides)),
         **inside_ml,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pandfog.analysis.cleanup import left_side
+from pandfog.analysis.severity import CUT_END_SHARE
 from pandfog.image.arrays import Bytes, Floats, Indices
 from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
 from pandfog.inference.anatomy import coarse_shape, resize
@@ -25,7 +26,7 @@ SURE = 0.9
 """A teacher's label counts only beyond this probability, or training would reinforce its doubts."""
 NO_EFFUSION_WEIGHT = 0.25
 """How firmly a volume without an effusion mask is taught to have none. Most have none."""
-WHOLE_MM, CUT_END_SHARE = 150, 0.25
+WHOLE_MM = 150
 ANATOMY_SOURCE = {"pixel_mm": 1.25, "side_multiple": 32}
 """In serving, the anatomy network's voxels are averaged from a finer grid. So they are here."""
 FINER = 0.72

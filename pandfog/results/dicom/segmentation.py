@@ -17,7 +17,7 @@ from pandfog.image.arrays import Bytes, Indices
 from pandfog.image.segmentation import Segmentation
 from pandfog.image.segments import Origin
 from pandfog.image.source import SOFTWARE, PlaneReference, Source
-from pandfog.image.volume import Geometry
+from pandfog.image.volume import LPS_TO_RAS, Geometry
 from pandfog.process.release import release
 from pandfog.results.dicom.items import code, decimals, item
 from pandfog.results.dicom.study import Study, compression_history, is_uid, new_uid
@@ -29,7 +29,6 @@ DIMENSIONS = (
     ("ReferencedSegmentNumber", "SegmentIdentificationSequence", "Referenced Segment Number"),
     ("ImagePositionPatient", "PlanePositionSequence", "Image Position Patient"),
 )
-RAS_TO_LPS = np.array([-1, -1, 1])
 
 
 ALGORITHM_TYPES: dict[Origin, str] = {
@@ -147,7 +146,7 @@ def cielab(colour: tuple[int, int, int]) -> tuple[int, ...]:
 def _shared_group(geometry: Geometry) -> bytes:
     """The functional groups that all frames share: their orientation and spacing."""
     step_mm, row_mm, column_mm = geometry.spacing_mm
-    across, down, _ = np.array(geometry.affine)[:3, :3].T * RAS_TO_LPS
+    across, down, _ = (np.linalg.inv(LPS_TO_RAS) @ geometry.affine)[:3, :3].T
     # Readers rebuild the stack from this value, so it is not the source's slice thickness.
     step = decimals(step_mm)
     measures = item(
