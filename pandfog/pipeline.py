@@ -4,6 +4,8 @@
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from time import perf_counter
@@ -11,15 +13,18 @@ from time import perf_counter
 import numpy as np
 
 from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
+from pandfog.analysis.densities import density_warnings
 from pandfog.analysis.doubts import find_doubts
+from pandfog.analysis.given_lobes import require_usual_numbering, with_lobes
 from pandfog.analysis.given_masks import GIVEN_VALUES, join
 from pandfog.analysis.header_check import HeaderCheck, check_header
+from pandfog.analysis.lobes import with_estimated_lobes
 from pandfog.analysis.measurements import figures_of
-from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks
+from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks, scored
 from pandfog.image.arrays import Bytes
 from pandfog.image.grid import Grid
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.segments import EFFUSION, LESIONS, LUNGS
+from pandfog.image.segments import EFFUSION, LESIONS, LOBES, LUNGS
 from pandfog.image.volume import Volume
 from pandfog.inference.anatomy import Anatomy, find_anatomy
 from pandfog.inference.bundle import Bundle, load_bundle
@@ -30,8 +35,9 @@ from pandfog.process.cores import thread_pool
 from pandfog.process.release import release
 from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
-from pandfog.results.wording import given_masks
+from pandfog.results.wording import about_lobes, given_masks
 from pandfog.scans import read_scan, require_exists
+from pandfog.storage.kept_planes import keeping_planes
 
 __all__ = ["Prepared", "finish", "infer_slab", "measure", "prepare", "segment"]
 
@@ -136,6 +142,8 @@ def finish(
         header=check_header(pose, volume),
         doubts=find_doubts(segmentation, images, manifest.preprocessing, anatomy),
     )
+    if checks.show_lobes:
+        segmentation = with_estimated_lobes(segmentation, images, bundle)
     timings = timings | {"finish_s": perf_counter() - started}
     return _result(volume, segmentation, images, checks, bundle, placement, timings)
 
@@ -145,6 +153,7 @@ def measure(
     *,
     lungs: MaskFile = None,
     lesions: MaskFile = None,
+    lobes: MaskFile = None,
     effusion: MaskFile = None,
     seg: MaskFile = None,
     model: str | PathLike[str] | Bundle | None = None,
@@ -159,6 +168,8 @@ def measure(
         scan: a path that `read_scan` takes, or a `Volume`.
         lungs: 1 for the right lung and 2 for the left, or 1 for both.
         lesions: 1 for ground glass, 2 for consolidation and 3 for a lesion of unstated kind.
+        lobes: 1 to 3 for the right upper, middle and lower lobe, and 4 and 5 for the left upper
+            and lower. Without `lungs`, they are the lungs too.
         effusion: 1 on the right and 2 on the left, or 1 for both.
         seg: a DICOM SEG or a `.seg.nrrd`, whose segments are known by their names. The masks
             above take the place of its own.
@@ -178,7 +189,7 @@ def measure(
     bundle = model if isinstance(model, Bundle) else load_bundle(model)
     volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
     named = Masks({}, []) if seg is None else read_segments(require_exists(seg), volume)
-    files = {LUNGS: lungs, LESIONS: lesions, EFFUSION: effusion}
+    files = {LUNGS: lungs, LESIONS: lesions, LOBES: lobes, EFFUSION: effusion}
     given = named.by_name | {
         name: read_mask(require_exists(path), volume, name, GIVEN_VALUES[name])
         for name, path in files.items()
@@ -186,6 +197,8 @@ def measure(
     }
     if not given:
         return segment(volume, model=bundle)
+    if LOBES in given:
+        require_usual_numbering(given[LOBES])
     check_known_answer(bundle)
     prepared, settings = prepare(volume, bundle), bundle.manifest.preprocessing
     require_no_blanks(prepared.images)
@@ -202,7 +215,8 @@ def measure(
     require_chest(segmentation, images, settings, volume.source.choice)
     pose = anatomy.pose if anatomy else None
     header, in_view = check_header(pose, volume), pose.in_view if pose else None
-    if LUNGS in given:  # The user vouches for the lungs, so the anatomy only warns.
+    has_lungs = segmentation.origins[LUNGS] == "given"
+    if has_lungs:  # The user vouches for the lungs, so the anatomy only warns.
         notes += [header.reason] if header.reason else []
         header, in_view = HeaderCheck(), None
     checks = Checks(
@@ -212,6 +226,11 @@ def measure(
         notes=notes,
         reasons=joined.reasons,
     )
+    if has_lungs or checks.show_lobes:
+        segmentation, more = with_lobes(
+            segmentation, given.get(LOBES), grid, prepared.images, bundle
+        )
+        checks = replace(checks, notes=[*notes, *more])
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return _result(volume, segmentation, images, checks, bundle, placement, {})
 
@@ -228,13 +247,24 @@ def _result(
     """Measure and grade a segmentation. `images` is the scan on its grid."""
     started = perf_counter()
     by_model = {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
-    lungs, segments = figures_of(segmentation, bundle.manifest.spread if by_model else None)
+    spread = bundle.manifest.spread if by_model else None
+    lungs, lobes, segments = figures_of(segmentation, volume, spread)
     severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
     lungs, segments = checks.header.censored(lungs, segments)
+    lobes_note = ""
+    if lobes:
+        severity, lobes, more = scored(severity, lobes)
+        warnings += more
+        origin, is_whole = segmentation.origins[LOBES], not severity.withheld
+        lobes_note = about_lobes(origin, bundle.lobe_dice, is_whole)
+    if lungs.total.mean_hu is not None:
+        warnings += density_warnings(segmentation, volume)
     timings = timings | {"finish_s": timings.get("finish_s", 0) + perf_counter() - started}
     report = Report(
         not_assessed=NOT_ASSESSED if EFFUSION in segmentation.values else (EFFUSION, *NOT_ASSESSED),
         lungs=lungs,
+        lobes=lobes,
+        lobes_note=lobes_note,
         segments=segments,
         severity=severity,
         lungs_in_view_percent=None if checks.in_view is None else round(100 * checks.in_view),
@@ -276,23 +306,23 @@ def segment(
     """
     started = perf_counter()
     bundle = model if isinstance(model, Bundle) else load_bundle(model)
-    with thread_pool(1) as background:
+    with thread_pool(1) as background, ExitStack() as stack:
         checked = background.submit(check_known_answer, bundle)
         volume = scan if isinstance(scan, Volume) else read_scan(scan, series=series)
-        prepared = prepare(volume, bundle, every_slice=every_slice)
+        kept = stack.enter_context(keeping_planes(volume))
+        prepared = prepare(kept, bundle, every_slice=every_slice)
         images = prepared.images
         checked.result()
         background.submit(load_writers)
         opened, labels = perf_counter(), prepared.labels()
-    timings = {"open_s": opened - started, "infer_s": perf_counter() - opened}
-    placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
-    return finish(
-        volume,
-        prepared.grid,
-        images,
-        labels,
-        anatomy=prepared.anatomy,
-        bundle=bundle,
-        placement=placement,
-        timings=timings,
-    )
+        result = finish(
+            kept,
+            prepared.grid,
+            images,
+            labels,
+            anatomy=prepared.anatomy,
+            bundle=bundle,
+            placement=Placement(edge=volume.geometry.axial_shape[0], cloud=0),
+            timings={"open_s": opened - started, "infer_s": perf_counter() - opened},
+        )
+    return replace(result, _volume=volume)

@@ -80,7 +80,8 @@ class Destination:
         scan = one_line(shown_as or outcome.scan)
         if report := outcome.report:
             right, left = (involvement(lung) for lung in (report.lungs.right, report.lungs.left))
-            figures = f"{report.severity.headline}. Right {right}, left {left}.{remark}"
+            figures = f"{report.severity.headline}. Right {right}, left {left}."
+            figures += f" {score}.{remark}" if (score := report.severity.score_line) else remark
             print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
             for note in (report.severity.withheld, report.source.choice, *report.warnings):
                 if note:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from pandfog.errors import SettingsError, list_problems
-from pandfog.inference.bundle import Archive, Bundle, load_bundle
+from pandfog.inference.bundle import CHEST_NETWORKS, Archive, Bundle, load_bundle
 from pandfog.inference.preprocessing import Preprocessing
 
 COMPACT = ("compact", "compact", 3)
@@ -106,6 +106,19 @@ class ClassifierTraining(DescentConfig, frozen=True):
     jitter: float = Field(1, ge=0, le=3)
 
 
+class LobeConfig(BaseModel, frozen=True, extra="forbid"):
+    """The `[network]` table of a lobe recipe."""
+
+    task: Literal["lobes"]
+    widths: tuple[PositiveInt, ...] = Field(min_length=2, max_length=4)
+
+
+class LobeTraining(DescentConfig, frozen=True):
+    """The `[training]` table of a lobe recipe. `jitter` scales the warping; 0 alters nothing."""
+
+    jitter: float = Field(1, ge=0, le=3)
+
+
 class _Recipe(BaseModel, frozen=True, extra="forbid"):
     name: str
     training: DescentConfig
@@ -128,6 +141,17 @@ class ClassifierRecipe(_Recipe, frozen=True):
     def unaugmented(self) -> Self:
         """Return a copy for validation, with no dropout or jitter and a fixed seed."""
         return self.trained(dropout=0, jitter=0, seed=0)
+
+
+class LobeRecipe(_Recipe, frozen=True):
+    """A recipe for the network that divides the lungs into lobes."""
+
+    network: LobeConfig
+    training: LobeTraining
+
+    def unaugmented(self) -> Self:
+        """Return a copy for validation, with no jitter and a fixed seed."""
+        return self.trained(jitter=0, seed=0)
 
 
 class Recipe(_Recipe, frozen=True):
@@ -168,7 +192,8 @@ class Recipe(_Recipe, frozen=True):
         return self.trained(site_share=(0, 0))
 
 
-AnyRecipe = Recipe | ClassifierRecipe
+AnyRecipe = Recipe | LobeRecipe | ClassifierRecipe
+CHEST_NETWORK_OF_TASK = {network.key: network for network in CHEST_NETWORKS}
 
 
 def load_recipe(
@@ -199,7 +224,7 @@ def load_recipe(
         raise SettingsError(f"Recipe {name_or_path} can't be read ({error})", fix) from error
     if start:
         network = tables.get("network")
-        task = network.get("task", "lesions") if isinstance(network, dict) else "lesions"
+        task = str(network.get("task")) if isinstance(network, dict) else "lesions"
         inherited = recipe_of(start, task).model_dump(exclude={"training"})
         if _is_classifier(tables) != _is_classifier(inherited):
             raise SettingsError(
@@ -232,8 +257,8 @@ def load_recipe(
 def recipe_of(bundle: Archive[Any], task: str = "lesions") -> AnyRecipe:
     """Return the recipe that is recorded in the provenance of one of a bundle's networks."""
     manifest = bundle.manifest
-    if task == "anatomy" and isinstance(bundle, Bundle):
-        manifest = bundle.with_anatomy().manifest.anatomy
+    if isinstance(bundle, Bundle) and (network := CHEST_NETWORK_OF_TASK.get(task)):
+        manifest = bundle.about(network)
     try:
         return _validate(manifest.provenance.get("recipe"))
     except ValidationError as error:
@@ -268,6 +293,9 @@ def _built_in() -> dict[str, Traversable]:
 
 
 def _validate(tables: Any) -> AnyRecipe:
+    match tables:
+        case {"network": {"task": "lobes"}}:
+            return LobeRecipe.model_validate(tables)
     return (ClassifierRecipe if _is_classifier(tables) else Recipe).model_validate(tables)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from pandfog.analysis.measurements import LungFigures
+from pandfog.analysis.measurements import LobeFigures, LungFigures
 
 FLOOR_POINTS, POINTS_PER_ROOT_PERCENT = 0.5, 0.6
 """The upper bound of the variation that `benchmarks/robustness.py` measures."""
@@ -29,10 +29,23 @@ class Change(BaseModel, frozen=True):
     verdict: Literal["more opacity", "less opacity", "too small to mean anything", "not comparable"]
 
 
+class LobeChange(BaseModel, frozen=True):
+    """One lobe's figures in two scans. It gets no verdict, because its borders move too."""
+
+    earlier: LobeFigures
+    later: LobeFigures
+    change_points: float | None
+
+
+def change_points(earlier: LungFigures, later: LungFigures) -> float | None:
+    """The later involved percentage less the earlier one, if there are both."""
+    before, after = earlier.involved_percent, later.involved_percent
+    return None if before is None or after is None else round(after - before, 2)
+
+
 def judge_change(earlier: LungFigures, later: LungFigures, whole: bool) -> Change:
     """Compare one lung in two scans. There is a verdict only if both show `whole` lungs."""
-    before, after = earlier.involved_percent, later.involved_percent
-    if before is None or after is None:
+    if (change := change_points(earlier, later)) is None:
         return Change(
             earlier=earlier,
             later=later,
@@ -40,7 +53,7 @@ def judge_change(earlier: LungFigures, later: LungFigures, whole: bool) -> Chang
             smallest_change_points=None,
             verdict="not comparable",
         )
-    change, smallest = round(after - before, 2), smallest_change_points(max(before, after))
+    smallest = smallest_change_points(max(lung.involved_percent or 0 for lung in (earlier, later)))
     direction = "more opacity" if change > 0 else "less opacity"
     verdict = direction if abs(change) > smallest else "too small to mean anything"
     return Change(

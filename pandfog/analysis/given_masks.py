@@ -9,8 +9,9 @@ from pandfog.analysis.cleanup import left_side
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes, Mask
 from pandfog.image.grid import Grid
+from pandfog.image.lobes import LUNG_OF_LOBE
 from pandfog.image.segment_names import UNSTATED
-from pandfog.image.segmentation import Segmentation
+from pandfog.image.segmentation import Segmentation, look_up
 from pandfog.image.segments import (
     CONSOLIDATION,
     CONSOLIDATION_HU,
@@ -19,6 +20,7 @@ from pandfog.image.segments import (
     GROUND_GLASS,
     LEFT_LUNG,
     LESIONS,
+    LOBES,
     LUNGS,
     RIGHT_LUNG,
     Origin,
@@ -26,7 +28,12 @@ from pandfog.image.segments import (
 from pandfog.image.volume import Volume
 from pandfog.inference.anatomy import Anatomy, Part, resize
 
-GIVEN_VALUES = {LUNGS: (0, 1, 2), EFFUSION: (0, 1, 2), LESIONS: (0, 1, 2, UNSTATED)}
+GIVEN_VALUES = {
+    LUNGS: (0, 1, 2),
+    EFFUSION: (0, 1, 2),
+    LESIONS: (0, 1, 2, UNSTATED),
+    LOBES: tuple(range(len(LUNG_OF_LOBE))),
+}
 CLEAR_BELOW_HU, MISPLACED_SHARE = -780, 0.5
 DENSE_HU, UNSEEN_SHARE = -300, 0.04
 """Lesions can't be estimated if this share of a given lung is dense, and no lung to the model."""
@@ -48,7 +55,8 @@ def join(
     """Make one segmentation, in which no given voxel is lost and estimates give way.
 
     Args:
-        given: the user's masks, in axial order. They are changed in place.
+        given: the user's masks, in axial order. They are changed in place. Lobes stand in for
+            missing lungs and tell their sides, but are not joined here.
         estimated: the model's masks.
         volume: the scan.
         anatomy: what the anatomy network found, which gives sides to masks without any.
@@ -56,18 +64,20 @@ def join(
     Raises:
         UnsuitableScanError: if the given masks contradict each other, or have their sides swapped.
     """
-    geometry, notes = volume.geometry, list[str]()
+    geometry, notes, given = volume.geometry, list[str](), dict(given)
+    if (lobes := given.pop(LOBES, None)) is not None:
+        given[LUNGS] = _sided_by_lobes(given.get(LUNGS), lobes)
     masks = {
         name: np.ascontiguousarray(geometry.to_axial(estimated.mask(name).T))
         for name in estimated.values
         if name not in given
-    } | dict(given)
+    } | given
     lungs, lesions = masks[LUNGS], masks[LESIONS]
     effusion = masks.get(EFFUSION, np.zeros_like(lungs))
     is_left = _sides(lungs, estimated.grid, volume, anatomy)
     for name in {LUNGS, EFFUSION} & set(given):
-        if masks[name].max() == RIGHT_LUNG.value:  # a mask of 0 and 1 does not tell the sides apart
-            masks[name] *= np.uint8(UNSTATED)
+        if name != LUNGS or lobes is None:
+            _unstate_sides(masks[name])
         _require_right_on_the_right(masks[name], name)
     if LUNGS in given and not lungs.any():
         raise UnsuitableScanError("The given lung mask is empty", "Give one that marks the lungs.")
@@ -113,6 +123,21 @@ def join(
     return Joined(Segmentation.from_masks(stored, geometry, origins, segments), notes, reasons)
 
 
+def _unstate_sides(mask: Bytes) -> None:
+    """Mark a mask of only 0 and 1, in place, as not telling the sides apart."""
+    if mask.max() == RIGHT_LUNG.value:
+        mask *= np.uint8(UNSTATED)
+
+
+def _sided_by_lobes(lungs: Bytes | None, lobes: Bytes) -> Bytes:
+    """The lungs that the lobes make up, or else the given lungs with the sides that they lack."""
+    sides = look_up(LUNG_OF_LOBE, lobes)
+    if lungs is None:
+        return sides.copy()
+    _unstate_sides(lungs)
+    return np.where((lungs == UNSTATED) & (sides > 0), sides, lungs)
+
+
 def _remarks_on(lesions: Bytes, volume: Volume) -> Iterator[str]:
     """Yield what suggests that a given lesion mask is not what the user meant to give."""
     if not lesions.any():
@@ -145,7 +170,7 @@ def _sides(
     lungs: Bytes, grid: Grid, volume: Volume, anatomy: Anatomy | None
 ) -> Callable[[int], Mask]:
     """Return a function that marks the left lung's side of one axial slice."""
-    slices, rows, columns = grid.cells(volume.geometry)
+    slices, rows, columns = grid.nearest_cells(volume.geometry)
     if anatomy:
         left = resize(anatomy.maps[Part.LEFT], grid.shape) > 127
     else:
@@ -153,8 +178,6 @@ def _sides(
             grid.resample([255 * (plane > 0).view(np.uint8)]) for plane in lungs[:: grid.group]
         ]
         left = left_side(np.stack(planes)[:, ::2, ::2] > 127, grid).repeat(2, 1).repeat(2, 2)
-    # A pixel outside the grid has the cell -1. Those before the grid must find its first cell.
-    rows, columns = (np.maximum.accumulate(cells).clip(0) for cells in (rows, columns))
     return lambda z: left[slices[z]][np.ix_(rows, columns)]
 
 

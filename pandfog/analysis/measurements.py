@@ -1,15 +1,17 @@
 """Millilitres and percentages, counted on the source's own voxels."""
 
-from functools import partial
 from math import ceil, floor
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from pandfog.analysis.densities import Densities
 from pandfog.image.arrays import Mask
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.segments import EFFUSION, LESIONS, LUNGS, SIDES, Origin, Segment
+from pandfog.image.segments import EFFUSION, LESIONS, LOBES, LUNGS, SIDES, Origin, Segment
+from pandfog.image.volume import Volume
 
 
 class LungFigures(BaseModel, frozen=True, extra="allow"):
@@ -27,6 +29,13 @@ class LungFigures(BaseModel, frozen=True, extra="allow"):
     """Where an expert's figure is likely to lie. None if the model is not calibrated."""
     effusion_ml: float | None = None
     """The pleural fluid beside the lung. None if the model does not outline it."""
+    mean_hu: float | None = None
+    low_attenuation_percent: float | None = None
+    well_aerated_percent: float | None = None
+    peripheral_percent: float | None = None
+    """The share of the opacity that lies near the chest wall. None where there is no opacity."""
+    histogram_percent: tuple[float, ...] | None = None
+    """The share of the lung in each bin of `HISTOGRAM_EDGES_HU`."""
 
     def volume_of(self, segment: Segment) -> float | None:
         """The millilitres of a segment that lie in this lung."""
@@ -46,6 +55,27 @@ class Lungs(BaseModel, frozen=True):
         return {"Right lung": self.right, "Left lung": self.left, "Both lungs": self.total}
 
 
+class LobeFigures(LungFigures, frozen=True):
+    """The figures of one lobe. It has no effusion and no range of its own."""
+
+    score: int | None = Field(None, ge=0, le=5)
+    """Its part of the CT severity score. None where that is withheld."""
+
+
+class Lobes(BaseModel, frozen=True):
+    """The figures of each lobe."""
+
+    right_upper: LobeFigures
+    right_middle: LobeFigures
+    right_lower: LobeFigures
+    left_upper: LobeFigures
+    left_lower: LobeFigures
+
+    def named(self) -> dict[str, LobeFigures]:
+        """The rows of a report's table."""
+        return {lobe.name: getattr(self, lobe.key) for lobe in FIVE_LOBES}
+
+
 class MeasuredSegment(Segment, frozen=True):
     """A row of the table of segments, with its origin and its volume in one scan."""
 
@@ -54,23 +84,55 @@ class MeasuredSegment(Segment, frozen=True):
 
 
 def figures_of(
-    segmentation: Segmentation, spread: float | None = None
-) -> tuple[Lungs, list[MeasuredSegment]]:
-    """The figures of each lung, and the volume of each segment. `spread` is the bundle's."""
-    geometry = segmentation.geometry
+    segmentation: Segmentation, volume: Volume, spread: float | None = None
+) -> tuple[Lungs, Lobes | None, list[MeasuredSegment]]:
+    """Measure each lung, each lobe if there are any, and each segment. `spread` is the bundle's."""
+    geometry, values = segmentation.geometry, segmentation.values
     voxel_ml = np.array(geometry.thickness_mm) * geometry.pixel_area_mm2 / 1000
-    label_ml = voxel_ml @ segmentation.voxels_per_label
-    right, left = ([side.value] for side in SIDES)
-    figures = partial(_lung_figures, segmentation, label_ml, spread)
+    label_ml, densities = (
+        voxel_ml @ segmentation.voxels_per_label,
+        Densities.of(segmentation, volume),
+    )
+
+    def millilitres(labels: Mask) -> float:
+        return round(float(label_ml @ labels), 2)
+
+    def shared_figures(part: Mask) -> dict[str, Any]:
+        volume_ml, involved_ml = label_ml @ part, label_ml @ (part & (values[LESIONS] > 0))
+        inside = [segment for segment in segmentation.segments if segment.parent]
+        return {
+            "volume_ml": millilitres(part),
+            "involved_percent": round(100 * involved_ml / volume_ml, 2) if volume_ml else None,
+            **{f"{s.key}_ml": millilitres(part & segmentation.covers(s)) for s in inside},
+            **densities.figures(part),
+        }
+
+    def lung_figures(*sides: int) -> LungFigures:
+        figures = shared_figures(np.isin(values[LUNGS], sides))
+        if spread is not None and (percent := figures["involved_percent"]) is not None:
+            figures["involved_range_percent"] = involved_range(percent, spread)
+        if EFFUSION in values:
+            figures["effusion_ml"] = millilitres(np.isin(values[EFFUSION], sides))
+        return LungFigures(**figures)
+
+    right, left = (side.value for side in SIDES)
+    lungs = Lungs(
+        right=lung_figures(right), left=lung_figures(left), total=lung_figures(right, left)
+    )
+    lobes = None
+    if LOBES in values:
+        lobes = Lobes.model_validate(
+            {lobe.key: shared_figures(values[LOBES] == lobe.value) for lobe in FIVE_LOBES}
+        )
     segments = [
         MeasuredSegment(
             **dict(segment),
             origin=segmentation.origins[segment.mask],
-            volume_ml=round(label_ml @ segmentation.covers(segment), 2),
+            volume_ml=millilitres(segmentation.covers(segment)),
         )
         for segment in segmentation.segments
     ]
-    return Lungs(right=figures(right), left=figures(left), total=figures(right + left)), segments
+    return lungs, lobes, segments
 
 
 def involved_range(percent: float, spread: float) -> tuple[float, float]:
@@ -80,31 +142,3 @@ def involved_range(percent: float, spread: float) -> tuple[float, float]:
     """
     low, high = np.clip(np.sqrt(percent) + np.array([-spread, spread]), 0, 10) ** 2
     return floor(10 * low) / 10, ceil(10 * high) / 10
-
-
-def _lung_figures(
-    segmentation: Segmentation,
-    label_ml: NDArray[np.float64],
-    spread: float | None,
-    sides: list[int],
-) -> LungFigures:
-    def millilitres(labels: Mask) -> float:
-        return round(float(label_ml @ labels), 2)
-
-    lung, effusion = np.isin(segmentation.values[LUNGS], sides), segmentation.values.get(EFFUSION)
-    volume_ml = label_ml @ lung
-    involved_ml = label_ml @ (lung & (segmentation.values[LESIONS] > 0))
-    percent = round(100 * involved_ml / volume_ml, 2) if volume_ml else None
-    likely = None if percent is None or spread is None else involved_range(percent, spread)
-    inside_ml = {
-        f"{segment.key}_ml": millilitres(lung & segmentation.covers(segment))
-        for segment in segmentation.segments
-        if segment.parent
-    }
-    return LungFigures(
-        volume_ml=millilitres(lung),
-        involved_percent=percent,
-        involved_range_percent=likely,
-        effusion_ml=None if effusion is None else millilitres(np.isin(effusion, sides)),
-        **inside_ml,
-    )

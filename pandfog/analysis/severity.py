@@ -1,4 +1,4 @@
-"""The CT grade, and the reasons to withhold it.
+"""The CT grade and the CT severity score, and the reasons to withhold them.
 
 A consolidated lobe that the lung mask misses drops out of both sides of the ratio, so the sickest
 lung could look the healthiest. The grade is therefore withheld on any sign that the masks are not
@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from pandfog.analysis.doubts import Doubt
 from pandfog.analysis.header_check import ADULT_YEARS, HeaderCheck
-from pandfog.analysis.measurements import Lungs
+from pandfog.analysis.measurements import Lobes, Lungs
 from pandfog.errors import DamagedScanError, UnsuitableScanError
 from pandfog.image.arrays import Bytes, Indices
 from pandfog.image.segmentation import Segmentation, look_up
@@ -22,6 +22,8 @@ from pandfog.image.segments import LUNGS
 from pandfog.inference.preprocessing import Preprocessing
 
 GRADE_CUTS_PERCENT = (0.5, 25, 50, 75)
+SCORE_CUTS_PERCENT = (0.5, 5, 25, 50, 75)
+"""A lobe's points, after Pan et al. 2020, doi:10.1148/radiol.2020200370. The first cut is ours."""
 GRADE_WORDS = (
     "no opacity above 0.5 %",
     "opacity in under 25 % of the worse lung",
@@ -44,6 +46,7 @@ EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
 LEAST_IN_VIEW = 0.8
 """The anatomy network may miss this much of the lungs before the scan counts as partial."""
+LOBES_IN_VIEW = 0.6
 THICK_MM = 5.5
 SMALLEST_SECTION_CM2, AERATED_BELOW_HU = 25, -150
 BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
@@ -74,12 +77,18 @@ class Checks:
     notes: Sequence[str] = ()
     reasons: Sequence[str] = ()
 
+    @property
+    def show_lobes(self) -> bool:
+        """Whether the scan shows enough of the lungs, the right way round, to estimate lobes."""
+        return not self.header.reason and (self.in_view or 0) >= LOBES_IN_VIEW
+
 
 class Severity(BaseModel, frozen=True):
-    """The CT grade, or the reason why it is withheld."""
+    """The CT grade and the CT severity score, or the reason why both are withheld."""
 
     ct_grade: int | None = Field(ge=0, le=4)
     withheld: str | None
+    ct_score: int | None = Field(default=None, ge=0, le=25)
 
     @property
     def headline(self) -> str:
@@ -90,10 +99,31 @@ class Severity(BaseModel, frozen=True):
             else f"Grade {self.ct_grade}: {GRADE_WORDS[self.ct_grade]}"
         )
 
+    @property
+    def score_line(self) -> str:
+        """The score in words, or nothing if there is none."""
+        return "" if self.ct_score is None else f"CT severity score: {self.ct_score} of 25"
+
 
 def grade_of(involved_percent: float) -> int:
     """The grade of a chest whose worse lung has this much opacity."""
     return bisect_right(GRADE_CUTS_PERCENT, involved_percent)
+
+
+def score_of(involved_percent: float) -> int:
+    """The points of a lobe that has this much opacity."""
+    return bisect_right(SCORE_CUTS_PERCENT, involved_percent)
+
+
+def scored(severity: Severity, lobes: Lobes) -> tuple[Severity, Lobes, list[str]]:
+    """Add the CT severity score, unless the grade is withheld. A missing lobe gets a warning."""
+    if severity.withheld:
+        return severity, lobes, []
+    if missing := [name.lower() for name, lobe in lobes.named().items() if not lobe.volume_ml]:
+        return severity, lobes, [f"There is no score without a {' or a '.join(missing)} lobe."]
+    points = {key: score_of(lobe.involved_percent) for key, lobe in lobes}
+    with_points = {key: lobe.model_copy(update={"score": points[key]}) for key, lobe in lobes}
+    return severity.model_copy(update={"ct_score": sum(points.values())}), Lobes(**with_points), []
 
 
 def require_no_blanks(images: Bytes) -> None:

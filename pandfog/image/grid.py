@@ -68,6 +68,23 @@ class Grid(BaseModel, frozen=True):
             cells.append(np.where((start <= pixels) & (pixels < stop), nearest, -1))
         return tuple(cells)
 
+    def nearest_cells(self, geometry: Geometry) -> tuple[Indices, ...]:
+        """As `cells`, but a row or column outside the box has the nearest cell."""
+        return tuple(np.maximum.accumulate(cells).clip(0) for cells in self.cells(geometry))
+
+    def middle_voxels(self, geometry: Geometry) -> tuple[Indices, ...]:
+        """For each slice, row and column of the grid, the axial one that lies at its middle."""
+        left, top, right, bottom = self.box
+        spans = (0, self.shape[0] * self.group), (top, bottom), (left, right)
+        return tuple(
+            np.minimum(start + (np.arange(size) + 0.5) * (stop - start) / size, count - 1).astype(
+                int
+            )
+            for (start, stop), size, count in zip(
+                spans, self.shape, geometry.axial_shape, strict=True
+            )
+        )
+
     def with_context(self, start: int, stop: int) -> Indices:
         """The grid slices needed to label `start:stop`. Past either end, the end slice repeats."""
         return np.clip(np.arange(start - self.context, stop + self.context), 0, self.shape[0] - 1)

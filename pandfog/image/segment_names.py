@@ -3,12 +3,14 @@
 import re
 from typing import NamedTuple
 
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segments import (
     CONSOLIDATION,
     EFFUSION,
     GROUND_GLASS,
     LEFT_LUNG,
     LESIONS,
+    LOBES,
     LUNGS,
     RIGHT_LUNG,
 )
@@ -29,10 +31,14 @@ LESION_NAME_PARTS = (
 SYNONYMS = {
     "r|rt": "right",
     "l|lt": "left",
-    "r[uml]l": "right lobe",
-    "l[ul]l": "left lobe",
+    **{
+        f"{lobe.key[0]}{lobe.key.split('_')[1][0]}l": f"{lobe.name.lower()} lobe"
+        for lobe in FIVE_LOBES
+    },
     "crazy paving": "ggo",
-    "of|the|superior|inferior|structure": "",
+    "superior": "upper",
+    "inferior": "lower",
+    "of|the|structure": "",
 }
 NEGATION = r"(?<![a-z])(non|un|not?(?![a-z])|without|free)"
 
@@ -44,11 +50,26 @@ class Meaning(NamedTuple):
     value: int
 
 
-def meaning_of(name: str) -> Meaning | None:
-    """Recognise a lung or a part of one, a lesion or an effusion. Anything else gives None."""
+def meanings_of(name: str) -> list[Meaning]:
+    """Every mask that a segment belongs in. A lobe is part of its lung too."""
+    if not (meaning := meaning_of(name)):
+        return []
+    words = set(_usual_words(name).split())
+    lobes = [lobe for lobe in FIVE_LOBES if {*lobe.key.split("_"), "lobe"} <= words]
+    is_lobe = meaning.mask == LUNGS and len(lobes) == 1
+    return [meaning, Meaning(LOBES, lobes[0].value)] if is_lobe else [meaning]
+
+
+def _usual_words(name: str) -> str:
     words = re.sub(r"[\W_]+", " ", name.casefold())
     for pattern, usual in SYNONYMS.items():
         words = re.sub(rf"\b(?:{pattern})\b", usual, words)
+    return words
+
+
+def meaning_of(name: str) -> Meaning | None:
+    """Recognise a lung or a part of one, a lesion or an effusion. Anything else gives None."""
+    words = _usual_words(name)
     if re.search(NEGATION, words):
         return None
     sides = {"right": RIGHT_LUNG.value, "left": LEFT_LUNG.value}

@@ -1,7 +1,7 @@
 """A scan's masks, whether a network, a user or a correction made them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Self
@@ -65,7 +65,7 @@ class Segmentation:
                 segment's, or if a segment reaches outside its parent.
         """
         labels = np.zeros(geometry.axial_shape, np.uint8)
-        values: dict[str, Bytes] = {}
+        joined = cls(labels, {}, Grid.of_voxels(geometry), geometry, segments, {})
         for name in mask_names(segments):
             known = [0, *(segment.value for segment in segments if segment.mask == name)]
             mask = masks[name].T if name in masks else np.empty(0)
@@ -74,17 +74,30 @@ class Segmentation:
                     f"The {name} mask is missing or does not fit the scan",
                     f"Give it the scan's shape, and only the values {known}.",
                 )
-            old_labels, new_values = _add_mask(labels, geometry.to_axial(mask.astype(np.uint8)))
-            values = {other: table[old_labels] for other, table in values.items()}
-            values[name] = new_values
-        joined = cls(labels, values, Grid.of_voxels(geometry), geometry, segments, origins)
+            planes = geometry.to_axial(mask.astype(np.uint8, copy=False))
+            joined = joined.with_mask(name, planes, origins[name])
         for segment in segments:
-            if segment.parent and joined.covers(segment)[values[segment.parent] == 0].any():
+            if segment.parent and joined.covers(segment)[joined.values[segment.parent] == 0].any():
                 raise UnsuitableScanError(
                     f"{segment.name} is marked outside the {segment.parent}",
                     f"Give a mask of the {segment.parent} that includes it.",
                 )
         return joined
+
+    def with_mask(self, name: str, planes: Iterable[Bytes], origin: Origin) -> Self:
+        """Return the segmentation with a further mask. This one must not be used afterwards.
+
+        Args:
+            name: the mask's name.
+            planes: its values in each slice of the grid.
+            origin: where it came from.
+
+        Raises:
+            UnsuitableScanError: if the masks then overlap in more ways than there are labels.
+        """
+        old_labels, added = _add_mask(self.labels, planes)
+        values = {other: table[old_labels] for other, table in self.values.items()}
+        return replace(self, values=values | {name: added}, origins={**self.origins, name: origin})
 
     def covers(self, segment: Segment) -> Mask:
         """For each label, whether it is part of this segment."""
@@ -162,29 +175,29 @@ class Segmentation:
         return [cells[a][:: -1 if axes[a][1] else 1] for a in self._stored_order]
 
 
-def _add_mask(labels: Bytes, mask: Bytes) -> tuple[Bytes, Bytes]:
+def _add_mask(labels: Bytes, planes: Iterable[Bytes]) -> tuple[Bytes, Bytes]:
     """Give a new label, in place, to each pair of an old label and a value of the mask.
 
-    Returns the old label and the value that each new label stands for.
+    Returns the old label and the value that each new label stands for. The work is done on runs of
+    equal cells, of which a slice has few.
     """
-
-    def pairs(index: int) -> NDArray[np.uint16]:
-        return np.asarray(labels[index].astype(np.uint16) * LABELS + mask[index])
-
-    is_used = np.arange(LABELS**2) == 0
-    for index in range(len(labels)):
-        is_used[pairs(index)] = True
-    used = np.flatnonzero(is_used)
-    if len(used) > LABELS:
-        raise UnsuitableScanError("The masks overlap in too many ways", "Give fewer.")
-    new_label = (is_used.cumsum() - 1).astype(np.uint8)
-    for index in range(len(labels)):
-        labels[index] = new_label[pairs(index)]
-    old_labels, values = np.divmod(np.pad(used, (0, LABELS - len(used))), LABELS)
+    pairs, new_label = np.zeros(LABELS, np.uint16), np.zeros(LABELS**2, np.uint8)
+    for plane, mask in zip(labels, planes, strict=True):
+        old, value = plane.ravel(), mask.ravel()
+        changes = np.flatnonzero((old[1:] != old[:-1]) | (value[1:] != value[:-1])) + 1
+        bounds = np.concatenate([[0], changes, [old.size]])
+        runs = old[bounds[:-1]] * np.uint16(LABELS) + value[bounds[:-1]]
+        for pair in set(runs[(new_label[runs] == 0) & (runs > 0)].tolist()):
+            if (free := np.count_nonzero(pairs) + 1) == LABELS:
+                raise UnsuitableScanError("The masks overlap in too many ways", "Give fewer.")
+            pairs[free], new_label[pair] = pair, free
+        plane[:] = new_label[runs].repeat(np.diff(bounds)).reshape(plane.shape)
+    old_labels, values = np.divmod(pairs, LABELS)
     return old_labels.astype(np.uint8), values.astype(np.uint8)
 
 
 def look_up(table: ArrayLike, labels: Bytes) -> Bytes:
-    """`table[labels]` for a table of 256 bytes, without numpy's widening of every label."""
-    translated = labels.tobytes().translate(np.asarray(table, np.uint8).tobytes())
+    """`table[labels]`, without numpy's widening of every label. Past its end, a table holds 0."""
+    whole_table = np.asarray(table, np.uint8).tobytes().ljust(LABELS, b"\0")
+    translated = labels.tobytes().translate(whole_table)
     return np.frombuffer(translated, np.uint8).reshape(labels.shape)

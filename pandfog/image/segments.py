@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 LUNGS, LESIONS = "lungs", "lesions"
 """The two masks that every result has. Each mask is saved as `NAME.nii.gz`."""
-EFFUSION = "effusion"
+EFFUSION, LOBES = "effusion", "lobes"
 PRIVATE_SCHEME = "99PANDFOG"
 
 Key = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]
@@ -90,8 +90,11 @@ CONSOLIDATION = Segment(
     parent="lungs",
     volume_code="CONS-VOLUME",
 )
-CONSOLIDATION_HU = -220
-"""A lesion of unknown kind is taken for consolidation where it is denser than this."""
+CONSOLIDATION_HU = -350
+"""A lesion of unknown kind is taken for consolidation where it is denser than this.
+
+Of all thresholds, it agrees best with the kinds that MedSeg's radiologist drew.
+"""
 SIDES, LESION_KINDS = (RIGHT_LUNG, LEFT_LUNG), (GROUND_GLASS, CONSOLIDATION)
 STANDARD_SEGMENTS = (*SIDES, *LESION_KINDS)
 PLEURAL_EFFUSION = Code("60046008", "SCT", "Pleural effusion")
@@ -129,6 +132,8 @@ def _checked(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     for segment in segments[len(SIDES) :]:
         if segment.mask == LUNGS or (segment.mask == LESIONS and not segment.parent):
             raise ValueError(f"{segment.key} can't be a third lung, nor a lesion outside the lungs")
+    if LOBES in mask_names(segments):
+        raise ValueError(f"every result has the mask {LOBES} already, so give yours another name")
     if tuple(s for s in segments if s.mask == EFFUSION) not in ((), EFFUSIONS):
         raise ValueError("the effusion mask holds the right and the left effusion, and no other")
     return segments

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from pandfog.image.arrays import Bytes, Floats
 from pandfog.image.grid import Grid
-from pandfog.inference.bundle import ANATOMY_GRAPH, Bundle
+from pandfog.inference.bundle import ANATOMY_NETWORK, Bundle
 from pandfog.inference.runtime import run_graph
 from pandfog.inference.slab import GUIDE_STRIDE
 
@@ -124,14 +124,14 @@ def find_anatomy(images: Bytes, grid: Grid, bundle: Bundle) -> Anatomy | None:
     """
     if len(images) < 2 or len(images) * grid.spacing_mm[0] < SHORTEST_MM:
         return None
-    owner = bundle.with_anatomy()
+    owner = bundle.owner_of(ANATOMY_NETWORK)
     assert owner.manifest.anatomy
     settings = owner.manifest.anatomy.preprocessing
     coarse = resize(images, coarse_shape(images.shape, grid.spacing_mm, settings.pixel_mm))
     hu = np.linspace(*bundle.manifest.preprocessing.window_hu, 256)
     grey = np.interp(hu, settings.window_hu, (0, 1)).astype(np.float32)[coarse]
     cube, inside = padded_cube(grey, settings.side_multiple)
-    logits, votes = run_graph(owner, ANATOMY_GRAPH, cube)
+    logits, votes = run_graph(owner, ANATOMY_NETWORK.graph, cube)
     return Anatomy.from_outputs(logits, votes, inside, np.multiply(images.shape, grid.spacing_mm))
 
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import zipfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +12,7 @@ from importlib.resources import files
 from math import prod
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
@@ -25,8 +26,6 @@ from pandfog.inference.slab import GUIDE_STRIDE, Slab
 
 MANIFEST, GRAPH = "bundle.json", "model.onnx"
 KNOWN_ANSWER, WEIGHTS = "known_answer.npz", "weights.npz"
-ANATOMY_GRAPH, ANATOMY_ANSWER = "anatomy.onnx", "anatomy_known_answer.npz"
-ANATOMY_WEIGHTS = "anatomy_weights.npz"
 INPUT, GUIDE, OUTPUT = "images", "guide", "logits"
 SEGMENTER, CLASSIFIER, SHIPPED = "ct-segmentation", "xray-classification", "shipped"
 SHIPPED_FILE = files("pandfog") / "assets" / "compact.zip"
@@ -37,12 +36,43 @@ KINDS = {
 FIX = "Give a file made by `pandfog export`; one from a later release needs that release."
 
 
-class AnatomyManifest(BaseModel, frozen=True):
-    """How a bundle's anatomy network is run, and where it came from."""
+class ChestNetwork(NamedTuple):
+    """One of the 3D networks that run once for a scan: its key in the manifest, and its files."""
 
-    preprocessing: Preprocessing
+    key: str
+    graph: str
+    known_answer: str
+    weights: str
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.graph, self.known_answer, self.weights
+
+
+CHEST_NETWORKS = ANATOMY_NETWORK, LOBE_NETWORK = tuple(
+    ChestNetwork(key, f"{key}.onnx", f"{key}_{KNOWN_ANSWER}", f"{key}_{WEIGHTS}")
+    for key in ("anatomy", "lobes")
+)
+
+
+class NetworkManifest(BaseModel, frozen=True):
+    """Where one of a bundle's 3D networks came from."""
+
     licence: str
     provenance: dict[str, JsonValue]
+
+
+class AnatomyManifest(NetworkManifest, frozen=True):
+    """Where a bundle's anatomy network came from, and how it is run."""
+
+    preprocessing: Preprocessing
+
+
+class LobeManifest(NetworkManifest, frozen=True):
+    """Where a bundle's lobe network came from, and how well it does."""
+
+    dice: float | None = Field(None, gt=0, le=100)
+    """Its mean Dice on patients that it did not learn from, if that was measured."""
 
 
 class Manifest(BaseModel, frozen=True):
@@ -64,6 +94,8 @@ class Manifest(BaseModel, frozen=True):
     """Whether the lesion network takes the anatomy as a second input, and runs only near lung."""
     anatomy: AnatomyManifest | None = None
     """Without an anatomy network of its own, a bundle is served with the shipped one."""
+    lobes: LobeManifest | None = None
+    """So it is without a lobe network."""
     spread: float | None = Field(None, ge=0, le=10)
     """How far the square root of an involved percentage may be off, if that was calibrated."""
     licence: str
@@ -162,17 +194,30 @@ class Bundle(Archive[Manifest]):
 
     @property
     def licence(self) -> str:
-        """The licence of the lesion network, and of the anatomy network if that has another."""
-        ours, anatomy = self.manifest.licence, self.with_anatomy().manifest.anatomy
-        return (
-            f"{ours}; anatomy network {anatomy.licence}"
-            if anatomy and anatomy.licence != ours
-            else ours
+        """The licence of the lesion network, and of each 3D network that has another."""
+        ours, others = self.manifest.licence, defaultdict(list)
+        for network in CHEST_NETWORKS:
+            others[self.about(network).licence].append(network.key)
+        return ours + "".join(
+            f"; {' and '.join(keys)} network{'s' * (len(keys) > 1)} {terms}"
+            for terms, keys in others.items()
+            if terms != ours
         )
 
-    def with_anatomy(self) -> Bundle:
-        """The bundle whose anatomy network serves this one: itself, or else the shipped one."""
-        return self if self.manifest.anatomy else _shipped()
+    @property
+    def lobe_dice(self) -> float | None:
+        """How closely this bundle's estimates match true lobes, if that is known."""
+        about = self.owner_of(LOBE_NETWORK).manifest.lobes
+        return about.dice if about else None
+
+    def owner_of(self, network: ChestNetwork) -> Bundle:
+        """The bundle that has this network for this one: itself, or else the shipped one."""
+        return self if getattr(self.manifest, network.key) else _shipped()
+
+    def about(self, network: ChestNetwork) -> NetworkManifest:
+        """What the manifest of a network's owner says about it."""
+        entry: NetworkManifest = getattr(self.owner_of(network).manifest, network.key)
+        return entry
 
 
 def is_shipped(path: str | PathLike[str]) -> bool:

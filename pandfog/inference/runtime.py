@@ -15,8 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from pandfog.errors import BundleError, one_line
 from pandfog.image.arrays import Bytes, Floats
 from pandfog.inference.bundle import (
-    ANATOMY_ANSWER,
-    ANATOMY_GRAPH,
+    CHEST_NETWORKS,
     GRAPH,
     Archive,
     Bundle,
@@ -103,10 +102,12 @@ def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
 def check_known_answer(bundle: Bundle) -> None:
     """Refuse a bundle that this machine runs wrongly."""
     slab, expected = bundle.known_answer()
-    wrong, owner = np.mean(infer_slab(slab, bundle) != expected), bundle.with_anatomy()
-    with np.load(io.BytesIO(owner.member(ANATOMY_ANSWER))) as known:
-        logits, _ = run_graph(owner, ANATOMY_GRAPH, known["cube"])
-        wrong = max(wrong, np.mean(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE)))
+    wrong = np.mean(infer_slab(slab, bundle) != expected)
+    for network in CHEST_NETWORKS:
+        owner = bundle.owner_of(network)
+        with np.load(io.BytesIO(owner.member(network.known_answer))) as known:
+            logits = run_graph(owner, network.graph, known["cube"])[0]
+            wrong = max(wrong, np.mean(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE)))
     if wrong > KNOWN_ANSWER_TOLERANCE:
         raise BundleError(
             f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this "
@@ -154,11 +155,11 @@ def run_graph(bundle: Archive[Any], member: str, *inputs: Floats) -> list[Floats
         ) from error
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=6)
 def _session(bundle: Archive[Any], member: str) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    if member == ANATOMY_GRAPH:  # It runs once for a scan, while nothing else does.
+    if member != GRAPH:  # A 3D network runs once for a scan, while nothing else does.
         options.intra_op_num_threads, options.enable_cpu_mem_arena = available_cores(), False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 3

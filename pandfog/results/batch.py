@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from pandfog.analysis.measurements import Lungs
+from pandfog.analysis.densities import HISTOGRAM_EDGES_HU
+from pandfog.analysis.measurements import Lobes, Lungs
 from pandfog.errors import OutputError, PandfogError, one_line
+from pandfog.image.volume import AIR_HU
 from pandfog.results import folder as files
 from pandfog.results.report import Report, read_report
 from pandfog.storage.ownership import is_ours, require_replaceable, write_output
@@ -20,6 +22,9 @@ UID_COLUMNS = ("study_uid", "series_uid")
 SOURCE_COLUMNS = ("age_years", "sex", "scanner", "kernel", "slice_thickness_mm", "contrast")
 FIGURES = ("volume_ml", "ground_glass_ml", "consolidation_ml", "involved_percent")
 LATER_FIGURES = ("effusion_ml", "involved_low_percent", "involved_high_percent")
+DENSITIES = ("mean_hu", "well_aerated_percent", "low_attenuation_percent", "peripheral_percent")
+LOBE_FIGURES = (*FIGURES, "score", *DENSITIES)
+HISTOGRAM_COLUMNS = tuple(f"total_percent_from_{hu}_hu" for hu in (AIR_HU, *HISTOGRAM_EDGES_HU))
 RELEASED_COLUMNS = (
     "scan",
     "folder",
@@ -41,6 +46,10 @@ COLUMNS = (
     *SOURCE_COLUMNS,
     "release",
     *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LATER_FIGURES),
+    "ct_score",
+    *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in DENSITIES),
+    *(f"{lobe}_{figure}" for lobe in Lobes.model_fields for figure in LOBE_FIGURES),
+    *HISTOGRAM_COLUMNS,
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -199,10 +208,12 @@ def _row(outcome: Outcome) -> dict[str, object]:
         }
         row |= {key: getattr(report.source, key) for key in SOURCE_COLUMNS}
         row["slice_thickness_mm"] = round(report.source.slice_thickness_mm or 0, 3) or None
-        for lung, figures in report.lungs.model_dump().items():
+        row |= zip(HISTOGRAM_COLUMNS, report.lungs.total.histogram_percent or (), strict=False)
+        for part, measured in (*report.lungs, *(report.lobes or ())):
+            figures = measured.model_dump()
             low, high = figures["involved_range_percent"] or (None, None)
             figures.update(involved_low_percent=low, involved_high_percent=high)
-            row |= {f"{lung}_{key}": value for key, value in figures.items()}
+            row |= {f"{part}_{key}": value for key, value in figures.items()}
         row |= {
             **report.severity.model_dump(),
             "status": "measured",

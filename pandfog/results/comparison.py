@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from pandfog.analysis.change import Change, judge_change
+from pandfog.analysis.change import Change, LobeChange, change_points, judge_change
 from pandfog.errors import ComparisonError
 from pandfog.image.source import Identity
 from pandfog.results.html import render
@@ -14,6 +14,9 @@ from pandfog.results.key_slices import read_key_slices
 from pandfog.results.report import NOTICE, Report, read_report
 
 BREATH_SHARE = 0.15
+LOBES_NOTE = (
+    "Lobes are outlined anew in each scan, so part of a lobe's change may be a moved border."
+)
 
 
 class Comparison(BaseModel, frozen=True):
@@ -22,7 +25,10 @@ class Comparison(BaseModel, frozen=True):
     schema_version: Literal[1] = 1
     notice: str = NOTICE
     lungs: dict[str, Change]
+    lobes: dict[str, LobeChange]
+    """Empty unless both results have lobes."""
     ct_grades: tuple[int | None, int | None]
+    ct_scores: tuple[int | None, int | None]
     study_dates: tuple[str, str]
     warnings: list[str]
 
@@ -38,9 +44,8 @@ class Pair:
     def page(self) -> str:
         """Render the comparison as a self-contained HTML page."""
         pictures = list(map(read_key_slices, self.folders))
-        return render(
-            "comparison.html", comparison=self.comparison, reports=self.reports, pictures=pictures
-        )
+        shown = {"comparison": self.comparison, "reports": self.reports, "pictures": pictures}
+        return render("comparison.html", __package__, lobes_note=LOBES_NOTE, **shown)
 
 
 def compare(earlier_folder: Path, later_folder: Path) -> Pair:
@@ -56,6 +61,13 @@ def compare(earlier_folder: Path, later_folder: Path) -> Pair:
             side: judge_change(before, getattr(later.lungs, side), whole)
             for side, before in earlier.lungs
         },
+        lobes={
+            key: LobeChange(earlier=before, later=after, change_points=change_points(before, after))
+            for (key, before), (_, after) in zip(
+                earlier.lobes or (), later.lobes or (), strict=False
+            )
+        },
+        ct_scores=(earlier.severity.ct_score, later.severity.ct_score),
         ct_grades=(earlier.severity.ct_grade, later.severity.ct_grade),
         study_dates=(earlier.source.identity.study_date, later.source.identity.study_date),
         warnings=warnings,

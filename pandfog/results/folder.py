@@ -14,8 +14,8 @@ from pandfog.storage.ownership import may_replace, move_in, scratch_in, write_ou
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
 SEGMENTATION, MEASUREMENTS, SUMMARY, ERROR = "seg.dcm", "sr.dcm", "summary.dcm", "error.json"
 DICOM_FILES = (SEGMENTATION, MEASUREMENTS, SUMMARY)
-EFFUSION, KEY_SLICES = "effusion.nii.gz", "key_slices.zip"
-FILES = (LUNGS, LESIONS, EFFUSION, PAGE, KEY_SLICES, *DICOM_FILES, ERROR, REPORT)
+EFFUSION, LOBES, KEY_SLICES = "effusion.nii.gz", "lobes.nii.gz", "key_slices.zip"
+FILES = (LUNGS, LESIONS, LOBES, EFFUSION, PAGE, KEY_SLICES, *DICOM_FILES, ERROR, REPORT)
 """The files that any result may have. Its bundle may add masks."""
 REFUSAL_FILES = (SUMMARY, ERROR)
 NAME_LENGTH = 60

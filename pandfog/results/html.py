@@ -5,6 +5,8 @@ from functools import cache
 
 import jinja2
 
+from pandfog.results.lobe_diagram import lobe_shapes
+from pandfog.results.part_table import HEADINGS, part_rows
 from pandfog.results.wording import (
     involvement,
     iso_date,
@@ -32,6 +34,8 @@ def _environment(package: str) -> jinja2.Environment:
     )
     environment.filters.update(data_uri=_data_uri, date=iso_date, person=person, ml=millilitres)
     environment.filters.update(involvement=involvement, range=likely_range)
+    environment.filters.update(shapes=lobe_shapes, part_rows=part_rows)
+    environment.globals.update(part_headings=HEADINGS)
     return environment
 
 

@@ -6,7 +6,9 @@ import nibabel as nib
 import numpy as np
 from isal import igzip
 
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import Segmentation
+from pandfog.image.segments import LOBES
 from pandfog.image.volume import Volume
 
 
@@ -16,7 +18,8 @@ def write_mask(path: Path, segmentation: Segmentation, name: str, volume: Volume
     header.set_data_dtype(np.uint8)
     header.set_slope_inter(1, 0)
     header.set_intent("label")
-    header["cal_max"] = max(s.value for s in segmentation.segments if s.mask == name)
+    rows = FIVE_LOBES if name == LOBES else [s for s in segmentation.segments if s.mask == name]
+    header["cal_max"] = max(row.value for row in rows)
     with (
         path.open("wb") as file,
         igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as zipped,

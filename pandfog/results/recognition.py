@@ -15,6 +15,7 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.results import folder as files
 from pandfog.results.dicom.study import IMPLEMENTATION_UID
 from pandfog.results.html import render
@@ -47,7 +48,7 @@ def is_result_file(path: Path) -> bool:
             return agrees and json.loads(path.read_bytes()) == known
         if path.name == files.PAGE:
             return _is_page_of(report, page)
-        return path.name in MASKS and _is_mask_of(report, path)
+        return path.name in (*MASKS, files.LOBES) and _is_mask_of(report, path)
     return False
 
 
@@ -85,20 +86,21 @@ def _is_mask_of(report: Report, path: Path) -> bool:
     if image.header.get_intent()[0] != "label":
         return False
     mask = np.asarray(image.dataobj)
-    counts = np.array([np.count_nonzero(mask == value) for value in (1, 2)])
+    values = [lobe.value for lobe in FIVE_LOBES] if path.name == files.LOBES else [1, 2]
+    counts = np.array([np.count_nonzero(mask == value) for value in values])
     if counts.sum() != np.count_nonzero(mask):
         return False
-    index = MASKS.index(path.name)
-    if report.source.format == "dicom":
+    if report.source.format == "dicom" and path.name in MASKS:
         # DICOM slices may lie unevenly, so the counts can't be derived from millilitres.
         expected = _voxels_by_segment(path.with_name(files.SEGMENTATION))
-        return np.array_equal(counts, expected[2 * index :][:2])
+        return np.array_equal(counts, expected[2 * MASKS.index(path.name) :][:2])
     right, left, total = report.lungs.right, report.lungs.left, report.lungs.total
-    expected_ml = (
-        (right.volume_ml, left.volume_ml),
-        (total.ground_glass_ml, total.consolidation_ml),
-        (right.effusion_ml, left.effusion_ml),
-    )[index]
+    expected_ml = {
+        files.LUNGS: [right.volume_ml, left.volume_ml],
+        files.LESIONS: [total.ground_glass_ml, total.consolidation_ml],
+        files.EFFUSION: [right.effusion_ml, left.effusion_ml],
+        files.LOBES: [lobe.volume_ml for _, lobe in report.lobes or ()],
+    }[path.name]
     voxel_ml = abs(np.linalg.det(affine_mm(image.header)[:3, :3])) / 1000
     return np.allclose(counts * voxel_ml, np.array(expected_ml, float), rtol=1e-6, atol=ROUNDING_ML)
 

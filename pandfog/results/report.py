@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from pandfog.analysis.doubts import Doubt
-from pandfog.analysis.measurements import Lungs, MeasuredSegment
+from pandfog.analysis.measurements import Lobes, Lungs, MeasuredSegment
 from pandfog.analysis.severity import Severity
 from pandfog.errors import StoreError
 from pandfog.image.arrays import Bytes
@@ -97,9 +97,12 @@ class Report(BaseModel, frozen=True):
         notice: the statement that this is research software.
         not_assessed: findings that PANDFOG does not look for.
         lungs: the figures of each lung, and of both together.
+        lobes: the figures of each lobe. None where too little of the lungs is in view, or the
+            anatomy contradicts the header.
+        lobes_note: whether the lobes are estimated, and how closely.
         segments: the table of segments, with their volumes. It is empty in a report of release
             0.1.0, for which `table` gives that release's segments.
-        severity: the grade, or the reason why it is withheld.
+        severity: the grade and the score, or the reason why they are withheld.
         lungs_in_view_percent: how much of the lungs the scan is estimated to hold, if it is long
             enough to tell.
         doubts: the reasons to review the outlines, with the slices to look at. Each is also among
@@ -117,6 +120,8 @@ class Report(BaseModel, frozen=True):
     notice: str = NOTICE
     not_assessed: tuple[str, ...] = NOT_ASSESSED
     lungs: Lungs
+    lobes: Lobes | None = None
+    lobes_note: str = ""
     segments: tuple[MeasuredSegment, ...] = ()
     severity: Severity
     lungs_in_view_percent: int | None = None
@@ -143,6 +148,7 @@ class Report(BaseModel, frozen=True):
         return [
             *withheld,
             *self.warnings,
+            *filter(None, [self.lobes_note]),
             f"Not assessed: {', '.join(self.not_assessed)}.",
             self.notice,
         ]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pandfog.image.arrays import Bytes
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.segments import LESIONS, LUNGS
+from pandfog.image.segments import LESIONS, LOBES, LUNGS
 from pandfog.image.volume import Volume
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.process.cores import thread_pool
@@ -51,6 +51,14 @@ class Result:
     def lesions(self) -> Bytes:
         """The lesion mask: 1 is ground glass and 2 consolidation. It is indexed as `lungs` is."""
         return self.segmentation.mask(LESIONS)
+
+    @cached_property
+    def lobes(self) -> Bytes | None:
+        """The lobe mask, indexed as `lungs` is, or None if the report has no lobes.
+
+        1 to 3 are the right upper, middle and lower lobe, and 4 and 5 the left upper and lower.
+        """
+        return self.segmentation.mask(LOBES) if self.report.lobes else None
 
     @property
     def affine(self) -> NDArray[np.float64]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from pandfog.analysis.measurements import LungFigures
+from pandfog.image.segments import Origin
 
 WITHHELD = "withheld"
 
@@ -21,6 +22,25 @@ def person(dicom_name: str) -> str:
 def given_masks(names: Iterable[str]) -> str:
     """Say which masks are the user's own."""
     return f"Given masks: {', '.join(sorted(names))}. The model made any others."
+
+
+def about_lobes(origin: Origin, dice: float | None, is_whole: bool) -> str:
+    """Say whether the lobes are estimated, and how closely."""
+    if origin != "model":
+        return f"The lobes were {origin}."
+    if not is_whole:
+        return "The lobes are estimated. In a chest that can't be graded, they may be far off."
+    if dice is None:
+        return "The lobes are estimated, and it is not known how closely."
+    return (
+        f"The lobes are estimated. In other patients, estimates overlap the true lobes by "
+        f"{dice:.0f} % (Dice) on average, and the middle lobe by less."
+    )
+
+
+def whole_number(value: float | None) -> str:
+    """Format a density or a share as a whole number, or as a dash if there is none."""
+    return "-" if value is None else str(round(value))
 
 
 def percent(value: float | None) -> str:

@@ -130,6 +130,7 @@ def test_trouble_with_s3_keeps_the_input_for_another_try(bucket, phantom_nifti, 
         *(
             "key_slices.zip",
             "lesions.nii.gz",
+            "lobes.nii.gz",
             "lungs.nii.gz",
             "report.html",
             "report.json",

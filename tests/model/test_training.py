@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import pandfog
 from pandfog.errors import SettingsError, TrainingError
-from pandfog.inference.bundle import ANATOMY_GRAPH, GRAPH, load_bundle
+from pandfog.inference.bundle import ANATOMY_NETWORK, GRAPH, load_bundle
 from pandfog.pipeline import prepare
 from pandfog.process.children import free_port
 from pandfog_model.data.manifest import read_manifest
@@ -167,7 +167,7 @@ def test_the_anatomy_network_goes_through_the_same_commands(manifest, phantom_re
     assert ours.manifest.anatomy.licence == shipped.manifest.licence
     assert ours.member(GRAPH) == shipped.member(GRAPH)
     assert ours.manifest.anatomy.provenance["started_from"] == shipped.sha256
-    assert ours.member(ANATOMY_GRAPH) != shipped.member(ANATOMY_GRAPH)
+    assert ours.member(ANATOMY_NETWORK.graph) != shipped.member(ANATOMY_NETWORK.graph)
     assert score(read_manifest(manifest)[2], ours).measures()["lung_dice"] > 80
 
 

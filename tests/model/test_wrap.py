@@ -51,7 +51,7 @@ def test_a_users_network_is_served_with_its_own_segments(phantom, phantom_result
     result = pandfog.segment(pandfog.Volume.from_array(*phantom), model=tmp_path / "model.zip")
     assert np.median(phantom[0][result.segmentation.mask("skeleton") > 0]) > 250
     assert np.mean(result.lungs == phantom_result.lungs) > 0.95
-    assert result.report.model.licence == "MIT; anatomy network CC-BY-NC-SA-4.0"
+    assert result.report.model.licence == "MIT; anatomy and lobes networks CC-BY-NC-SA-4.0"
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,15 @@ def mask(tmp_path, phantom):
 
 
 def figures(report):
-    return [lung.model_dump(exclude={"involved_range_percent"}) for _, lung in report.lungs]
+    parts = *report.lungs, *report.lobes
+    return [part.model_dump(exclude={"involved_range_percent"}) for _, part in parts]
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"lungs": "lungs.nii.gz", "lesions": "lesions.nii.gz"},
+        {"lobes": "lobes.nii.gz", "lesions": "lesions.nii.gz"},
         {"lungs": "lungs.nii.gz"},
         {"lesions": "seg.dcm"},
         {"seg": "seg.dcm"},
@@ -77,7 +79,7 @@ def test_binary_lungs_get_their_sides_and_unstated_lesions_their_kinds(
         phantom_nifti, lungs=mask(lungs.clip(0, 1)), lesions=mask(3 * lesions.clip(0, 1))
     )
     assert np.mean(result.lungs == lungs) > 0.999
-    np.testing.assert_array_equal(result.lesions == 2, (lesions > 0) & (phantom[0] > -220))
+    np.testing.assert_array_equal(result.lesions == 2, (lesions > 0) & (phantom[0] > -350))
 
 
 def test_a_lesion_outside_the_given_lungs_counts_and_an_estimated_one_does_not(

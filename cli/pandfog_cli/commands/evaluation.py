@@ -37,7 +37,7 @@ def evaluate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a bundle: on CT per scan and per site, with 95 % intervals; on X-rays per class."""
+    """Score a bundle: on CT per scan and per site, with 95 % intervals; per lobe; or per class."""
     from pandfog.inference.bundle import load_bundle
     from pandfog.results.folder import write_page
     from pandfog.storage.ownership import require_replaceable, require_writable
@@ -48,6 +48,7 @@ def evaluate(
     from pandfog_model.evaluation.page import worst_cases
     from pandfog_model.evaluation.scores import Score, score
     from pandfog_model.evaluation.summary import compare, summarise
+    from pandfog_model.lobes.manifest import lists_lobes
     from pandfog_model.xray.manifest import lists_radiographs
 
     if isinstance(load_either(model), Classifier) or lists_radiographs(manifest):
@@ -57,6 +58,10 @@ def evaluate(
                 "No X-ray model is shipped.",
             )
         return _evaluate_classifier(manifest, model, split.lower(), as_json)
+    if lists_lobes(manifest):
+        if against or page:
+            raise SettingsError("Lobes take neither --against nor --page", "Leave them out.")
+        return _evaluate_lobes(manifest, model, split.lower(), as_json)
     bundles = [load_bundle(model), *([load_bundle(against)] if against else ())]
     rows = rows_of(split.lower(), read_manifest(manifest), manifest)
     if page:
@@ -116,6 +121,24 @@ def evaluate(
     if page:
         write_page(page, worst_cases(scores, summaries, bundles[0]))
     return None
+
+
+def _evaluate_lobes(manifest: Path, model: Path | None, split: str, as_json: bool) -> None:
+    """Score a bundle's lobes, and print each patient's Dice and the means."""
+    from pandfog.inference.bundle import load_bundle
+    from pandfog_cli.tables import print_table
+    from pandfog_model.data.records import rows_of
+    from pandfog_model.lobes.manifest import read_lobe_rows
+    from pandfog_model.lobes.scores import means, score_lobes
+
+    bundle, rows = load_bundle(model), rows_of(split, read_lobe_rows(manifest), manifest)
+    scores = [score_lobes(row, bundle) for row in rows]
+    if as_json:
+        report = {"model": bundle.sha256, "split": split, "scans": scores, "summary": means(scores)}
+        print(json.dumps(report, indent=2))
+    else:
+        print_table(scores)
+        print_table(means(scores))
 
 
 def _evaluate_classifier(manifest: Path, model: Path, split: str, as_json: bool) -> None:

@@ -107,6 +107,10 @@ def measure(
     lesions: Annotated[
         list[Path] | None, typer.Option(help="1 ground glass, 2 consolidation, 3 of unstated kind.")
     ] = None,
+    lobes: Annotated[
+        list[Path] | None,
+        typer.Option(help="1 to 3 right upper, middle and lower; 4 and 5 left upper and lower."),
+    ] = None,
     effusion: Annotated[
         list[Path] | None, typer.Option(help="1 right and 2 left, or 1 for both.")
     ] = None,
@@ -124,7 +128,7 @@ def measure(
     from pandfog.results.pseudonyms import Pseudonyms
     from pandfog_cli.outcomes import Destination
 
-    options = {"lungs": lungs, "lesions": lesions, "effusion": effusion, "seg": seg}
+    options = {"lungs": lungs, "lesions": lesions, "lobes": lobes, "effusion": effusion, "seg": seg}
     if repeated := [name for name, paths in options.items() if paths and len(paths) > 1]:
         raise SettingsError(
             f"--{repeated[0]} is given more than once", "Join those masks into one file."
@@ -189,7 +193,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show the change between two results of one patient."""
-    from pandfog.results.comparison import compare
+    from pandfog.results.comparison import LOBES_NOTE, compare
     from pandfog.results.folder import write_page
     from pandfog.results.wording import involvement, iso_date
     from pandfog_cli.tables import print_table
@@ -208,24 +212,26 @@ def compare(
                 "": when,
                 "study": iso_date(r.source.identity.study_date),
                 "grade": r.severity.headline,
+                "score, of 25": r.severity.ct_score,
             }
             for when, r in zip(("earlier", "later"), pair.reports, strict=True)
         ]
     )
+    lungs, lobes = pair.comparison.lungs, pair.comparison.lobes
     print_table(
         [
             {
-                "involved": side,
-                "earlier": involvement(lung.earlier),
-                "later": involvement(lung.later),
+                "involved": name.replace("_", " "),
+                "earlier": involvement(part.earlier),
+                "later": involvement(part.later),
                 "change, points": (
-                    None if lung.change_points is None else f"{lung.change_points:+.1f}"
+                    None if part.change_points is None else f"{part.change_points:+.1f}"
                 ),
-                "noise, points": lung.smallest_change_points,
-                "": lung.verdict,
+                "noise, points": lungs[name].smallest_change_points if name in lungs else None,
+                "": lungs[name].verdict if name in lungs else None,
             }
-            for side, lung in pair.comparison.lungs.items()
+            for name, part in (lungs | lobes).items()
         ]
     )
-    for line in (*pair.comparison.warnings, pair.comparison.notice):
+    for line in (*pair.comparison.warnings, *[LOBES_NOTE] * bool(lobes), pair.comparison.notice):
         print(one_line(line))

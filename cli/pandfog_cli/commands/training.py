@@ -44,12 +44,15 @@ def chosen_recipe(
 ) -> tuple[AnyRecipe, Bundle | Classifier | None]:
     """Return the recipe that the options describe, and the starting model if there is one."""
     from pandfog.xray.classifier import Classifier, load_either
+    from pandfog_model.lobes.manifest import lists_lobes
     from pandfog_model.recipe import load_recipe
     from pandfog_model.xray.manifest import lists_radiographs
 
     first = load_either(start) if start else None
     if isinstance(first, Classifier) or (manifest and lists_radiographs(manifest)):
         name = name or "squeezenet"
+    elif manifest and lists_lobes(manifest):
+        name = name or "lobes"
     changes = [*(changes or ()), *([f"training.steps={steps}"] if steps else ())]
     return load_recipe(name or ("fine-tune" if first else "compact"), changes, first), first
 
@@ -142,7 +145,9 @@ def train(
     chosen, first = chosen_recipe(recipe, steps, changes, start, manifest)
     teaching = load_bundle(teacher) if teacher else None
     if not isinstance(chosen, Recipe) and (cloud or teacher):
-        raise SettingsError("--cloud and --teacher are for CT", "Leave them out for X-rays.")
+        raise SettingsError(
+            "--cloud and --teacher are for CT scans", "Leave them out for X-rays and lobes."
+        )
     if cloud and isinstance(chosen, Recipe) and not isinstance(first, Classifier):
         from pandfog_infra.account import aws_session
         from pandfog_infra.batch.submit import CloudTraining
@@ -215,7 +220,7 @@ def export(
     partner: Annotated[
         str,
         typer.Option(
-            "--with", help="The bundle that gives the other CT network: anatomy, or lesions."
+            "--with", help="The bundle that gives the other two of the three CT networks."
         ),
     ] = "shipped",
     spread: Annotated[
@@ -226,6 +231,10 @@ def export(
             help="The error that `evaluate --split val` found. Reports then give a range.",
         ),
     ] = None,
+    dice: Annotated[
+        float | None,
+        typer.Option(min=1, max=100, help="The Dice that `evaluate` found for a lobe network."),
+    ] = None,
 ) -> None:
     """Turn a training run into a model bundle."""
     from pandfog.inference.bundle import load_bundle
@@ -234,11 +243,9 @@ def export(
         from pandfog_model.export.bundle import export
         from pandfog_model.training.checkpoint import load_checkpoint
 
+    stated: dict[str, Any] = {"licence": licence, "spread": spread, "dice": dice}
     _write_bundle(
-        out,
-        lambda: export(
-            *load_checkpoint(run), licence=licence, partner=load_bundle(partner), spread=spread
-        ),
+        out, lambda: export(*load_checkpoint(run), partner=load_bundle(partner), **stated)
     )
 
 

@@ -1,4 +1,4 @@
-"""A manifest's CT or X-ray examples in memory, and the batches that are drawn from them."""
+"""A manifest's examples in memory, and the batches that are drawn from them."""
 
 import hashlib
 from collections import Counter
@@ -19,19 +19,21 @@ from pandfog_model.data.manifest import Row, read_manifest
 from pandfog_model.data.records import Entry
 from pandfog_model.data.sampler import Sampler, scan_weights
 from pandfog_model.data.training_scan import TrainingScan
-from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, Recipe
+from pandfog_model.lobes.batches import LobeBatch, LobeSampler, load_shape
+from pandfog_model.lobes.manifest import LobeRow, read_lobe_rows
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, LobeRecipe, Recipe
 from pandfog_model.training.devices import own_examples
 from pandfog_model.xray.batches import ClassBatch, RadiographSampler
 from pandfog_model.xray.manifest import RadiographRow, read_radiographs
 
-AnyBatch = Batch | AnatomyBatch | ClassBatch
+AnyBatch = Batch | AnatomyBatch | LobeBatch | ClassBatch
 Batches = Mapping[str | None, AnyBatch]
 """One batch for each site, or a single batch of all sites pooled under the key None."""
 CHECK_EXAMPLES = 128
 
 
 class BatchSource(Protocol):
-    """The interface that the CT and X-ray samplers share."""
+    """The interface that all samplers share."""
 
     def draw(self, step: int, places: range | None = None) -> Batches: ...
 
@@ -62,6 +64,20 @@ class Scans:
             yield from (scan.site.encode(), scan.labels_sha256, *scan.slab_bytes())
 
 
+class LungShapes:
+    """Lobe masks, in coarse voxels."""
+
+    def __init__(self, rows: Sequence[LobeRow]) -> None:
+        self.shapes, self.weight = [load_shape(row) for row in rows], len(rows)
+
+    def sampler(self, recipe: AnyRecipe) -> BatchSource:
+        assert isinstance(recipe, LobeRecipe)
+        return LobeSampler(self.shapes, recipe.training)
+
+    def contents(self) -> Iterator[bytes]:
+        return (shape.tobytes() for shape in self.shapes)
+
+
 class Radiographs:
     """Labelled chest X-rays, resized to the network's input size."""
 
@@ -78,11 +94,13 @@ class Radiographs:
         yield from (self.images.tobytes(), self.labels.astype(np.uint8).tobytes())
 
 
-Examples = Scans | Radiographs
+Examples = Scans | LungShapes | Radiographs
 
 
 def read_rows(manifest: Path, recipe: AnyRecipe) -> Sequence[Entry]:
-    """Read a CT or an X-ray manifest, according to the recipe's kind."""
+    """Read a CT, lobe or X-ray manifest, according to the recipe's kind."""
+    if isinstance(recipe, LobeRecipe):
+        return read_lobe_rows(manifest)
     return read_manifest(manifest) if isinstance(recipe, Recipe) else read_radiographs(manifest)
 
 
@@ -92,6 +110,8 @@ def load_examples(
     """Load the rows' images and labels into memory. A teacher applies only to CT."""
     if isinstance(recipe, Recipe):
         return Scans([row for row in rows if isinstance(row, Row)], recipe, teacher)
+    if isinstance(recipe, LobeRecipe):
+        return LungShapes([row for row in rows if isinstance(row, LobeRow)])
     return Radiographs([row for row in rows if isinstance(row, RadiographRow)], recipe)
 
 

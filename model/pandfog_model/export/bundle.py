@@ -9,16 +9,19 @@ from flax import nnx
 
 from pandfog import NO_LICENCE
 from pandfog.image.segments import EFFUSIONS, STANDARD_SEGMENTS
+from pandfog.inference import fissures
 from pandfog.inference.bundle import (
-    ANATOMY_ANSWER,
-    ANATOMY_GRAPH,
-    ANATOMY_WEIGHTS,
+    ANATOMY_NETWORK,
+    CHEST_NETWORKS,
     GRAPH,
     KNOWN_ANSWER,
+    LOBE_NETWORK,
     WEIGHTS,
     AnatomyManifest,
     Archive,
     Bundle,
+    ChestNetwork,
+    LobeManifest,
     Manifest,
     load_bundle,
 )
@@ -30,20 +33,21 @@ from pandfog.process.release import release
 from pandfog.xray import classifier
 from pandfog.xray.classifier import Classifier, ClassifierManifest
 from pandfog.xray.radiograph import network_image
-from pandfog_model.export.graph import anatomy_graph, classifier_graph, to_graph
+from pandfog_model.export.graph import anatomy_graph, classifier_graph, lobe_graph, to_graph
 from pandfog_model.export.wrap import known_slab
 from pandfog_model.networks.anatomy import AnatomyNetwork
+from pandfog_model.networks.lobes import LobeNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
-from pandfog_model.recipe import ClassifierRecipe
+from pandfog_model.recipe import ClassifierRecipe, LobeRecipe
 from pandfog_model.training.checkpoint import Run, pack
 from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import SHARED, Learner
 from pandfog_model.training.weights import pack_weights
 
 MAIN_FILES = (GRAPH, KNOWN_ANSWER, WEIGHTS)
-ANATOMY_FILES = (ANATOMY_GRAPH, ANATOMY_ANSWER, ANATOMY_WEIGHTS)
-GUIDED = {"guided": True, "channels": GUIDED_CHANNELS, "segments": (*STANDARD_SEGMENTS, *EFFUSIONS)}
+GUIDED_SEGMENTS = (*STANDARD_SEGMENTS, *EFFUSIONS)
+GUIDED = {"guided": True, "channels": GUIDED_CHANNELS, "segments": GUIDED_SEGMENTS}
 
 
 def export(
@@ -54,6 +58,7 @@ def export(
     remarks: dict[str, Any] | None = None,
     partner: Bundle | None = None,
     spread: float | None = None,
+    dice: float | None = None,
 ) -> Archive[Any]:
     """Pack the pooled network as a bundle, and check that ONNX Runtime agrees with Flax.
 
@@ -62,9 +67,10 @@ def export(
         learner: The trained learner. Its shared parameters are rounded to float16 in place.
         licence: The licence to state in the bundle. By default, that of the run's starting model.
         remarks: Further entries for the provenance.
-        partner: The bundle that gives the other CT network: the anatomy network for a lesion
-            network, or the reverse. The default is the shipped one.
+        partner: The bundle that gives the other two of the three CT networks. The default is the
+            shipped one.
         spread: The calibrated error of a lesion network, from which reports give a range.
+        dice: The measured Dice of a lobe network, which reports state.
 
     Returns:
         A `Bundle` for a CT recipe, or a `Classifier` for an X-ray recipe.
@@ -88,21 +94,27 @@ def export(
         packed = Classifier.pack(manifest, _members(MAIN_FILES, *parts))
         classifier.check_known_answer(packed)
         return packed
-    partner, settings = partner or load_bundle(), recipe.preprocessing
-    if recipe.network.task == "anatomy":
-        fields = dict(partner.manifest) | {
-            "anatomy": AnatomyManifest(preprocessing=settings, **about)
-        }
+    partner = partner or load_bundle()
+    fields, members = dict(partner.manifest), {name: partner.member(name) for name in MAIN_FILES}
+    trained: ChestNetwork | None
+    if isinstance(recipe, LobeRecipe):
+        trained, fields[LOBE_NETWORK.key] = LOBE_NETWORK, LobeManifest(dice=dice, **about)
+        parts = lobe_graph(network), _known_lobes(network), weights
+    elif recipe.network.task == "anatomy":
+        trained, settings = ANATOMY_NETWORK, recipe.preprocessing
+        fields[trained.key] = AnatomyManifest(preprocessing=settings, **about)
         parts = anatomy_graph(network, settings), _known_anatomy(network, settings), weights
-        members = {name: partner.member(name) for name in MAIN_FILES}
-        members |= _members(ANATOMY_FILES, *parts)
     else:
-        partner = partner.with_anatomy()
+        trained, settings = None, recipe.preprocessing
         fields = about | {"name": recipe.name, "preprocessing": settings, "spread": spread}
-        fields |= {"anatomy": partner.manifest.anatomy, **(GUIDED if network.guide else {})}
-        known = _known_answer(network, Manifest(**fields))
-        members = _members(MAIN_FILES, to_graph(network, settings), known, weights)
-        members |= {name: partner.member(name) for name in ANATOMY_FILES}
+        fields |= GUIDED if network.guide else {}
+        known = _known_answer(network, settings)
+        parts = to_graph(network, settings), known, weights
+    members |= _members(trained.files if trained else MAIN_FILES, *parts)
+    for other in CHEST_NETWORKS:
+        if other != trained:
+            fields[other.key] = partner.about(other)
+            members |= {name: partner.owner_of(other).member(name) for name in other.files}
     bundle = Bundle.pack(Manifest(**fields | {"format_version": 2}), members)
     check_known_answer(bundle)
     return bundle
@@ -123,14 +135,15 @@ def _known_probabilities(network: SqueezeNet, side: int) -> dict[str, Any]:
     return {"grey": grey, "probabilities": np.asarray(jax.nn.softmax(logits[0]))}
 
 
-def _known_answer(network: MultiDecoder, manifest: Manifest) -> dict[str, Any]:
+def _known_answer(network: MultiDecoder, settings: Preprocessing) -> dict[str, Any]:
     """Return a slab of the phantom and Flax's labels for it, to check runtimes against."""
-    slab = known_slab(manifest.preprocessing)
+    slab = known_slab(settings)
     slices, context = slab.slices, slab.context
     images = jax.numpy.asarray(network_input(slices, 0, context).transpose(1, 2, 0)[None])
     with jax.default_matmul_precision("highest"):  # a GPU would round to ten bits
         logits = np.asarray(nnx.jit(MultiDecoder.__call__)(network, images))
-    labels = decide(logits[0].transpose(2, 0, 1), manifest.channels, manifest.segments)
+    tables = (GUIDED_CHANNELS, GUIDED_SEGMENTS) if network.guide else ()
+    labels = decide(logits[0].transpose(2, 0, 1), *tables)
     return {"slices": slices, "context": context, "labels": labels[None]}
 
 
@@ -141,4 +154,14 @@ def _known_anatomy(network: AnatomyNetwork, settings: Preprocessing) -> dict[str
     cube = settings.to_grey(voxels.T)[..., None] / np.float32(255)
     with jax.default_matmul_precision("highest"):
         logits, _ = nnx.jit(AnatomyNetwork.__call__)(network, jax.numpy.asarray(cube[None]))
+    return {"cube": cube, "logits": np.asarray(logits[0], np.float16)}
+
+
+def _known_lobes(network: LobeNetwork) -> dict[str, Any]:
+    """Return two blocks in place of lungs and Flax's logits for them, to check runtimes against."""
+    right = np.zeros(fissures.SHAPE, np.float32)
+    right[2:-2, 2:-2, 2:20] = 1
+    cube = fissures.network_input(right, right[..., ::-1])[:16, :16]
+    with jax.default_matmul_precision("highest"):
+        logits = nnx.jit(LobeNetwork.__call__)(network, jax.numpy.asarray(cube[None]))
     return {"cube": cube, "logits": np.asarray(logits[0], np.float16)}

@@ -17,10 +17,12 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 
 from pandfog.inference.bundle import GUIDE, INPUT, OUTPUT
+from pandfog.inference.fissures import SHAPE
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import GUIDE_STRIDE
 from pandfog_model.networks import efficientnet, layers
 from pandfog_model.networks.anatomy import AnatomyNetwork
+from pandfog_model.networks.lobes import INPUTS, LobeNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
 
@@ -61,6 +63,12 @@ def anatomy_graph(network: AnatomyNetwork, settings: Preprocessing) -> onnx.Mode
     """Convert an anatomy network, whose arrays are (1, slices, rows, columns, channels)."""
     shapes = {INPUT: (1, *[2 * settings.side_multiple] * 3, 1)}
     return _converted(network.__call__, shapes, [OUTPUT, "votes"], free_axes=(1, 2, 3))
+
+
+def lobe_graph(network: LobeNetwork) -> onnx.ModelProto:
+    """Convert a lobe network, whose arrays are laid out as the anatomy network's are."""
+    shapes = {INPUT: (1, *SHAPE, INPUTS)}
+    return _converted(network.__call__, shapes, [OUTPUT], free_axes=(1, 2, 3))
 
 
 def _converted(

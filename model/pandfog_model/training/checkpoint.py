@@ -17,9 +17,10 @@ from pandfog.errors import TrainingError
 from pandfog.storage.files import write_whole
 from pandfog_model.networks.anatomy import AnatomyNetwork
 from pandfog_model.networks.imagenet import load_imagenet
+from pandfog_model.networks.lobes import LobeNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.squeezenet import SqueezeNet
-from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, LobeRecipe
 from pandfog_model.training.devices import Tree, replicated
 from pandfog_model.training.learner import Learner
 
@@ -58,6 +59,8 @@ def new_learner(
     rngs = nnx.Rngs(recipe.training.seed)
     if isinstance(recipe, ClassifierRecipe):
         return Learner(SqueezeNet(rngs=rngs), recipe.training, ())
+    if isinstance(recipe, LobeRecipe):
+        return Learner(LobeNetwork(recipe.network, rngs=rngs), recipe.training, ())
     if recipe.network.task == "anatomy":
         return Learner(AnatomyNetwork(recipe.network, rngs=rngs), recipe.training, ())
     network = MultiDecoder(recipe.network, rngs=rngs)

@@ -12,10 +12,17 @@ from pandfog.inference.anatomy import Part, unfold
 from pandfog.xray.radiograph import network_image
 from pandfog_model.data.batches import AnatomyBatch, Batch
 from pandfog_model.data.examples import AnyBatch, Examples, Radiographs, check_batches
+from pandfog_model.lobes.batches import LobeBatch
 from pandfog_model.networks.outputs import Output
-from pandfog_model.recipe import AnyRecipe, Recipe
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
 from pandfog_model.training.learner import Learner
 
+VALIDATION = {
+    "lesions": ("lesion_dice", 128),
+    "anatomy": ("lung_dice", 8),
+    "lobes": ("right_upper_dice", 32),
+}
+"""For each task, the name of its curve and the number of examples behind it."""
 _logits = nnx.jit(lambda network, *inputs: network(*inputs))
 
 
@@ -36,9 +43,9 @@ class Curves:
             str(folder), purge_step=step + 1, flush_secs=30, write_to_disk=enabled
         )
         self._held_out, self._batches = held_out, []
-        if enabled and held_out and isinstance(recipe, Recipe):
-            self._is_3d = recipe.network.task == "anatomy"
-            self._batches = check_batches(held_out, recipe, 8 if self._is_3d else 128)
+        if enabled and held_out and not isinstance(recipe, ClassifierRecipe):
+            self._name, count = VALIDATION[recipe.network.task]
+            self._batches = check_batches(held_out, recipe, count)
 
     def add_loss(self, step: int, loss: float, *, pooled: bool) -> None:
         self._writer.add_scalar(f"loss/{'pooled' if pooled else 'site'}", loss, step)
@@ -53,8 +60,7 @@ class Curves:
         if isinstance(self._held_out, Radiographs):
             self._writer.add_scalar("validation/accuracy", accuracy(network, self._held_out), step)
         elif (dice := _dice(network, self._batches)) is not None:
-            name = "lung_dice" if self._is_3d else "lesion_dice"
-            self._writer.add_scalar(f"validation/{name}", dice, step)
+            self._writer.add_scalar(f"validation/{self._name}", dice, step)
 
     def close(self) -> None:
         self._writer.close()
@@ -67,7 +73,7 @@ def accuracy(network: nnx.Module, held_out: Radiographs) -> float:
 
 
 def _dice(network: nnx.Module, batches: Iterable[AnyBatch]) -> float | None:
-    """Return the Dice in percent, of lungs for the anatomy network and otherwise of lesions.
+    """Return the Dice that `VALIDATION` names, in percent.
 
     It is measured on the network's grid, and is None if nothing is labelled.
     """
@@ -75,6 +81,8 @@ def _dice(network: nnx.Module, batches: Iterable[AnyBatch]) -> float | None:
     for batch in batches:
         if isinstance(batch, AnatomyBatch):
             logits, channel = unfold(_logits(network, batch.images)[0]), int(Part.LUNG)
+        elif isinstance(batch, LobeBatch):  # The horizontal fissure is the hardest.
+            logits, channel = unfold(_logits(network, batch.images)), 0
         else:
             assert isinstance(batch, Batch)
             logits, channel = _logits(network, batch.images, batch.guide), int(Output.LESION)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from pandfog_model.data.examples import Batches
 from pandfog_model.networks.anatomy import AnatomyNetwork
+from pandfog_model.networks.lobes import LobeNetwork
 from pandfog_model.recipe import DescentConfig, TrainingConfig
 from pandfog_model.training.devices import Tree, replicated, spread
 from pandfog_model.training.objectives import (
@@ -24,6 +25,7 @@ from pandfog_model.training.objectives import (
     UNGATED,
     AnatomyObjective,
     ClassificationObjective,
+    LobeObjective,
     SegmentationObjective,
 )
 
@@ -74,6 +76,8 @@ class Learner:
         self._site_goals: tuple[str, ...] = ()
         if isinstance(network, AnatomyNetwork):
             self._objective = AnatomyObjective(l2_weight)
+        elif isinstance(network, LobeNetwork):
+            self._objective = LobeObjective(l2_weight)
         elif isinstance(config, TrainingConfig):
             self._objective = SegmentationObjective(
                 config.loss, config.interaction_weight, l2_weight

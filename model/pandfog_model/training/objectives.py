@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 
 from pandfog.inference.anatomy import SIZE_VOTES, Part, Vote, unfold
 from pandfog_model.data.batches import AnatomyBatch, Batch
+from pandfog_model.lobes.batches import LobeBatch
 from pandfog_model.networks.anatomy import AnatomyNetwork
+from pandfog_model.networks.lobes import LobeNetwork
 from pandfog_model.networks.multi_decoder import MultiDecoder
 from pandfog_model.networks.outputs import Output
 from pandfog_model.networks.squeezenet import SqueezeNet
@@ -108,6 +110,21 @@ class AnatomyObjective:
         lung /= lung.sum((1, 2, 3), keepdims=True) + 0.1
         voted = (errors * lung * known).sum() / len(votes)
         loss = outlines @ jnp.array(PART_WEIGHTS) + VOTE_WEIGHT * voted
+        return loss + _l2(self.l2_weight, network), loss
+
+
+@dataclass(frozen=True)
+class LobeObjective:
+    """The lobe network's loss, in which each fissure counts the same."""
+
+    l2_weight: float
+
+    def __call__(
+        self, network: LobeNetwork, batch: LobeBatch, goal: str
+    ) -> tuple[jax.Array, jax.Array]:
+        images, targets, known = map(jnp.asarray, batch)
+        logits = unfold(network(images).astype(jnp.float32))
+        loss = dice_and_entropy_loss(logits, targets, known).mean()
         return loss + _l2(self.l2_weight, network), loss
 
 

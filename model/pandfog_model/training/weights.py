@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from pandfog.errors import TrainingError
-from pandfog.inference.bundle import ANATOMY_WEIGHTS, WEIGHTS, Archive, Bundle
-from pandfog_model.recipe import AnyRecipe, Recipe, recipe_of
+from pandfog.inference.bundle import WEIGHTS, Archive, Bundle
+from pandfog_model.recipe import CHEST_NETWORK_OF_TASK, AnyRecipe, ClassifierRecipe, recipe_of
 from pandfog_model.training.checkpoint import flatten, name_of, new_learner, pack
 from pandfog_model.training.devices import replicated
 from pandfog_model.training.learner import POOLED, SHARED, Learner
@@ -47,9 +47,9 @@ def start_from(bundle: Archive[Any], learner: Learner, recipe: AnyRecipe) -> Non
         TrainingError: If the bundle has another network or preprocessing than `recipe`, or lacks
             some weights.
     """
-    task, member = recipe.network.task if isinstance(recipe, Recipe) else "lesions", WEIGHTS
-    if task == "anatomy" and isinstance(bundle, Bundle):
-        bundle, member = bundle.with_anatomy(), ANATOMY_WEIGHTS
+    task, member = "" if isinstance(recipe, ClassifierRecipe) else recipe.network.task, WEIGHTS
+    if isinstance(bundle, Bundle) and (network := CHEST_NETWORK_OF_TASK.get(task)):
+        bundle, member = bundle.owner_of(network), network.weights
     theirs, ours = (r.model_dump(exclude=NOT_EXPORTED) for r in (recipe_of(bundle, task), recipe))
     if theirs != ours:
         raise TrainingError(

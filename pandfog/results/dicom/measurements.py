@@ -10,6 +10,7 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from pandfog.analysis.measurements import LungFigures
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segments import EFFUSION, LEFT_LUNG, PRIVATE_SCHEME, RIGHT_LUNG
 from pandfog.image.source import SOFTWARE
 from pandfog.results.dicom.items import Value, code, decimals, item
@@ -21,6 +22,15 @@ MILLILITRE, PERCENT = code("ml", "UCUM", "milliliter"), code("%", "UCUM", "perce
 VOLUME = code("118565006", "SCT", "Volume")
 EFFUSION_VOLUME = code("EFFUSION-VOLUME", PRIVATE_SCHEME, "Pleural effusion volume")
 INVOLVED = code("INVOLVED", PRIVATE_SCHEME, "Share of lung with opacity")
+HOUNSFIELD, POINTS = code("[hnsf'U]", "UCUM", "Hounsfield unit"), code("{score}", "UCUM", "score")
+DENSITIES = {
+    "mean_hu": ("MEAN-HU", "Mean attenuation", HOUNSFIELD),
+    "low_attenuation_percent": ("LOW-ATTENUATION", "Share of lung below -950 HU", PERCENT),
+    "well_aerated_percent": ("WELL-AERATED", "Share of lung from -950 to -700 HU", PERCENT),
+    "peripheral_percent": ("PERIPHERAL", "Share of opacity near the chest wall", PERCENT),
+}
+CT_SCORE = code("CT-SCORE", PRIVATE_SCHEME, "CT severity score, of 25")
+LOBE_SCORE = code("LOBE-SCORE", PRIVATE_SCHEME, "Lobe score, of 5")
 CONTAINS, MODIFIER, CONTEXT = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 VALUE_KEYWORDS = {
     "CODE": "ConceptCodeSequence",
@@ -35,7 +45,11 @@ def write_measurements(
     path: Path, report: Report, segmentation: Dataset, study: Study, replaces: Sequence[Path]
 ) -> None:
     """Write the structured report, which cites the segmentation and the reports it replaces."""
-    groups = [*_segment_groups(report, segmentation, study), _both_lungs(report)]
+    groups = [
+        *_segment_groups(report, segmentation, study),
+        _both_lungs(report),
+        *_lobe_groups(report),
+    ]
     language = code("en-US", "RFC5646", "English (United States)")
     content = [
         _entry(
@@ -110,12 +124,27 @@ def _both_lungs(report: Report) -> bytes:
     comments = (_entry("TEXT", _dcm("121106", "Comment"), remark) for remark in remarks if remark)
     graded = _entry("CODE", code("GRADE", PRIVATE_SCHEME, "CT grade"), grade)
     total = report.lungs.total
-    content = [*_figures(report, total, total.volume_ml), graded, *comments]
+    score = _score(CT_SCORE, severity.ct_score)
+    content = [*_figures(report, total, total.volume_ml), *score, graded, *comments]
     return _group("1501", "Both lungs", code("39607008", "SCT", "Lung"), content)
 
 
+def _lobe_groups(report: Report) -> Iterator[bytes]:
+    """Yield a measurement group for each lobe, if there are lobes."""
+    for lobe, (_, figures) in zip(FIVE_LOBES, report.lobes or (), strict=False):
+        content = [
+            *_figures(report, figures, figures.volume_ml),
+            *_score(LOBE_SCORE, figures.score),
+        ]
+        yield _group("1501", f"{lobe.name} lobe", code(*lobe.code), content)
+
+
+def _score(name: list[bytes], points: int | None) -> list[bytes]:
+    return [] if points is None else [_number(name, points, POINTS)]
+
+
 def _figures(report: Report, lung: LungFigures | None, volume_ml: float | None) -> Iterator[bytes]:
-    """Yield a volume and, for a lung, the volumes of its segments and its involvement."""
+    """Yield a volume and, for a lung or a lobe, all its other figures."""
     if volume_ml is None:
         return
     yield _number(VOLUME, volume_ml, MILLILITRE)
@@ -131,6 +160,9 @@ def _figures(report: Report, lung: LungFigures | None, volume_ml: float | None) 
         yield _number(INVOLVED, lung.involved_percent, PERCENT)
     if lung.effusion_ml is not None:
         yield _number(EFFUSION_VOLUME, lung.effusion_ml, MILLILITRE)
+    for key, (value, meaning, unit) in DENSITIES.items():
+        if (figure := getattr(lung, key)) is not None:
+            yield _number(code(value, PRIVATE_SCHEME, meaning), figure, unit)
 
 
 def _number(name: list[bytes], value: float, unit: list[bytes]) -> bytes:

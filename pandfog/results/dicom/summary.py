@@ -1,7 +1,7 @@
 """Secondary captures that any PACS can show: a result's summary, a refusal or a withdrawal."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import batched
 from pathlib import Path
@@ -13,6 +13,8 @@ from pydicom import uid
 from pandfog.image.segments import Segment
 from pandfog.image.source import LossyCompression
 from pandfog.results.dicom.study import Study, compression_history
+from pandfog.results.lobe_diagram import Shape, lobe_shapes
+from pandfog.results.part_table import HEADINGS, part_rows
 from pandfog.results.pictures import Picture
 from pandfog.results.report import NOTICE, Report
 from pandfog.results.wording import involvement, likely_range, millilitres
@@ -35,6 +37,7 @@ def write_summary(
         f"Lung opacity, from series {study.identity.series_number or '(unnumbered)'}", 22, GREY
     )
     sheet.write(report.severity.headline, 38, AMBER if report.severity.withheld else WHITE)
+    sheet.write(report.severity.score_line, 26, WHITE)
     in_lungs = [segment for segment in report.segments if segment.parent]
     sheet.row(["", "Involved", *(f"{s.name}, ml" for s in in_lungs), "Volume, ml"], GREY)
     for name, lung in report.lungs.named().items():
@@ -42,6 +45,8 @@ def write_summary(
         sheet.row([name, involvement(lung), *volumes], WHITE)
     for segment in report.outside_lungs():
         sheet.write(f"{segment.name}, ml: {millilitres(segment.volume_ml)}", 24, WHITE)
+    if report.lungs.total.mean_hu is not None:
+        sheet.parts(part_rows(report), lobe_shapes(report.lobes) if report.lobes else [])
     if likely := likely_range(report.lungs.total):
         sheet.write(f"An expert would likely find {likely} of both lungs involved.", 19, GREY)
     for caution in report.cautions():
@@ -134,7 +139,7 @@ class _Sheet:
     """A picture that is filled from the top down."""
 
     def __init__(self) -> None:
-        self.image, self.top = Image.new("RGB", (WIDTH, 1600)), MARGIN
+        self.image, self.top = Image.new("RGB", (WIDTH, 2200)), MARGIN
         self._draw = ImageDraw.Draw(self.image)
 
     def write(self, text: str, size: int, colour: tuple[int, int, int]) -> None:
@@ -152,6 +157,24 @@ class _Sheet:
             place = 340 + step * column, self.top
             self._draw.text(place, cell, colour, _font(24 * step // 230), anchor="ra")
         self.top += 36
+
+    def parts(self, rows: Mapping[str, Sequence[str]], lobes: Sequence[Shape]) -> None:
+        """Add the table of lobes and lungs, with the diagram of the lobes to its right."""
+        self.top += 12
+        left, top = WIDTH - MARGIN - 200, self.top + 40
+        for shape in lobes:
+            self._draw.polygon([(left + x, top + y) for x, y in shape.outline], shape.shade)
+            middle = shape.middle[0] + left, shape.middle[1] + top
+            self._draw.text(middle, shape.text, "black", _font(17), anchor="mm")
+        for letter, x in zip("RL", (0, 190), strict=True) if lobes else ():
+            self._draw.text((left + x, top), letter, WHITE, _font(17))
+        headings = [textwrap.fill(heading, 11) for heading in HEADINGS]
+        for name, cells in {"": headings, **rows}.items():
+            self._draw.text((MARGIN, self.top), name, WHITE, _font(18))
+            for column, cell in enumerate(cells):
+                place, colour = (280 + 110 * column, self.top), WHITE if name else GREY
+                self._draw.text(place, cell, colour, _font(18), anchor="ra", align="right")
+            self.top += 26 if name else 50
 
     def gallery(self, pictures: Sequence[Picture], legend: Sequence[Segment]) -> None:
         """Add the legend, and the pictures in rows of three."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
-from pandfog.image.segment_names import UNSTATED, meaning_of
+from pandfog.image.segment_names import UNSTATED, meaning_of, meanings_of
 from pandfog.image.volume import Volume
 from pandfog.scans import readable
 from pandfog.scans.masks import dicom_seg, label_maps
@@ -62,7 +62,10 @@ def read_mask(path: Path, scan: Volume, mask: str, allowed: Collection[int]) -> 
     return masks[mask]
 
 
-NAMING = "Name segments as 'right lung', 'ground glass', 'consolidation' or 'pleural effusion'."
+NAMING = (
+    "Name segments as 'right lung', 'left upper lobe', 'ground glass', 'consolidation' "
+    "or 'pleural effusion'."
+)
 
 
 def read_segments(path: Path, scan: Volume) -> Masks:
@@ -70,7 +73,7 @@ def read_segments(path: Path, scan: Volume) -> Masks:
     with readable(path):
         is_volume = format_of(path.name)
         file = label_maps.LabelMap(path, scan.geometry) if is_volume else dicom_seg.Seg(path, scan)
-        meanings = [meaning_of(name) for name in file.names]
+        meanings = [meanings_of(name) for name in file.names]
         if not any(meanings):
             found = ", ".join(file.names) or "it has no names"
             raise UnsuitableScanError(f"No segment of {path} is recognised ({found})", NAMING)
@@ -78,8 +81,8 @@ def read_segments(path: Path, scan: Volume) -> Masks:
         # Where two overlap, the more exact wins: a side over none, consolidation over the rest.
         ranked = sorted(
             (0 if m.value == UNSTATED else m.value, index, m)
-            for index, m in enumerate(meanings)
-            if m
+            for index, each in enumerate(meanings)
+            for m in each
         )
         for _, index, (name, value) in ranked:
             mask = masks.setdefault(name, np.zeros(scan.geometry.axial_shape, np.uint8))

@@ -33,7 +33,8 @@ def cleaned(labels, images, anatomy):
 def whole_in_view():
     lungs = np.zeros(GRID.shape[::-1], np.uint8)
     lungs[:, :, 5] = 1
-    return Segmentation.from_masks({"lungs": lungs, "lesions": 0 * lungs}, GEOMETRY, "given")
+    masks = {"lungs": lungs, "lesions": 0 * lungs}
+    return Segmentation.from_masks(masks, GEOMETRY, dict.fromkeys(masks, "given"))
 
 
 def sides_of(labels, anatomy=None, mask="lungs"):

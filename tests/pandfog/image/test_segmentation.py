@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pandfog.analysis.measurements import figures_of
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.segmentation import Segmentation
-from pandfog.image.volume import Geometry
+from pandfog.image.volume import Geometry, Volume
 
 ORIGINS = {"lungs": "given", "lesions": "edited"}
 
@@ -30,7 +30,7 @@ def test_given_masks_come_back_as_they_were_and_measure_by_plain_arithmetic(axes
     segmentation = Segmentation.from_masks({"lungs": lungs, "lesions": lesions}, geometry, ORIGINS)
     np.testing.assert_array_equal(segmentation.mask("lungs"), lungs)
     np.testing.assert_array_equal(segmentation.mask("lesions"), lesions)
-    figures, segments = figures_of(segmentation)
+    figures, _, segments = figures_of(segmentation, Volume.from_array(lungs, affine))
     assert figures.left.volume_ml == np.sum(lungs == 2)
     assert figures.right.consolidation_ml == np.sum((lungs == 1) & (lesions == 2))
     assert [segment.origin for segment in segments] == ["given", "given", "edited", "edited"]

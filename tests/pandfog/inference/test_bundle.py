@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pandfog.errors import BundleError
-from pandfog.inference.bundle import ANATOMY_ANSWER, KNOWN_ANSWER, Bundle, load_bundle
+from pandfog.inference.bundle import CHEST_NETWORKS, KNOWN_ANSWER, Bundle, load_bundle
 from pandfog.inference.runtime import check_known_answer, proven_bundle
 from support import members_of
 
@@ -19,7 +19,10 @@ def test_the_shipped_bundle_is_small_non_commercial_and_the_one_that_its_card_de
     assert len(np.unique(bundle.known_answer()[1])) >= 3
 
 
-@pytest.mark.parametrize(("member", "key"), [(KNOWN_ANSWER, "labels"), (ANATOMY_ANSWER, "logits")])
+@pytest.mark.parametrize(
+    ("member", "key"),
+    [(KNOWN_ANSWER, "labels"), *((n.known_answer, "logits") for n in CHEST_NETWORKS)],
+)
 def test_a_wrong_known_answer_is_refused(member, key):
     shipped, buffer = load_bundle(), io.BytesIO()
     known = dict(np.load(io.BytesIO(shipped.member(member))))

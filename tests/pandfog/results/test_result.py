@@ -52,8 +52,15 @@ def test_report_json_has_the_promised_keys(phantom_result, tmp_path):
         "involved_percent",
         "involved_range_percent",
         "effusion_ml",
+        "mean_hu",
+        "low_attenuation_percent",
+        "well_aerated_percent",
+        "peripheral_percent",
+        "histogram_percent",
     }
-    assert report["severity"] == {"ct_grade": 1, "withheld": None}
+    assert set(report["lobes"]["left_lower"]) == {*report["lungs"]["total"], "score"}
+    score = sum(lobe["score"] for lobe in report["lobes"].values())
+    assert report["severity"] == {"ct_grade": 1, "withheld": None, "ct_score": score}
     assert report["placement"] == {"edge": 40, "cloud": 0}
     assert has_masks_of(tmp_path, phantom_result)
 
@@ -87,16 +94,18 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
     result.save(tmp_path)
     document = hd.sr.srread(tmp_path / "sr.dcm")
     right, _ = document.content.get_volumetric_roi_measurement_groups()
-    assert [m.value for m in right.get_measurements()] == list(
-        result.report.lungs.right.model_dump(exclude_none=True).values()
-    )
+    _, *lobes = document.content.get_image_measurement_groups()
+    parts = result.report.lungs.right, *result.report.lobes.named().values()
+    for group, part in zip((right, *lobes), parts, strict=True):
+        figures = part.model_dump(exclude_none=True, exclude={"histogram_percent"})
+        assert [m.value for m in group.get_measurements()] == list(figures.values())
     assert (document.VerificationFlag, document.PatientName, document.StudyInstanceUID) == (
         "UNVERIFIED",
         HOSTILE,
         "2.25.1",
     )
     texts = [element.value for element in document.iterall() if element.keyword == "TextValue"]
-    assert len(result.report.cautions()) == 4
+    assert len(result.report.cautions()) == 6
     assert set(result.report.cautions()) <= set(texts)
 
 

@@ -98,7 +98,7 @@ async function showResult(main, job, path, signal) {
     ["view", "files/report.json", "trend"].map((part) => get(`${path}/${part}`, signal)),
   );
   const viewer = new Viewer(`${path}/view`, view, signal);
-  const { ct_grade: grade, withheld } = report.severity;
+  const { ct_grade: grade, ct_score: score, withheld } = report.severity;
   const lungs = [
     ["Right", report.lungs.right],
     ["Left", report.lungs.left],
@@ -118,6 +118,7 @@ async function showResult(main, job, path, signal) {
   const files = Object.entries({
     ...FILES,
     ...masks,
+    ...(report.lobes && { "lobes.nii.gz": "Mask: lobes" }),
     ...(report.source.format === "dicom" && DICOM_FILES),
   });
   const facts = h(
@@ -141,6 +142,19 @@ async function showResult(main, job, path, signal) {
         segments.map(({ name, volume_ml }) => [`${name} ${ml(volume_ml, " ml")}`, h("br")]),
       ),
     ),
+    report.lobes &&
+      panel(
+        score == null ? "Lobes" : `CT severity score: ${score} of 25`,
+        table(
+          [
+            ["Lobe", ([key]) => key[0].toUpperCase() + key.slice(1).replace("_", " ")],
+            ["Involved", involved, "number"],
+            ["Score", ([, lobe]) => String(lobe.score ?? "none"), "number"],
+          ],
+          Object.entries(report.lobes),
+        ),
+        h("p", { class: "quiet" }, report.lobes_note),
+      ),
     view.shape[0] > 1 &&
       report.lungs.right.volume_ml != null &&
       panel("Involvement along the lungs", profileChart(view, viewer)),

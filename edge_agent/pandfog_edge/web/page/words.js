@@ -20,13 +20,13 @@ export const ranOn = (job) =>
     .map(([machine, slabs]) => `${machine}: ${slabs}`)
     .join(", ");
 
-/** Cut, not rounded, as in the report: 24.96 must not read 25.0 beside the grade for under 25. */
 /** A side's figure. Where neither side has one, the header check has withheld them. */
 export const involvement = (finding, side) =>
   (finding[`${side}_percent`] ?? finding.right_percent ?? finding.left_percent) == null
     ? "withheld"
     : percent(finding[`${side}_percent`]);
 
+/** Cut, not rounded, as in the report: 24.96 must not read 25.0 beside the grade for under 25. */
 export const percent = (value) =>
   value == null ? "not found" : `${value.toFixed(2).slice(0, -1)} %`;
 

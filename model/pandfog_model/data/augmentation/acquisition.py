@@ -19,7 +19,7 @@ from pandfog_model.data.augmentation.block import (
 )
 from pandfog_model.data.augmentation.opacities import without_lung
 
-DENSEST_CLEAR_HU = -710.0
+DENSEST_CLEAR_HU = -730.0
 """The usual density of a clear lung after the shallowest breath."""
 
 

@@ -45,7 +45,7 @@ def haze(block: Block, draws: Draws) -> Block:
     """Paint patches of faint ground glass."""
     shape = draws.either(0.5, draws.field(45), draws.field(22)) + 0.25 * draws.field(9)
     region = jnp.clip(0.5 + (shape - draws.uniform(0.7, 1.8)) / draws.uniform(0.15, 0.6), 0, 1)
-    share = draws.uniform(0.17, 0.45) * (1 + 0.2 * draws.field(10) + 0.2 * draws.field(3))
+    share = (0.1 + 0.35 * draws.uniform() ** 2) * (1 + 0.2 * draws.field(10) + 0.2 * draws.field(3))
     hu = block.hu + region * share.clip(0, 1) * block.lung * jnp.maximum(30 - block.hu, 0)
     return _marked(replace(block, hu=hu), ramp(region, 0.4, 0.6), solid=False)
 

@@ -1,0 +1,1 @@
+"""Data and scores for the lobe network, which learns from lobe masks alone."""

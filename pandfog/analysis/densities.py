@@ -1,0 +1,149 @@
+"""How dense the lungs are and where their opacity lies, from the source's own voxels."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from pandfog.image.arrays import Mask
+from pandfog.image.lobes import FIVE_LOBES
+from pandfog.image.segmentation import Segmentation, look_up
+from pandfog.image.segments import LESIONS, LOBES, LUNGS
+from pandfog.image.volume import AIR_HU, Volume
+from pandfog.process.cores import thread_pool
+
+LOW_ATTENUATION_BELOW_HU = -950
+WELL_AERATED_HU = (-950, -700)
+"""Both ends count. The range is that of Colombi et al. 2020, doi:10.1148/radiol.2020201433."""
+PERIPHERY_MM = 15
+HISTOGRAM_EDGES_HU = range(-1000, 201, 50)
+"""The histogram has a bin below the first edge, between each two, and from the last upwards."""
+PARTS = len(FIVE_LOBES) + 1
+THICK_MM, NOISY_HU = 3.0, 60
+SHARP_KERNEL = re.compile(
+    r"lung|bone|edge|sharp|detail|\b[bi][rl]?[5-9]\d|\bfc[358]\d|^(y[a-d]|[del])$", re.IGNORECASE
+)
+"""The names that GE, Siemens, Canon and Philips give their sharp kernels."""
+
+
+@dataclass(frozen=True)
+class Densities:
+    """Sums over each part of the lungs: each lobe if there are lobes, or else each lung.
+
+    Attributes:
+        parts: for each label of the segmentation, its part. 0 is outside the lungs.
+        by_hu: for each part, how much of it has each whole HU, from `AIR_HU` to the last edge.
+        total_hu: for each part, the sum of its HU, weighted as `by_hu` is.
+        opacity: for each part, how much of its opacity is central, and how much peripheral.
+    """
+
+    parts: NDArray[np.uint8]
+    by_hu: NDArray[np.float64]
+    total_hu: NDArray[np.float64]
+    opacity: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, segmentation: Segmentation, volume: Volume) -> Self:
+        """Read each slice that holds lung. A slice counts by its thickness."""
+        geometry, grid, values = volume.geometry, segmentation.grid, segmentation.values
+        parts, (_, rows, columns) = values.get(LOBES, values[LUNGS]), grid.cells(geometry)
+        thickness_mm = geometry.to_axial(np.reshape(geometry.thickness_mm, (-1, 1, 1))).mean((1, 2))
+        thickness_mm = np.broadcast_to(thickness_mm, geometry.axial_shape[0])
+        bins = HISTOGRAM_EDGES_HU[-1] + 1 - AIR_HU
+
+        def sums_of(index: int) -> NDArray[np.float64]:
+            cells = segmentation.labels[index]
+            in_lungs = look_up(parts, cells) > 0
+            box = _span(rows, in_lungs.any(axis=1)), _span(columns, in_lungs.any(axis=0))
+            labels = cells.take(columns[box[1]], axis=1).take(rows[box[0]], axis=0)
+            part, sums = look_up(parts, labels), np.zeros((PARTS, bins + 3))
+            lung, opaque = part > 0, look_up(values[LESIONS], labels) > 0
+            if not lung.any():  # The grid is finer than the source, and no voxel lies in its lung.
+                return sums
+            where = 2 * part[opaque] + _periphery(lung, geometry.axial_spacing_mm[1:])[opaque]
+            opacity = np.bincount(where, minlength=2 * PARTS).reshape(PARTS, 2)
+            start = part[lung].astype(np.intp) - PARTS * AIR_HU
+            for z in grid.members(index, geometry):
+                keys = start + volume.axial(z)[box][lung] * np.intp(PARTS)
+                size = PARTS * max(bins, int(keys.max()) // PARTS + 1)
+                counts = np.bincount(keys, minlength=size).reshape(-1, PARTS).T
+                total_hu = counts @ np.arange(AIR_HU, AIR_HU + counts.shape[1])
+                counts[:, bins - 1] += counts[:, bins:].sum(axis=1)
+                sums += thickness_mm[z] * np.column_stack([counts[:, :bins], total_hu, opacity])
+            return sums
+
+        with thread_pool() as pool:
+            slices = np.flatnonzero(segmentation.lung_cells.any(axis=0)).tolist()
+            sums = sum(pool.map(sums_of, slices), np.zeros((PARTS, bins + 3)))
+        return cls(parts, sums[:, :bins], sums[:, bins], sums[:, bins + 1 :])
+
+    def figures(self, labels: Mask) -> dict[str, Any]:
+        """The fields of `LungFigures` for the whole parts that these labels make up."""
+        chosen = np.isin(np.arange(PARTS), self.parts[labels])
+        by_hu, (central, peripheral) = (a[chosen].sum(axis=0) for a in (self.by_hu, self.opacity))
+        if not (total := by_hu.sum()):
+            return {}
+        percent, (lowest, highest) = 100 * by_hu / total, WELL_AERATED_HU
+        starts = np.array([AIR_HU, *HISTOGRAM_EDGES_HU]) - AIR_HU
+        opacity = central + peripheral
+        return {
+            "mean_hu": round(self.total_hu[chosen].sum() / total, 1),
+            "low_attenuation_percent": round(percent[: LOW_ATTENUATION_BELOW_HU - AIR_HU].sum(), 2),
+            "well_aerated_percent": round(percent[lowest - AIR_HU : highest + 1 - AIR_HU].sum(), 2),
+            "peripheral_percent": round(100 * peripheral / opacity, 2) if opacity else None,
+            "histogram_percent": np.add.reduceat(percent, starts).round(2).tolist(),
+        }
+
+
+def density_warnings(segmentation: Segmentation, volume: Volume) -> Iterator[str]:
+    """Yield a warning if the slices' thickness, kernel or noise shifts the density figures."""
+    source, causes = volume.source, []
+    thickness_mm = source.slice_thickness_mm or max(volume.geometry.spacing_mm)
+    if round(thickness_mm, 1) > THICK_MM:
+        causes.append(f"slices {thickness_mm:.1f} mm thick")
+    if SHARP_KERNEL.search(source.kernel):
+        causes.append("a sharp kernel")
+    elif _noise_hu(segmentation, volume) > NOISY_HU:
+        causes.append("this much noise, as from a sharp kernel or a low dose")
+    if causes:
+        yield (
+            f"The well-aerated and low-attenuation percentages are unreliable with "
+            f"{' and '.join(causes)}."
+        )
+
+
+def _noise_hu(segmentation: Segmentation, volume: Volume) -> float:
+    """Estimate the noise in the lungs' widest slice, by the median step between two pixels."""
+    grid, index = segmentation.grid, int(segmentation.lung_cells.sum(axis=0).argmax())
+    _, rows, columns = grid.nearest_cells(volume.geometry)
+    lung = look_up(segmentation.values[LUNGS], segmentation.labels[index])[np.ix_(rows, columns)]
+    hu = volume.axial(grid.members(index, volume.geometry)[0])
+    steps = np.diff(hu.astype(np.int32))[lung[:, 1:] > 0]
+    return float(np.median(abs(steps))) / (0.6745 * 2**0.5) if steps.size else 0
+
+
+def _span(cells: NDArray[np.intp], marked: Any) -> slice:
+    """The run of the source's rows or columns that holds all the marked cells."""
+    found = np.flatnonzero((cells >= 0) & marked[cells])
+    return slice(found[0], found[-1] + 1) if len(found) else slice(0)
+
+
+def _periphery(lung: Mask, spacing_mm: tuple[float, ...]) -> Mask:
+    """Mark what lies within `PERIPHERY_MM` of the chest wall, in one axial slice.
+
+    In each row, the chest reaches from the first pixel of lung to the last. The mediastinum and the
+    diaphragm lie between those, so lung beside them is not peripheral.
+    """
+    (row_mm, column_mm), width = spacing_mm, lung.shape[1]
+    reach = int(PERIPHERY_MM / row_mm)
+    across = np.sqrt(PERIPHERY_MM**2 - (np.arange(-reach, reach + 1) * row_mm) ** 2) // column_mm
+    gaps = np.full((2, len(lung) + 2 * reach), width)  # the pixels outside the chest, at each end
+    within = np.where(lung.any(axis=1), [lung.argmax(axis=1), lung[:, ::-1].argmax(axis=1)], width)
+    gaps[:, reach : reach + len(lung)] = within
+    rims = (sliding_window_view(gaps, len(across), axis=1) + across).max(axis=2).astype(np.int16)
+    columns = np.arange(width, dtype=np.int16)
+    return np.asarray((columns < rims[0, :, None]) | (columns >= width - rims[1, :, None]))
