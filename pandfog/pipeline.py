@@ -15,10 +15,10 @@ import numpy as np
 from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
 from pandfog.analysis.densities import density_warnings
 from pandfog.analysis.doubts import find_doubts
-from pandfog.analysis.given_lobes import require_usual_numbering, with_lobes
+from pandfog.analysis.given_lobes import require_usual_numbering, with_given_lobes
 from pandfog.analysis.given_masks import GIVEN_VALUES, join
 from pandfog.analysis.header_check import HeaderCheck, check_header
-from pandfog.analysis.lobes import with_estimated_lobes
+from pandfog.analysis.lobes import is_long_enough, with_estimated_lobes
 from pandfog.analysis.measurements import figures_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks, scored
 from pandfog.image.arrays import Bytes
@@ -35,7 +35,7 @@ from pandfog.process.cores import thread_pool
 from pandfog.process.release import release
 from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
 from pandfog.results.result import Result, load_writers
-from pandfog.results.wording import about_lobes, given_masks
+from pandfog.results.wording import TOO_SHORT, about_lobes, given_masks
 from pandfog.scans import read_scan, require_exists
 from pandfog.storage.kept_planes import keeping_planes
 
@@ -216,8 +216,9 @@ def measure(
     pose = anatomy.pose if anatomy else None
     header, in_view = check_header(pose, volume), pose.in_view if pose else None
     has_lungs = segmentation.origins[LUNGS] == "given"
+    overruled = header.reason if has_lungs else None
     if has_lungs:  # The user vouches for the lungs, so the anatomy only warns.
-        notes += [header.reason] if header.reason else []
+        notes += [overruled] if overruled else []
         header, in_view = HeaderCheck(), None
     checks = Checks(
         exposed_share_of(segmentation, images, settings),
@@ -225,9 +226,10 @@ def measure(
         header,
         notes=notes,
         reasons=joined.reasons,
+        overruled=bool(overruled),
     )
     if has_lungs or checks.show_lobes:
-        segmentation, more = with_lobes(
+        segmentation, more = with_given_lobes(
             segmentation, given.get(LOBES), grid, prepared.images, bundle
         )
         checks = replace(checks, notes=[*notes, *more])
@@ -251,12 +253,14 @@ def _result(
     lungs, lobes, segments = figures_of(segmentation, volume, spread)
     severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
     lungs, segments = checks.header.censored(lungs, segments)
-    lobes_note = ""
-    if lobes:
+    origin, lobes_note = segmentation.origins.get(LOBES), ""
+    if origin == "model" and not is_long_enough(segmentation):
+        lobes, lobes_note = None, TOO_SHORT
+    elif origin and lobes:
         severity, lobes, more = scored(severity, lobes)
         warnings += more
-        origin, is_whole = segmentation.origins[LOBES], not severity.withheld
-        lobes_note = about_lobes(origin, bundle.lobe_dice, is_whole)
+        is_sound = not (severity.withheld or checks.overruled)
+        lobes_note = about_lobes(origin, bundle.lobe_dice, is_sound)
     if lungs.total.mean_hu is not None:
         warnings += density_warnings(segmentation, volume)
     timings = timings | {"finish_s": timings.get("finish_s", 0) + perf_counter() - started}
@@ -264,6 +268,7 @@ def _result(
         not_assessed=NOT_ASSESSED if EFFUSION in segmentation.values else (EFFUSION, *NOT_ASSESSED),
         lungs=lungs,
         lobes=lobes,
+        lobes_origin=origin,
         lobes_note=lobes_note,
         segments=segments,
         severity=severity,

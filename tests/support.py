@@ -1,12 +1,10 @@
 """Helpers that tests share."""
 
 import gzip
-import io
 import os
 import shutil
 import subprocess
 import sys
-import zipfile
 from time import monotonic, sleep
 
 import nibabel as nib
@@ -78,8 +76,7 @@ def has_masks_of(folder, result):
 
 def members_of(bundle):
     """A bundle's files, less its manifest."""
-    names = zipfile.ZipFile(io.BytesIO(bundle.content)).namelist()
-    return {name: bundle.member(name) for name in names if name != "bundle.json"}
+    return {name: bundle.member(name) for name in bundle.names()}
 
 
 def canonical(array, affine):

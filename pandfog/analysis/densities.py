@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from pandfog.image.arrays import Mask
+from pandfog.image.arrays import Bytes, Hounsfield, Indices, Mask
 from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import Segmentation, look_up
-from pandfog.image.segments import LESIONS, LOBES, LUNGS
+from pandfog.image.segments import LESIONS, LOBES, LUNGS, SIDES
 from pandfog.image.volume import AIR_HU, Volume
 from pandfog.process.cores import thread_pool
 
@@ -22,8 +23,8 @@ WELL_AERATED_HU = (-950, -700)
 PERIPHERY_MM = 15
 HISTOGRAM_EDGES_HU = range(-1000, 201, 50)
 """The histogram has a bin below the first edge, between each two, and from the last upwards."""
-PARTS = len(FIVE_LOBES) + 1
-THICK_MM, NOISY_HU = 3.0, 60
+PARTS, BINS = len(FIVE_LOBES) + 1, HISTOGRAM_EDGES_HU[-1] + 1 - AIR_HU
+RELIABLE_THICKNESS_MM, RELIABLE_NOISE_HU = 3.0, 40
 SHARP_KERNEL = re.compile(
     r"lung|bone|edge|sharp|detail|\b[bi][rl]?[5-9]\d|\bfc[358]\d|^(y[a-d]|[del])$", re.IGNORECASE
 )
@@ -41,7 +42,7 @@ class Densities:
         opacity: for each part, how much of its opacity is central, and how much peripheral.
     """
 
-    parts: NDArray[np.uint8]
+    parts: Bytes
     by_hu: NDArray[np.float64]
     total_hu: NDArray[np.float64]
     opacity: NDArray[np.float64]
@@ -53,33 +54,32 @@ class Densities:
         parts, (_, rows, columns) = values.get(LOBES, values[LUNGS]), grid.cells(geometry)
         thickness_mm = geometry.to_axial(np.reshape(geometry.thickness_mm, (-1, 1, 1))).mean((1, 2))
         thickness_mm = np.broadcast_to(thickness_mm, geometry.axial_shape[0])
-        bins = HISTOGRAM_EDGES_HU[-1] + 1 - AIR_HU
+        sums = cls(parts, np.zeros((PARTS, BINS)), np.zeros(PARTS), np.zeros((PARTS, 2)))
+        adding = Lock()
 
-        def sums_of(index: int) -> NDArray[np.float64]:
+        def add_slices_of(index: int) -> None:
             cells = segmentation.labels[index]
             in_lungs = look_up(parts, cells) > 0
             box = _span(rows, in_lungs.any(axis=1)), _span(columns, in_lungs.any(axis=0))
             labels = cells.take(columns[box[1]], axis=1).take(rows[box[0]], axis=0)
-            part, sums = look_up(parts, labels), np.zeros((PARTS, bins + 3))
-            lung, opaque = part > 0, look_up(values[LESIONS], labels) > 0
+            part, lungs, lesions = (
+                look_up(t, labels) for t in (parts, values[LUNGS], values[LESIONS])
+            )
+            lung, opaque = part > 0, lesions > 0
             if not lung.any():  # The grid is finer than the source, and no voxel lies in its lung.
-                return sums
-            where = 2 * part[opaque] + _periphery(lung, geometry.axial_spacing_mm[1:])[opaque]
-            opacity = np.bincount(where, minlength=2 * PARTS).reshape(PARTS, 2)
-            start = part[lung].astype(np.intp) - PARTS * AIR_HU
+                return
+            where = 2 * part[opaque] + _periphery(lungs, geometry.axial_spacing_mm[1:])[opaque]
+            opacity, own = np.bincount(where, minlength=2 * PARTS).reshape(PARTS, 2), part[lung]
             for z in grid.members(index, geometry):
-                keys = start + volume.axial(z)[box][lung] * np.intp(PARTS)
-                size = PARTS * max(bins, int(keys.max()) // PARTS + 1)
-                counts = np.bincount(keys, minlength=size).reshape(-1, PARTS).T
-                total_hu = counts @ np.arange(AIR_HU, AIR_HU + counts.shape[1])
-                counts[:, bins - 1] += counts[:, bins:].sum(axis=1)
-                sums += thickness_mm[z] * np.column_stack([counts[:, :bins], total_hu, opacity])
-            return sums
+                by_hu, total_hu = _counted(volume.axial(z)[box][lung], own)
+                with adding:
+                    sums.by_hu[:] += thickness_mm[z] * by_hu
+                    sums.total_hu[:] += thickness_mm[z] * total_hu
+                    sums.opacity[:] += thickness_mm[z] * opacity
 
         with thread_pool() as pool:
-            slices = np.flatnonzero(segmentation.lung_cells.any(axis=0)).tolist()
-            sums = sum(pool.map(sums_of, slices), np.zeros((PARTS, bins + 3)))
-        return cls(parts, sums[:, :bins], sums[:, bins], sums[:, bins + 1 :])
+            list(pool.map(add_slices_of, np.flatnonzero(segmentation.lung_cells.any(0)).tolist()))
+        return sums
 
     def figures(self, labels: Mask) -> dict[str, Any]:
         """The fields of `LungFigures` for the whole parts that these labels make up."""
@@ -103,11 +103,11 @@ def density_warnings(segmentation: Segmentation, volume: Volume) -> Iterator[str
     """Yield a warning if the slices' thickness, kernel or noise shifts the density figures."""
     source, causes = volume.source, []
     thickness_mm = source.slice_thickness_mm or max(volume.geometry.spacing_mm)
-    if round(thickness_mm, 1) > THICK_MM:
+    if round(thickness_mm, 1) > RELIABLE_THICKNESS_MM:
         causes.append(f"slices {thickness_mm:.1f} mm thick")
     if SHARP_KERNEL.search(source.kernel):
         causes.append("a sharp kernel")
-    elif _noise_hu(segmentation, volume) > NOISY_HU:
+    elif _noise_hu(segmentation, volume) > RELIABLE_NOISE_HU:
         causes.append("this much noise, as from a sharp kernel or a low dose")
     if causes:
         yield (
@@ -126,24 +126,37 @@ def _noise_hu(segmentation: Segmentation, volume: Volume) -> float:
     return float(np.median(abs(steps))) / (0.6745 * 2**0.5) if steps.size else 0
 
 
-def _span(cells: NDArray[np.intp], marked: Any) -> slice:
+def _span(cells: Indices, marked: Any) -> slice:
     """The run of the source's rows or columns that holds all the marked cells."""
     found = np.flatnonzero((cells >= 0) & marked[cells])
     return slice(found[0], found[-1] + 1) if len(found) else slice(0)
 
 
-def _periphery(lung: Mask, spacing_mm: tuple[float, ...]) -> Mask:
-    """Mark what lies within `PERIPHERY_MM` of the chest wall, in one axial slice.
+def _counted(hu: Hounsfield, part: Bytes) -> tuple[Indices, Indices]:
+    """For each part, the count of its voxels in each of `BINS`, and the sum of their HU."""
+    keys = (hu.astype(np.intp) - AIR_HU) * PARTS + part
+    size = PARTS * max(BINS, int(keys.max()) // PARTS + 1)
+    counts = np.bincount(keys, minlength=size).reshape(-1, PARTS).T
+    total_hu = counts @ np.arange(AIR_HU, AIR_HU + counts.shape[1])
+    counts[:, BINS - 1] += counts[:, BINS:].sum(axis=1)
+    return counts[:, :BINS], total_hu
 
-    In each row, the chest reaches from the first pixel of lung to the last. The mediastinum and the
-    diaphragm lie between those, so lung beside them is not peripheral.
+
+def _periphery(lungs: Bytes, spacing_mm: tuple[float, ...]) -> Mask:
+    """Mark the lung that lies within `PERIPHERY_MM` of the chest wall, in one axial slice."""
+    right, left = (lungs == side.value for side in SIDES)
+    return _near_wall(right, *spacing_mm) | _near_wall(left[:, ::-1], *spacing_mm)[:, ::-1]
+
+
+def _near_wall(lung: Mask, row_mm: float, column_mm: float) -> Mask:
+    """Mark the periphery of a lung whose outer side comes first in each row.
+
+    The chest wall is what lies before the lung in its rows, and the rows in front of it and behind
+    it. The mediastinum and the diaphragm are neither.
     """
-    (row_mm, column_mm), width = spacing_mm, lung.shape[1]
-    reach = int(PERIPHERY_MM / row_mm)
+    reach, width = int(PERIPHERY_MM / row_mm), lung.shape[1]
     across = np.sqrt(PERIPHERY_MM**2 - (np.arange(-reach, reach + 1) * row_mm) ** 2) // column_mm
-    gaps = np.full((2, len(lung) + 2 * reach), width)  # the pixels outside the chest, at each end
-    within = np.where(lung.any(axis=1), [lung.argmax(axis=1), lung[:, ::-1].argmax(axis=1)], width)
-    gaps[:, reach : reach + len(lung)] = within
-    rims = (sliding_window_view(gaps, len(across), axis=1) + across).max(axis=2).astype(np.int16)
-    columns = np.arange(width, dtype=np.int16)
-    return np.asarray((columns < rims[0, :, None]) | (columns >= width - rims[1, :, None]))
+    wall = np.full(len(lung) + 2 * reach, width)
+    wall[reach : reach + len(lung)] = np.where(lung.any(axis=1), lung.argmax(axis=1), width)
+    rim = (sliding_window_view(wall, len(across)) + across).max(axis=1).astype(np.int16)
+    return np.asarray(lung & (np.arange(width, dtype=np.int16) < rim[:, None]))

@@ -21,15 +21,19 @@ LINE_SPACING_MM, STEP_MM = 2.5, 1.25
 """A fissure is sought along lines that cross it this far apart, in steps of this length."""
 REACH_STEPS, FLANK_STEPS = 16, 2
 """How far it may move, and how far from it the lung is sampled for comparison."""
+CLEARANCE_CELLS = 2
+"""The horizontal fissure is sought no nearer to the oblique one, which would attract it."""
 CONTRAST_HU = 30
 """A sample's contrast counts up to this much, so that a vessel weighs no more than a fissure."""
 VESSEL_ABOVE_HU, VESSEL_COST = -600, 0.5
 BEND_COST, DISTANCE_COST, MEMORY = 0.5, 0.12, 0.9
-"""The costs of a step aside and of the full reach, and the evidence that carries on a line."""
+"""The costs of a step aside and of the full reach; the share of evidence that is passed on."""
 PATCH_LINES, SEEN_EVIDENCE, LEAST_NOISE = 5, (0.42, 0.62), 0.1
 """A fissure comes to be seen over this range of a patch's mean evidence, in units of its noise."""
 NEAR_LINES, FAR_LINES = 1.2, 5
 """A move is smoothed over the first distance, and carried into unseen parts over the second."""
+FAR_WEIGHT, ESTIMATE_WEIGHT, SMALLEST_PATCH = 0.1, 0.005, 0.1
+"""What a distant move and no move count for, beside a near one; and how little lung is trusted."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def _moved(
     lung = sides == fissure.side
     if in_front_of is not None:
         rows = np.arange(0, len(surface), strides[0])[:, None, None]
-        lung &= rows + FLANK_STEPS < in_front_of[:, lines[1]].T
+        lung &= rows + CLEARANCE_CELLS < in_front_of[:, lines[1]].T
     crossed = np.argwhere(_along(lung, surface[lines][..., None])[..., 0])
     if not len(crossed):
         return surface
@@ -96,13 +100,13 @@ def _steps_to_fissure(hu: Floats, in_lung: Mask) -> Floats:
     found, inside = (
         _along(values, chosen[..., None])[..., 0] for values in (evidence, in_lung[middle])
     )
-    mean = _blurred(found, PATCH_LINES) / (_blurred(inside, PATCH_LINES) + 0.1)
+    mean = _blurred(found, PATCH_LINES) / (_blurred(inside, PATCH_LINES) + SMALLEST_PATCH)
     seen = np.interp(mean / noise, SEEN_EVIDENCE, (0, 1)) * inside
     steps, weight = (
-        _blurred(values, NEAR_LINES) + 0.1 * _blurred(values, FAR_LINES)
+        _blurred(values, NEAR_LINES) + FAR_WEIGHT * _blurred(values, FAR_LINES)
         for values in (seen * (chosen - REACH_STEPS), seen)
     )
-    return np.asarray(steps / (weight + 0.005), np.float32)
+    return np.asarray(steps / (weight + ESTIMATE_WEIGHT), np.float32)
 
 
 def _smoothest(evidence: Floats) -> Indices:
@@ -116,6 +120,7 @@ def _smoothest(evidence: Floats) -> Indices:
             np.maximum(best[..., 1:], aside[..., :-1], out=best[..., 1:])
             np.maximum(best[..., :-1], aside[..., 1:], out=best[..., :-1])
             current += MEMORY * best
+        # Back to about the scale of the evidence, which the cost of bending is set against.
         totals = np.moveaxis(both_ways[:, 0] + both_ways[::-1, 1] - own, 0, axis) * (
             1.5 - 1.5 * MEMORY
         )

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pandfog.analysis.lobes import Division
+from pandfog.analysis.lobes import Fissures
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
 from pandfog.image.grid import Grid
 from pandfog.image.lobes import FIVE_LOBES, LUNG_OF_LOBE
 from pandfog.image.segmentation import Segmentation, look_up
-from pandfog.image.segments import LOBES, LUNGS
+from pandfog.image.segments import LEFT_LUNG, LOBES, LUNGS
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.fissures import FISSURES
 
@@ -23,6 +23,11 @@ def require_usual_numbering(lobes: Bytes) -> None:
     """Refuse an empty mask, and one whose lobes can't be those that their values stand for."""
     if not lobes.any():
         raise UnsuitableScanError("The given lobe mask is empty", "Give one that marks the lobes.")
+    if lobes.max() <= LEFT_LUNG.value:
+        raise UnsuitableScanError(
+            "The given lobe mask has no value above 2, like a mask of lungs",
+            f"Give it as the lungs, or number the lobes {NUMBERING}.",
+        )
     sample = lobes[:, ::4, ::4]
     voxels = {lobe: np.argwhere(sample == lobe.value) for lobe in FIVE_LOBES}
     centres = {lobe: found.mean(axis=0) for lobe, found in voxels.items() if len(found)}
@@ -33,11 +38,11 @@ def require_usual_numbering(lobes: Bytes) -> None:
             raise UnsuitableScanError(
                 f"By the scan's header, the {first.name.lower()} lobe and the "
                 f"{second.name.lower()} lobe lie the wrong way round",
-                f"Number the lobes {NUMBERING}.",
+                f"Number the lobes {NUMBERING}. If they are, the header is wrong.",
             )
 
 
-def with_lobes(
+def with_given_lobes(
     joined: Segmentation, given: Bytes | None, grid: Grid, images: Bytes, bundle: Bundle
 ) -> tuple[Segmentation, list[str]]:
     """Divide exactly the lungs into lobes: the given ones where they fit, and estimates elsewhere.
@@ -56,12 +61,15 @@ def with_lobes(
         UnsuitableScanError: if the given lobes leave out much of the lungs.
     """
     geometry, table = joined.geometry, joined.values[LUNGS]
-    on_grid = look_up(table, joined.labels[np.ix_(*grid.middle_voxels(geometry))])
-    division = Division.estimate(on_grid, grid, images, bundle)
+    _, rows, columns = grid.middle_voxels(geometry)
+    sampled = look_up(table, joined.labels[:, rows[:, None], columns])
+    on_grid = np.maximum.reduceat(sampled, range(0, len(sampled), grid.group))
+    fissures = Fissures.estimate(on_grid, grid, images, bundle)
+    # Each plane is read here just before `adding_mask` overwrites it.
     lungs = (look_up(table, labels) for labels in joined.labels)
-    estimates = division.planes(lungs, grid.nearest_cells(geometry))
+    estimates = fissures.planes(lungs, grid.nearest_cells(geometry))
     if given is None:
-        return joined.with_mask(LOBES, estimates, "model"), []
+        return joined.adding_mask(LOBES, estimates, "model"), []
     uncovered = outside = 0
 
     def fitted() -> Iterator[Bytes]:
@@ -72,7 +80,7 @@ def with_lobes(
             outside += int(np.count_nonzero(theirs[~fits]))
             yield np.where(fits, theirs, ours)
 
-    total, divided = joined.lung_cells.sum(), joined.with_mask(LOBES, fitted(), "given")
+    total, divided = joined.lung_cells.sum(), joined.adding_mask(LOBES, fitted(), "given")
     if uncovered > UNCOVERED_SHARE * total:
         raise UnsuitableScanError(
             f"The given lobes leave out {uncovered / total:.0%} of the lungs",

@@ -34,7 +34,7 @@ GIVEN_VALUES = {
     LESIONS: (0, 1, 2, UNSTATED),
     LOBES: tuple(range(len(LUNG_OF_LOBE))),
 }
-CLEAR_BELOW_HU, MISPLACED_SHARE = -780, 0.5
+CLEAR_BELOW_HU, MISPLACED_SHARE, STRAY_SHARE = -780, 0.5, 0.02
 DENSE_HU, UNSEEN_SHARE = -300, 0.04
 """Lesions can't be estimated if this share of a given lung is dense, and no lung to the model."""
 
@@ -79,6 +79,7 @@ def join(
         if name != LUNGS or lobes is None:
             _unstate_sides(masks[name])
         _require_right_on_the_right(masks[name], name)
+    had_no_sides = lungs.max() == UNSTATED
     if LUNGS in given and not lungs.any():
         raise UnsuitableScanError("The given lung mask is empty", "Give one that marks the lungs.")
     notes += _remarks_on(lesions, volume) if LESIONS in given else []
@@ -100,6 +101,8 @@ def join(
         for sided in (lung, fluid):
             if (unstated := sided == UNSTATED).any():
                 sided[unstated] = np.where(is_left(z), LEFT_LUNG.value, RIGHT_LUNG.value)[unstated]
+    if LUNGS in given and had_no_sides:
+        _join_a_stray_side(lungs)
     if added and LUNGS in given:
         added_ml = added * np.prod(geometry.spacing_mm) / 1000
         notes.append(
@@ -127,6 +130,15 @@ def _unstate_sides(mask: Bytes) -> None:
     """Mark a mask of only 0 and 1, in place, as not telling the sides apart."""
     if mask.max() == RIGHT_LUNG.value:
         mask *= np.uint8(UNSTATED)
+
+
+def _join_a_stray_side(lungs: Bytes) -> None:
+    """Undo, in place, the division of a single lung whose edge reaches over the midline."""
+    (few, stray), (many, side) = sorted(
+        (np.count_nonzero(lungs == s.value), s.value) for s in (RIGHT_LUNG, LEFT_LUNG)
+    )
+    if few < STRAY_SHARE * many:
+        lungs[lungs == stray] = side
 
 
 def _sided_by_lobes(lungs: Bytes | None, lobes: Bytes) -> Bytes:

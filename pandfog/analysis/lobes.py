@@ -16,6 +16,8 @@ from pandfog.image.segments import LEFT_LUNG, LOBES, LUNGS, RIGHT_LUNG
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.fissures import estimate_fissures
 
+SHORTEST_LUNGS_MM = 90
+
 
 def _lobe_table() -> Bytes:
     """The lobe for each lung, and for either side of each of `FISSURES`, as bits of an index."""
@@ -32,7 +34,7 @@ LOBE_TABLE = _lobe_table()
 
 
 @dataclass(frozen=True)
-class Division:
+class Fissures:
     """The surfaces of a scan's fissures, in the cells of the network's grid."""
 
     surfaces: list[Floats]
@@ -63,6 +65,12 @@ class Division:
             yield look_up(LOBE_TABLE, index)
 
 
+def is_long_enough(segmentation: Segmentation) -> bool:
+    """Whether enough slices hold lung for its shape to tell the lobes."""
+    slices = np.count_nonzero(segmentation.lung_cells.any(axis=0))
+    return bool(slices * segmentation.grid.spacing_mm[0] >= SHORTEST_LUNGS_MM)
+
+
 def with_estimated_lobes(segmentation: Segmentation, images: Bytes, bundle: Bundle) -> Segmentation:
     """Add the lobes to a segmentation on the network's grid, whose labels are changed in place."""
     grid, lungs = segmentation.grid, look_up(segmentation.values[LUNGS], segmentation.labels)
@@ -73,6 +81,6 @@ def with_estimated_lobes(segmentation: Segmentation, images: Bytes, bundle: Bund
     ):
         if (cells[voxels] != np.arange(len(voxels))).any():  # the source is coarser than the grid
             saved = saved.take(cells[voxels], axis)
-    division = Division.estimate(saved, grid, images, bundle)
-    planes = division.planes(iter(lungs), tuple(map(np.arange, grid.shape)))
-    return segmentation.with_mask(LOBES, planes, "model")
+    fissures = Fissures.estimate(saved, grid, images, bundle)
+    planes = fissures.planes(iter(lungs), tuple(map(np.arange, grid.shape)))
+    return segmentation.adding_mask(LOBES, planes, "model")

@@ -46,7 +46,7 @@ EXPOSED_SHARE = 0.05
 """The field of view cuts the lungs where this share of their outline has no chest wall."""
 LEAST_IN_VIEW = 0.8
 """The anatomy network may miss this much of the lungs before the scan counts as partial."""
-LOBES_IN_VIEW = 0.6
+LOBES_IN_VIEW, SMALLEST_LOBE_ML = 0.6, 20
 THICK_MM = 5.5
 SMALLEST_SECTION_CM2, AERATED_BELOW_HU = 25, -150
 BASES_ONLY_SHARE, BASES_ONLY_ML, BASES_ONLY_FROM_MM = 0.4, 1500, 60
@@ -68,6 +68,7 @@ class Checks:
         doubts: the reasons for a reader to review it.
         notes: further warnings for its report.
         reasons: further reasons to withhold its grade.
+        overruled: whether the header failed its check, which given lungs reduce to a warning.
     """
 
     exposed_share: float = 0
@@ -76,6 +77,7 @@ class Checks:
     doubts: Sequence[Doubt] = ()
     notes: Sequence[str] = ()
     reasons: Sequence[str] = ()
+    overruled: bool = False
 
     @property
     def show_lobes(self) -> bool:
@@ -119,7 +121,10 @@ def scored(severity: Severity, lobes: Lobes) -> tuple[Severity, Lobes, list[str]
     """Add the CT severity score, unless the grade is withheld. A missing lobe gets a warning."""
     if severity.withheld:
         return severity, lobes, []
-    if missing := [name.lower() for name, lobe in lobes.named().items() if not lobe.volume_ml]:
+    named = lobes.named().items()
+    if missing := [
+        name.lower() for name, lobe in named if (lobe.volume_ml or 0) < SMALLEST_LOBE_ML
+    ]:
         return severity, lobes, [f"There is no score without a {' or a '.join(missing)} lobe."]
     points = {key: score_of(lobe.involved_percent) for key, lobe in lobes}
     with_points = {key: lobe.model_copy(update={"score": points[key]}) for key, lobe in lobes}

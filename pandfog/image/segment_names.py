@@ -35,6 +35,8 @@ SYNONYMS = {
         f"{lobe.key[0]}{lobe.key.split('_')[1][0]}l": f"{lobe.name.lower()} lobe"
         for lobe in FIVE_LOBES
     },
+    "lingula": "left upper lobe",
+    "middle": "right middle",
     "crazy paving": "ggo",
     "superior": "upper",
     "inferior": "lower",

@@ -75,7 +75,7 @@ class Segmentation:
                     f"Give it the scan's shape, and only the values {known}.",
                 )
             planes = geometry.to_axial(mask.astype(np.uint8, copy=False))
-            joined = joined.with_mask(name, planes, origins[name])
+            joined = joined.adding_mask(name, planes, origins[name])
         for segment in segments:
             if segment.parent and joined.covers(segment)[joined.values[segment.parent] == 0].any():
                 raise UnsuitableScanError(
@@ -84,8 +84,8 @@ class Segmentation:
                 )
         return joined
 
-    def with_mask(self, name: str, planes: Iterable[Bytes], origin: Origin) -> Self:
-        """Return the segmentation with a further mask. This one must not be used afterwards.
+    def adding_mask(self, name: str, planes: Iterable[Bytes], origin: Origin) -> Self:
+        """Return the segmentation with a further mask. It overwrites the labels of this one.
 
         Args:
             name: the mask's name.

@@ -95,7 +95,7 @@ class Manifest(BaseModel, frozen=True):
     anatomy: AnatomyManifest | None = None
     """Without an anatomy network of its own, a bundle is served with the shipped one."""
     lobes: LobeManifest | None = None
-    """So it is without a lobe network."""
+    """Without a lobe network of its own, a bundle is served with the shipped one."""
     spread: float | None = Field(None, ge=0, le=10)
     """How far the square root of an involved percentage may be off, if that was calibrated."""
     licence: str
@@ -175,6 +175,11 @@ class Archive[M: BaseModel]:
             for name, content in members.items():
                 archive.writestr(zipfile.ZipInfo(name), content)
         return cls.from_bytes(buffer.getvalue())
+
+    def names(self) -> list[str]:
+        """The bundle's files, less its manifest."""
+        with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
+            return [name for name in archive.namelist() if name != MANIFEST]
 
     def member(self, name: str) -> bytes:
         """Read one file of the bundle."""

@@ -112,7 +112,8 @@ def _differences(earlier: Report, later: Report) -> list[str]:
         for doubt in report.doubts
     ]
     given = [
-        {s.mask for s in report.segments if s.origin != "model"} for report in (earlier, later)
+        ({s.mask for s in r.segments if s.origin != "model"}, r.lobes_origin in (None, "model"))
+        for r in (earlier, later)
     ]
     if given[0] != given[1]:
         found.append("Masks that were given in one result are the model's in the other.")

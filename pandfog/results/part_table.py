@@ -1,8 +1,10 @@
 """The table of lobes and lungs, with their densities, as the page and the picture show it."""
 
+from pandfog.analysis.densities import LOW_ATTENUATION_BELOW_HU
 from pandfog.analysis.measurements import LungFigures
+from pandfog.analysis.severity import score_of
 from pandfog.results.report import Report
-from pandfog.results.wording import involvement, millilitres, whole_number
+from pandfog.results.wording import involvement, millilitres, rounded
 
 HEADINGS = (
     "Involved",
@@ -10,7 +12,7 @@ HEADINGS = (
     "Volume, ml",
     "Mean HU",
     "Well aerated, %",
-    "Below -950 HU, %",
+    f"Below {LOW_ATTENUATION_BELOW_HU} HU, %",
     "Peripheral, %",
 )
 
@@ -19,9 +21,17 @@ def part_rows(report: Report) -> dict[str, list[str]]:
     """The cells under `HEADINGS` for each lobe, if there are any, and for each lung."""
 
     def cells(part: LungFigures, score: int | None) -> list[str]:
-        shares = part.well_aerated_percent, part.low_attenuation_percent, part.peripheral_percent
-        volume, densities = millilitres(part.volume_ml), map(whole_number, (part.mean_hu, *shares))
-        return [involvement(part), whole_number(score), volume, *densities]
+        # Where the opacity is too little to count, its place means nothing.
+        peripheral = part.peripheral_percent if score_of(part.involved_percent or 0) else None
+        return [
+            involvement(part),
+            rounded(score),
+            millilitres(part.volume_ml),
+            rounded(part.mean_hu),
+            rounded(part.well_aerated_percent),
+            rounded(part.low_attenuation_percent, 1),
+            rounded(peripheral),
+        ]
 
     lobes, lungs = report.lobes.named() if report.lobes else {}, report.lungs
     return {f"{name} lobe": cells(lobe, lobe.score) for name, lobe in lobes.items()} | {

@@ -9,7 +9,7 @@ from PIL import Image
 
 from pandfog.image.arrays import Bytes, Mask, inner
 from pandfog.image.segmentation import Segmentation, look_up
-from pandfog.image.segments import LESIONS, LUNGS
+from pandfog.image.segments import LESIONS, LOBES, LUNGS
 from pandfog.image.volume import Volume
 from pandfog.inference.grid_fitting import seen_slices
 from pandfog.inference.preprocessing import Preprocessing
@@ -112,4 +112,15 @@ def _overlay(grey: Bytes, segmentation: Segmentation, labels: Bytes, aspect: flo
             smooth = Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
             tint = 0 if segment.mask == LUNGS else TINT
             paint(picture, np.asarray(smooth) > 127, segment.colour, tint)
+    if LOBES in segmentation.values:
+        lobes = Image.fromarray(look_up(segmentation.values[LOBES], labels))
+        picture[_fissures(np.asarray(lobes.resize(size, Image.Resampling.NEAREST)))] = 255
     return Image.fromarray(picture)
+
+
+def _fissures(lobes: Bytes) -> Mask:
+    """Mark the pixels whose lobe is not that of the pixel above, or to their left."""
+    border = np.zeros(lobes.shape, np.bool_)
+    for these, others in ((np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])):
+        border[these] |= (lobes[these] != lobes[others]) & (lobes[these] * lobes[others] > 0)
+    return border

@@ -13,7 +13,7 @@ from pandfog.analysis.measurements import Lobes, Lungs, MeasuredSegment
 from pandfog.analysis.severity import Severity
 from pandfog.errors import StoreError
 from pandfog.image.arrays import Bytes
-from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, Segment
+from pandfog.image.segments import LUNGS, STANDARD_SEGMENTS, Origin, Segment
 from pandfog.image.source import Identity
 from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
@@ -99,6 +99,7 @@ class Report(BaseModel, frozen=True):
         lungs: the figures of each lung, and of both together.
         lobes: the figures of each lobe. None where too little of the lungs is in view, or the
             anatomy contradicts the header.
+        lobes_origin: where the lobe mask came from, if there is one.
         lobes_note: whether the lobes are estimated, and how closely.
         segments: the table of segments, with their volumes. It is empty in a report of release
             0.1.0, for which `table` gives that release's segments.
@@ -121,6 +122,7 @@ class Report(BaseModel, frozen=True):
     not_assessed: tuple[str, ...] = NOT_ASSESSED
     lungs: Lungs
     lobes: Lobes | None = None
+    lobes_origin: Origin | None = None
     lobes_note: str = ""
     segments: tuple[MeasuredSegment, ...] = ()
     severity: Severity

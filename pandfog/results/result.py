@@ -54,11 +54,11 @@ class Result:
 
     @cached_property
     def lobes(self) -> Bytes | None:
-        """The lobe mask, indexed as `lungs` is, or None if the report has no lobes.
+        """The lobe mask, indexed as `lungs` is, or None if the result has none.
 
         1 to 3 are the right upper, middle and lower lobe, and 4 and 5 the left upper and lower.
         """
-        return self.segmentation.mask(LOBES) if self.report.lobes else None
+        return self.segmentation.mask(LOBES) if self.report.lobes_origin else None
 
     @property
     def affine(self) -> NDArray[np.float64]:

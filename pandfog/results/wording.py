@@ -7,6 +7,7 @@ from pandfog.analysis.measurements import LungFigures
 from pandfog.image.segments import Origin
 
 WITHHELD = "withheld"
+TOO_SHORT = "The lungs are too short to tell their lobes. Those in the lobe mask are a guess."
 
 
 def iso_date(dicom_date: str) -> str:
@@ -24,23 +25,23 @@ def given_masks(names: Iterable[str]) -> str:
     return f"Given masks: {', '.join(sorted(names))}. The model made any others."
 
 
-def about_lobes(origin: Origin, dice: float | None, is_whole: bool) -> str:
+def about_lobes(origin: Origin, dice: float | None, is_sound: bool) -> str:
     """Say whether the lobes are estimated, and how closely."""
     if origin != "model":
-        return f"The lobes were {origin}."
-    if not is_whole:
-        return "The lobes are estimated. In a chest that can't be graded, they may be far off."
+        return f"The lobes were {origin}, except where a warning says otherwise."
+    if not is_sound:
+        return "The lobes are estimated. In this scan they may be far off, and any score with them."
     if dice is None:
         return "The lobes are estimated, and it is not known how closely."
     return (
         f"The lobes are estimated. In other patients, estimates overlap the true lobes by "
-        f"{dice:.0f} % (Dice) on average, and the middle lobe by less."
+        f"{int(dice)} % (Dice) on average, and the middle lobe by less."
     )
 
 
-def whole_number(value: float | None) -> str:
-    """Format a density or a share as a whole number, or as a dash if there is none."""
-    return "-" if value is None else str(round(value))
+def rounded(value: float | None, decimals: int = 0) -> str:
+    """Format a density or a share, or a dash if there is none."""
+    return "-" if value is None else f"{value:z.{decimals}f}"
 
 
 def percent(value: float | None) -> str:

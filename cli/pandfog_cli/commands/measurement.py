@@ -233,5 +233,6 @@ def compare(
             for name, part in (lungs | lobes).items()
         ]
     )
-    for line in (*pair.comparison.warnings, *[LOBES_NOTE] * bool(lobes), pair.comparison.notice):
+    notes = [LOBES_NOTE] if lobes else []
+    for line in (*pair.comparison.warnings, *notes, pair.comparison.notice):
         print(one_line(line))

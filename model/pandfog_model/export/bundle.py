@@ -8,6 +8,7 @@ import onnx
 from flax import nnx
 
 from pandfog import NO_LICENCE
+from pandfog.errors import SettingsError
 from pandfog.image.segments import EFFUSIONS, STANDARD_SEGMENTS
 from pandfog.inference import fissures
 from pandfog.inference.bundle import (
@@ -75,6 +76,11 @@ def export(
     Returns:
         A `Bundle` for a CT recipe, or a `Classifier` for an X-ray recipe.
     """
+    task = None if isinstance(run.recipe, ClassifierRecipe) else run.recipe.network.task
+    if (spread is not None and task != "lesions") or (dice is not None and task != "lobes"):
+        raise SettingsError(
+            "--spread is for a lesion network, and --dice for a lobe network", "Leave it out."
+        )
     # Round as `pack_weights` does, so that the graph and the Flax weights are one network.
     shared = learner.state[SHARED]
     shared["parameters"] = replicated(
@@ -95,7 +101,10 @@ def export(
         classifier.check_known_answer(packed)
         return packed
     partner = partner or load_bundle()
-    fields, members = dict(partner.manifest), {name: partner.member(name) for name in MAIN_FILES}
+    fields, members = (
+        dict(partner.manifest),
+        {name: partner.member(name) for name in partner.names()},
+    )
     trained: ChestNetwork | None
     if isinstance(recipe, LobeRecipe):
         trained, fields[LOBE_NETWORK.key] = LOBE_NETWORK, LobeManifest(dice=dice, **about)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from pandfog import NO_LICENCE
 from pandfog.image.arrays import Floats
-from pandfog_model.recipe import AnyRecipe, ClassifierRecipe
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, LobeRecipe
 from pandfog_model.training.learner import Held
 
 FEWEST_SITES = 3
@@ -28,7 +28,9 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     licence: str = NO_LICENCE
 
     @model_validator(mode="after")
-    def _rounds_have_steps(self) -> Self:
+    def _can_be_federated(self) -> Self:
+        if isinstance(self.recipe, LobeRecipe):
+            raise ValueError("the lobe network is trained in one place, by `pandfog train`")
         if self.rounds > self.recipe.training.steps:
             raise ValueError("there are more rounds than steps")
         return self

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pandfog.analysis.lobes import Division
+from pandfog.analysis.lobes import Fissures
 from pandfog.image.arrays import Bytes
 from pandfog.image.lobes import FIVE_LOBES, LUNG_OF_LOBE
 from pandfog.image.segmentation import look_up
@@ -43,8 +43,8 @@ def score_lobes(row: LobeRow, bundle: Bundle) -> dict[str, Any]:
 
 def lobes_by_shape(lungs: Bytes, bundle: Bundle) -> Bytes:
     """Divide a lung mask in axial order, with no scan to show the fissures."""
-    division = Division(estimate_fissures(lungs, bundle))
-    return np.stack(list(division.planes(iter(lungs), tuple(map(np.arange, lungs.shape)))))
+    fissures = Fissures(estimate_fissures(lungs, bundle))
+    return np.stack(list(fissures.planes(iter(lungs), tuple(map(np.arange, lungs.shape)))))
 
 
 def means(scores: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -19,14 +19,17 @@ from pandfog_model.data.examples import (
     training_batches,
 )
 from pandfog_model.data.records import Entry, train_and_val_rows
-from pandfog_model.recipe import AnyRecipe, Recipe
+from pandfog_model.recipe import AnyRecipe, ClassifierRecipe, LobeRecipe, Recipe
 from pandfog_model.training.devices import whole_batch
 from pandfog_model.training.weights import initial_learner
 from pandfog_model.tuning.glowworm import Points, Swarm
 
 RATES = (1e-4, 3e-2)
-CT_RANGES = {"synthetic_share": (0, 0.5), "decay_share": (0.1, 1)}
-XRAY_RANGES = {"dropout": (0, 0.6), "jitter": (0, 2)}
+RANGES: dict[type, dict[str, tuple[float, float]]] = {
+    Recipe: {"synthetic_share": (0, 0.5), "decay_share": (0.1, 1)},
+    LobeRecipe: {"weight_decay": (0, 0.6), "jitter": (0, 3)},
+    ClassifierRecipe: {"dropout": (0, 0.6), "jitter": (0, 2)},
+}
 VALIDATION_SHARE, VALIDATION_EXAMPLES = 0.2, 512
 STILL_ITERATIONS = 20
 
@@ -72,7 +75,7 @@ def tune(
     used, held_out = _split(read_rows(manifest, recipe), manifest, recipe.training.seed)
     examples = load_examples(used, recipe, start if isinstance(start, Bundle) else None)
     checks = check_batches(load_examples(held_out, recipe), recipe, VALIDATION_EXAMPLES)
-    ranges, done = CT_RANGES if isinstance(recipe, Recipe) else XRAY_RANGES, list[Trial]()
+    ranges, done = RANGES[type(recipe)], list[Trial]()
 
     def brightness(place: Points) -> float:
         values = [np.exp(np.interp(place[0], (0, 1), np.log(RATES)))]

@@ -72,10 +72,13 @@ def test_the_periphery_lies_at_the_chest_wall_and_not_at_the_heart(pixel_mm):
 
     assert (peripheral(depth_mm < 14), peripheral(depth_mm > 17)) == (100, 0)
     assert peripheral(lungs > 0) == pytest.approx(100 * np.mean(depth_mm[lungs > 0] <= 15), abs=1)
+    both = peripheral(lungs == 1)
+    lungs *= lungs == 1
+    assert peripheral(lungs == 1) == both
 
 
 @pytest.mark.parametrize(
-    ("step_mm", "noise_hu", "cause"), [(1, 25, None), (5, 10, "5.0 mm thick"), (1, 90, "noise")]
+    ("step_mm", "noise_hu", "cause"), [(1, 25, None), (5, 10, "5.0 mm thick"), (1, 45, "noise")]
 )
 def test_thick_or_noisy_slices_get_a_warning(step_mm, noise_hu, cause):
     hu, lungs = np.random.default_rng(0).normal(-800, noise_hu, (40, 40, 2)), np.ones((40, 40, 2))

@@ -65,10 +65,28 @@ def test_a_cut_chest_gets_no_score_and_a_slab_no_lobes(phantom, phantom_result, 
 
 
 def test_one_given_lung_gets_its_lobes_and_no_score(measure, phantom_result):
-    result = measure(lungs=phantom_result.lungs * (phantom_result.lungs == 2))
+    result = measure(lungs=phantom_result.lungs == 2)
+    assert result.report.lungs.right.involved_percent is None
     assert set(np.unique(result.lobes)) == {0, 4, 5}
     assert result.report.severity.ct_score is None
     assert "right lung" in result.report.severity.withheld
+
+
+def test_a_few_slices_of_given_lung_get_a_lobe_mask_and_no_figures_from_it(measure, phantom_result):
+    result = measure(lungs=phantom_result.lungs * (np.arange(40) % 5 == 0))
+    np.testing.assert_array_equal(LUNG_OF[result.lobes], result.lungs)
+    assert result.report.lobes is result.report.severity.ct_score is None
+
+
+def test_lobes_under_a_contradicted_header_claim_no_accuracy(chest, chest_result, tmp_path):
+    upside_down = chest_result.affine @ np.diag([1, 1, -1, 1])
+    volume = pandfog.read_scan(chest)
+    voxels = np.stack([volume.plane(i) for i in range(volume.geometry.shape[0])]).T[::2, ::2]
+    upside_down = upside_down @ np.diag([2, 2, 1, 1])
+    lungs = write_nifti(tmp_path / "lungs.nii", chest_result.lungs[::2, ::2], upside_down)
+    report = pandfog.measure(pandfog.Volume.from_array(voxels, upside_down), lungs=lungs).report
+    assert "head and feet" in " ".join(report.warnings)
+    assert "far off" in report.lobes_note
 
 
 @pytest.mark.parametrize("others", [{}, {"lungs": 1}, {"lungs": 2}])
@@ -78,7 +96,7 @@ def test_given_lobes_are_kept_and_are_the_lungs_if_none_are_given(measure, phant
     result = measure(lobes=lobes, **{k: phantom_result.lungs.clip(0, v) for k, v in others.items()})
     np.testing.assert_array_equal(result.lobes, lobes)
     np.testing.assert_array_equal(result.lungs, phantom_result.lungs)
-    assert result.report.lobes_note == "The lobes were given."
+    assert result.report.lobes_note.startswith("The lobes were given")
 
 
 def test_given_lobes_are_fitted_to_edited_lungs_and_the_report_says_so(measure, phantom_result):
@@ -103,6 +121,7 @@ def test_a_removed_lobe_leaves_the_grade_and_no_score(measure, phantom_result):
         ([0, 1, 2, 3, 5, 4], "wrong way round"),
         ([0, 12, 13, 14, 10, 11], "label 1"),
         ([0, 1, 2, 3, 0, 0], "leave out"),
+        ([0, 1, 1, 1, 2, 2], "like a mask of lungs"),
         ([0] * 6, "empty"),
     ],
 )
@@ -114,6 +133,8 @@ def test_other_numberings_are_refused(measure, phantom_result, values, cause):
 def test_a_lobes_name_gives_its_lung_and_its_lobe():
     assert meanings_of("lung_lower_lobe_left") == [("lungs", 2), ("lobes", 5)]
     assert meanings_of("RML") == [("lungs", 1), ("lobes", 2)]
+    assert meanings_of("Middle lobe") == meanings_of("RML")
+    assert meanings_of("Lingula") == [("lungs", 2), ("lobes", 4)]
     assert meanings_of("RLL consolidation") == [("lesions", 2)]
 
 

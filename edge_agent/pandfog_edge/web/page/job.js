@@ -118,7 +118,7 @@ async function showResult(main, job, path, signal) {
   const files = Object.entries({
     ...FILES,
     ...masks,
-    ...(report.lobes && { "lobes.nii.gz": "Mask: lobes" }),
+    ...(report.lobes_origin && { "lobes.nii.gz": "Mask: lobes" }),
     ...(report.source.format === "dicom" && DICOM_FILES),
   });
   const facts = h(
