@@ -74,6 +74,10 @@ class CancelledError(PandfogError):
     """Someone called the job off."""
 
 
+class EditError(PandfogError):
+    """A correction does not fit the result."""
+
+
 class JobStateError(PandfogError):
     """A job's state does not allow what was asked of it."""
 

@@ -21,6 +21,7 @@ from pandfog.analysis.header_check import HeaderCheck, check_header
 from pandfog.analysis.lobes import is_long_enough, with_estimated_lobes
 from pandfog.analysis.measurements import figures_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks, scored
+from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes
 from pandfog.image.grid import Grid
 from pandfog.image.segmentation import Segmentation
@@ -39,7 +40,7 @@ from pandfog.results.wording import TOO_SHORT, about_lobes, given_masks
 from pandfog.scans import read_scan, require_exists
 from pandfog.storage.kept_planes import keeping_planes
 
-__all__ = ["Prepared", "finish", "infer_slab", "measure", "prepare", "segment"]
+__all__ = ["Prepared", "finish", "infer_slab", "measure", "measure_again", "prepare", "segment"]
 
 Scan = str | PathLike[str] | Volume
 MaskFile = str | PathLike[str] | None
@@ -235,6 +236,47 @@ def measure(
         checks = replace(checks, notes=[*notes, *more])
     placement = Placement(edge=volume.geometry.axial_shape[0], cloud=0)
     return _result(volume, segmentation, images, checks, bundle, placement, {})
+
+
+def measure_again(
+    volume: Volume,
+    corrected: Segmentation,
+    grid: Grid,
+    images: Bytes,
+    *,
+    anatomy: Anatomy | None,
+    bundle: Bundle,
+    earlier: Report,
+) -> Result:
+    """Measure and grade a result whose masks a reader has corrected.
+
+    The model's doubts are dropped, as they are for given masks. The header is still checked.
+
+    Args:
+        volume: the scan.
+        corrected: the masks, on the scan's voxels within the grid's box.
+        grid: the grid that `prepare` laid on the scan.
+        images: the scan on that grid.
+        anatomy: what `prepare` found.
+        bundle: the model that made the first result.
+        earlier: the report before the correction.
+
+    Raises:
+        UnsuitableScanError: if the masks hold no lung.
+    """
+    if not corrected.lung_cells.any():
+        raise UnsuitableScanError("No lung is left", "Undo that edit, or reject the result.")
+    voxels = grid.middle_voxels(volume.geometry)
+    cells = [
+        own[middle]
+        for own, middle in zip(corrected.grid.cells(volume.geometry), voxels, strict=True)
+    ]
+    on_grid = replace(corrected, labels=corrected.labels[np.ix_(*cells)], grid=grid)
+    anatomy = anatomy or find_anatomy(images, grid, bundle)
+    pose = anatomy.pose if anatomy else None
+    exposed_share = exposed_share_of(on_grid, images, bundle.manifest.preprocessing)
+    checks = Checks(exposed_share, pose.in_view if pose else None, check_header(pose, volume))
+    return _result(volume, corrected, images, checks, bundle, earlier.placement, earlier.timings)
 
 
 def _result(

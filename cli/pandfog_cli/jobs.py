@@ -9,7 +9,7 @@ from rich.text import Text
 
 from pandfog.errors import FogError, OccupiedError, ScanError, UnreadableError, one_line
 from pandfog.results.batch import Outcome
-from pandfog.results.folder import copy_result
+from pandfog.results.folder import copy_result, require_unreviewed
 from pandfog.results.report import read_report
 from pandfog.scans import require_exists
 from pandfog_cli.outcomes import Destination
@@ -136,6 +136,7 @@ def _collect(
     folder, result = destination.folders[index], data.result(job.job)
     try:
         if job.state == "done" or any(result.glob("*.dcm")):
+            require_unreviewed(folder)
             copy_result(result, folder)
     except OccupiedError as error:
         destination.record(index, Outcome(scan, folder, error=str(error)))

@@ -40,6 +40,7 @@ for command in (
     agent.status,
     agent.doctor,
     agent.access,
+    agent.cases,
     training.manifest,
     training.train,
     training.tune,

@@ -61,7 +61,7 @@ def assemble(
     WAITING_SLABS.set_function(
         lambda: sum(len(progress.waiting) for progress in gateway.board.jobs())
     )
-    live_status = _LiveStatusWriter(gateway, link, offers, wakeups)
+    live_status = _LiveStatusWriter(gateway, offers, wakeups)
     if data.settings.webhooks:
         from pandfog_edge.delivery.webhooks import Webhooks
 
@@ -101,18 +101,18 @@ class _LiveStatusWriter:
     def __init__(
         self,
         gateway: Gateway,
-        link: BrokerLink | None,
         offers: Offers | None,
         wakeups: GatewayWakeups,
     ) -> None:
-        self._gateway, self._link, self._offers, self._wakeups = gateway, link, offers, wakeups
+        self._gateway, self._offers, self._wakeups = gateway, offers, wakeups
         self._written: LiveStatus | None = None
 
     def now(self) -> LiveStatus:
         jobs = self._gateway.board.jobs()
         return LiveStatus(
             model=self._gateway.models.current.sha256,
-            cloud_up=self._link.up if self._link else None,
+            cloud_up=self._offers.broker_answers if self._offers else None,
+            lost_workers=self._offers.lost if self._offers else {},
             fleet=self._offers.fleet if self._offers else None,
             running={
                 p.job.id: Running(slabs=p.slabs, slabs_by=p.slabs_by, reason=p.reason) for p in jobs

@@ -18,7 +18,6 @@ from pandfog.storage.ownership import require_writable
 from pandfog_edge.delivery import pacs
 from pandfog_edge.fog.broker_link import BrokerLink
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.job import ENDED
 from pandfog_edge.status import read_status
 
 Check = tuple[str, Callable[[], object]]
@@ -124,7 +123,7 @@ def _check_jobs(data: DataFolder) -> None:
             f"Jobs that failed: {len(failed)}",
             f"`pandfog status` says why. Their scans are kept in {data.jobs}.",
         )
-    if waiting := data.journal.undelivered(*ENDED):
+    if waiting := data.due_for_delivery():
         raise FogError(
             f"Results that wait for delivery: {len(waiting)}",
             waiting[0].delivery_error or "Start the agent.",

@@ -6,8 +6,10 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 
 from pandfog.fog.messages import Fleet
+from pandfog.image.patient import Patient
+from pandfog.results.review import Review
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.job import Job, State
+from pandfog_edge.jobs.job import Job, State, Version
 from pandfog_edge.jobs.result_summary import Finding
 
 
@@ -25,6 +27,8 @@ class LiveStatus(BaseModel, frozen=True):
     model: str | None = None
     cloud_up: bool | None = None
     fleet: Fleet | None = None
+    lost_workers: dict[str, datetime] = {}
+    """The workers that the broker has dropped since the gateway started, and since when."""
     running: dict[str, Running] = {}
 
     def write(self, data: DataFolder) -> None:
@@ -53,6 +57,12 @@ class JobStatus(BaseModel, frozen=True):
     superseded_by: str | None
     withdrawn: bool
     finding: Finding | None
+    patient: Patient
+    """As the scan names them. A scan that could not be measured may have one too."""
+    dismissed: bool
+    version: int
+    versions: tuple[Version, ...]
+    review: Review
 
 
 class Status(BaseModel, frozen=True):
@@ -102,4 +112,9 @@ def job_status(job: Job, live_status: LiveStatus) -> JobStatus:
         superseded_by=job.superseded_by,
         withdrawn=job.withdrawn,
         finding=job.finding,
+        patient=job.patient,
+        dismissed=job.dismissed,
+        version=job.version,
+        versions=job.versions,
+        review=job.review,
     )

@@ -1,6 +1,5 @@
 """How dense the lungs are and where their opacity lies, from the source's own voxels."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from threading import Lock
@@ -14,6 +13,7 @@ from pandfog.image.arrays import Bytes, Hounsfield, Indices, Mask
 from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import Segmentation, look_up
 from pandfog.image.segments import LESIONS, LOBES, LUNGS, SIDES
+from pandfog.image.source import SHARP_KERNEL
 from pandfog.image.volume import AIR_HU, Volume
 from pandfog.process.cores import thread_pool
 
@@ -25,10 +25,6 @@ HISTOGRAM_EDGES_HU = range(-1000, 201, 50)
 """The histogram has a bin below the first edge, between each two, and from the last upwards."""
 PARTS, BINS = len(FIVE_LOBES) + 1, HISTOGRAM_EDGES_HU[-1] + 1 - AIR_HU
 RELIABLE_THICKNESS_MM, RELIABLE_NOISE_HU = 3.0, 40
-SHARP_KERNEL = re.compile(
-    r"lung|bone|edge|sharp|detail|\b[bi][rl]?[5-9]\d|\bfc[358]\d|^(y[a-d]|[del])$", re.IGNORECASE
-)
-"""The names that GE, Siemens, Canon and Philips give their sharp kernels."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,7 @@ class Densities:
         """Read each slice that holds lung. A slice counts by its thickness."""
         geometry, grid, values = volume.geometry, segmentation.grid, segmentation.values
         parts, (_, rows, columns) = values.get(LOBES, values[LUNGS]), grid.cells(geometry)
-        thickness_mm = geometry.to_axial(np.reshape(geometry.thickness_mm, (-1, 1, 1))).mean((1, 2))
-        thickness_mm = np.broadcast_to(thickness_mm, geometry.axial_shape[0])
+        thickness_mm = geometry.axial_thickness_mm
         sums = cls(parts, np.zeros((PARTS, BINS)), np.zeros(PARTS), np.zeros((PARTS, 2)))
         adding = Lock()
 

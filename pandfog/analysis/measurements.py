@@ -1,13 +1,15 @@
 """Millilitres and percentages, counted on the source's own voxels."""
 
+from collections.abc import Mapping, Sequence
 from math import ceil, floor
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from pandfog.analysis.densities import Densities
-from pandfog.image.arrays import Mask
+from pandfog.image.arrays import Bytes, Mask
 from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import Segmentation
 from pandfog.image.segments import EFFUSION, LESIONS, LOBES, LUNGS, SIDES, Origin, Segment
@@ -82,29 +84,53 @@ class MeasuredSegment(Segment, frozen=True):
     origin: Origin
     volume_ml: float | None
 
+    def plain(self) -> Segment:
+        """The row without what belongs to one scan."""
+        return Segment.model_validate(dict(self), extra="ignore")
+
 
 def figures_of(
     segmentation: Segmentation, volume: Volume, spread: float | None = None
 ) -> tuple[Lungs, Lobes | None, list[MeasuredSegment]]:
     """Measure each lung, each lobe if there are any, and each segment. `spread` is the bundle's."""
-    geometry, values = segmentation.geometry, segmentation.values
+    geometry = segmentation.geometry
     voxel_ml = np.array(geometry.thickness_mm) * geometry.pixel_area_mm2 / 1000
     label_ml, densities = (
         voxel_ml @ segmentation.voxels_per_label,
         Densities.of(segmentation, volume),
     )
+    segments = [
+        MeasuredSegment(
+            **dict(segment),
+            origin=segmentation.origins[segment.mask],
+            volume_ml=round(float(label_ml @ segmentation.covers(segment)), 2),
+        )
+        for segment in segmentation.segments
+    ]
+    parts = part_figures(label_ml, segmentation.values, segmentation.segments, densities, spread)
+    return *parts, segments
+
+
+def part_figures(
+    label_ml: NDArray[np.float64],
+    values: Mapping[str, Bytes],
+    segments: Sequence[Segment],
+    densities: Densities | None = None,
+    spread: float | None = None,
+) -> tuple[Lungs, Lobes | None]:
+    """The figures of the lungs and the lobes, from each label's volume and its mask values."""
 
     def millilitres(labels: Mask) -> float:
         return round(float(label_ml @ labels), 2)
 
     def shared_figures(part: Mask) -> dict[str, Any]:
         volume_ml, involved_ml = label_ml @ part, label_ml @ (part & (values[LESIONS] > 0))
-        inside = [segment for segment in segmentation.segments if segment.parent]
+        inside = [segment for segment in segments if segment.parent]
         return {
             "volume_ml": millilitres(part),
             "involved_percent": round(100 * involved_ml / volume_ml, 2) if volume_ml else None,
-            **{f"{s.key}_ml": millilitres(part & segmentation.covers(s)) for s in inside},
-            **densities.figures(part),
+            **{f"{s.key}_ml": millilitres(part & (values[s.mask] == s.value)) for s in inside},
+            **(densities.figures(part) if densities else {}),
         }
 
     def lung_figures(*sides: int) -> LungFigures:
@@ -124,15 +150,7 @@ def figures_of(
         lobes = Lobes.model_validate(
             {lobe.key: shared_figures(values[LOBES] == lobe.value) for lobe in FIVE_LOBES}
         )
-    segments = [
-        MeasuredSegment(
-            **dict(segment),
-            origin=segmentation.origins[segment.mask],
-            volume_ml=millilitres(segmentation.covers(segment)),
-        )
-        for segment in segmentation.segments
-    ]
-    return lungs, lobes, segments
+    return lungs, lobes
 
 
 def involved_range(percent: float, spread: float) -> tuple[float, float]:

@@ -97,7 +97,7 @@ def _private(url: str) -> str:
 
 PLAIN_HTTP = {("http", host) for host in ("127.0.0.1", "::1", "localhost")}
 Url = Annotated[str, AfterValidator(_private)]
-Scope = Literal["read", "submit", "admin"]
+Scope = Literal["read", "submit", "review", "admin"]
 
 
 class OpenId(Section, frozen=True):
@@ -107,6 +107,8 @@ class OpenId(Section, frozen=True):
     client_id: str
     client_secret: SecretStr
     groups_claim: str = "groups"
+    scopes: tuple[str, ...] = ()
+    """What to ask the provider for, besides `openid`, `profile` and `email`."""
     groups: dict[str, tuple[Scope, ...]] = Field(min_length=1)
     """The scopes of each group's members. Anyone else is refused."""
 
@@ -150,6 +152,7 @@ class GatewaySettings(Section, frozen=True):
     uplink_mbit_s: float = Field(default=10.0, gt=0)
     stall_s: Seconds = 45.0
     last_resort: bool = True
+    hold_until_approved: bool = False
     dicom: DicomNode | None = None
     pacs: Pacs | None = None
     web: Web = Web()

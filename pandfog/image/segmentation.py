@@ -42,6 +42,12 @@ class Segmentation:
     origins: Mapping[str, Origin]
 
     @classmethod
+    def empty(cls, geometry: Geometry, segments: Sequence[Segment]) -> Self:
+        """Return a segmentation on the scan's own voxels, to which masks are yet to be added."""
+        labels = np.zeros(geometry.axial_shape, np.uint8)
+        return cls(labels, {}, Grid.of_voxels(geometry), geometry, segments, {})
+
+    @classmethod
     def from_masks(
         cls,
         masks: Mapping[str, NDArray[np.number]],
@@ -64,8 +70,7 @@ class Segmentation:
             UnsuitableScanError: if a mask is missing, has another shape or a value that is no
                 segment's, or if a segment reaches outside its parent.
         """
-        labels = np.zeros(geometry.axial_shape, np.uint8)
-        joined = cls(labels, {}, Grid.of_voxels(geometry), geometry, segments, {})
+        joined = cls.empty(geometry, segments)
         for name in mask_names(segments):
             known = [0, *(segment.value for segment in segments if segment.mask == name)]
             mask = masks[name].T if name in masks else np.empty(0)

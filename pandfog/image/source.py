@@ -3,6 +3,7 @@
 It is written to the result folder, and never to a zarr store, a message or a log.
 """
 
+import re
 from typing import Literal, Self
 from uuid import uuid4
 
@@ -10,6 +11,10 @@ from pydantic import BaseModel
 
 from pandfog.image.patient import Patient
 
+SHARP_KERNEL = re.compile(
+    r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE
+)
+"""The names that GE, Philips, Siemens and Canon give their sharp kernels."""
 SOFTWARE = "PANDFOG"
 """The manufacturer of the DICOM objects that we write."""
 IDENTITY_KEYWORDS = {

@@ -101,6 +101,12 @@ class Geometry(BaseModel, frozen=True):
         return tuple(self.spacing_mm[axis] for axis, _ in self.axial_axes)
 
     @property
+    def axial_thickness_mm(self) -> NDArray[np.float64]:
+        """For each axial slice, the mean thickness of the stored planes that its voxels are in."""
+        mean = self.to_axial(np.reshape(self.thickness_mm, (-1, 1, 1))).mean(axis=(1, 2))
+        return np.broadcast_to(mean, self.axial_shape[0])
+
+    @property
     def is_identity(self) -> bool:
         """Whether the affine is the identity, in RAS or in LPS: the default of a lost geometry."""
         return any(np.array_equal(self.affine, lost) for lost in (np.eye(4), LPS_TO_RAS))

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from pandfog.analysis.densities import HISTOGRAM_EDGES_HU
 from pandfog.analysis.measurements import Lobes, Lungs
-from pandfog.errors import OutputError, PandfogError, one_line
+from pandfog.errors import OutputError, PandfogError
 from pandfog.image.volume import AIR_HU
 from pandfog.results import folder as files
 from pandfog.results.report import Report, read_report
+from pandfog.results.wording import as_cell
 from pandfog.storage.ownership import is_ours, require_replaceable, write_output
 
 SUMMARY = "summary.csv"
@@ -46,12 +47,12 @@ COLUMNS = (
     *SOURCE_COLUMNS,
     "release",
     *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in LATER_FIGURES),
+    "review",
     "ct_score",
     *(f"{lung}_{figure}" for lung in Lungs.model_fields for figure in DENSITIES),
     *(f"{lobe}_{figure}" for lobe in Lobes.model_fields for figure in LOBE_FIGURES),
     *HISTOGRAM_COLUMNS,
 )
-FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _table(rows: Iterable[Mapping[str, str]], columns: Sequence[str] = COLUMNS) 
 def _cells(outcome: Outcome) -> dict[str, str]:
     """The cells of a scan's row, as text that is safe in a spreadsheet."""
     return {
-        key: _as_text(value) if isinstance(value, str) else str(value)
+        key: as_cell(value) if isinstance(value, str) else str(value)
         for key, value in _row(outcome).items()
         if value is not None and key in COLUMNS
     }
@@ -216,6 +217,7 @@ def _row(outcome: Outcome) -> dict[str, object]:
             row |= {f"{part}_{key}": value for key, value in figures.items()}
         row |= {
             **report.severity.model_dump(),
+            "review": report.review.state,
             "status": "measured",
             "needs_review": int(bool(report.doubts)),
             "warnings": " ".join(report.warnings),
@@ -225,14 +227,3 @@ def _row(outcome: Outcome) -> dict[str, object]:
     if outcome.duplicate_of:
         row |= {"status": "duplicate", "duplicate_of": outcome.duplicate_of.name}
     return row
-
-
-def _as_text(cell: str) -> str:
-    """Escape a cell so that a spreadsheet does not run it as a formula.
-
-    A formula may also start after a semicolon, which some spreadsheets take for a separator.
-    """
-    cell = one_line(cell)
-    for start in FORMULA_STARTS:
-        cell = cell.replace(f";{start}", f";'{start}")
-    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pandfog.errors import OccupiedError
 from pandfog.image.segments import Segment, mask_names
+from pandfog.results.review import Review
 from pandfog.storage.ownership import may_replace, move_in, scratch_in, write_output
 
 LUNGS, LESIONS, PAGE, REPORT = "lungs.nii.gz", "lesions.nii.gz", "report.html", "report.json"
@@ -57,6 +58,13 @@ def file_names(folder: Path) -> list[str]:
         segments = [Segment.model_validate(row, extra="ignore") for row in rows]
         masks = [mask_file(mask) for mask in mask_names(segments)]
     return list(dict.fromkeys([*masks, *FILES]))
+
+
+def require_unreviewed(folder: Path) -> None:
+    """Raise `OccupiedError` if the folder holds a result that a reader decided on or corrected."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        if Review(**json.loads((folder / REPORT).read_bytes())["review"]).holds_work:
+            raise OccupiedError(f"{folder} holds a reviewed result", "Choose another folder.")
 
 
 def holds_result(folder: Path) -> bool:

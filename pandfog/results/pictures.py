@@ -51,8 +51,11 @@ def key_slices(
 
 
 def coronal(segmentation: Segmentation, images: Bytes) -> Picture | None:
-    """The plane with the most opacity, or else lung. None for a scan too short to show one."""
-    slices, rows, columns = images.shape
+    """The plane with the most opacity, or else lung. None for a scan too short to show one.
+
+    `images` spans the same box as the segmentation, and may be coarser.
+    """
+    slices, rows, columns = segmentation.labels.shape
     step_mm, _, column_mm = segmentation.grid.spacing_mm
     if slices * step_mm < SHORTEST_CORONAL_MM:
         return None
@@ -63,7 +66,12 @@ def coronal(segmentation: Segmentation, images: Bytes) -> Picture | None:
 
     row = max(range(0, rows, 2), key=interest)
     aspect = slices * step_mm / (columns * column_mm)
-    image = _overlay(images[::-1, row], segmentation, segmentation.labels[::-1, row], aspect)
+    image = _overlay(
+        images[::-1, row * images.shape[1] // rows],
+        segmentation,
+        segmentation.labels[::-1, row],
+        aspect,
+    )
     return Picture(image, CORONAL_CAPTION)
 
 
@@ -114,11 +122,11 @@ def _overlay(grey: Bytes, segmentation: Segmentation, labels: Bytes, aspect: flo
             paint(picture, np.asarray(smooth) > 127, segment.colour, tint)
     if LOBES in segmentation.values:
         lobes = Image.fromarray(look_up(segmentation.values[LOBES], labels))
-        picture[_fissures(np.asarray(lobes.resize(size, Image.Resampling.NEAREST)))] = 255
+        picture[lobe_borders(np.asarray(lobes.resize(size, Image.Resampling.NEAREST)))] = 255
     return Image.fromarray(picture)
 
 
-def _fissures(lobes: Bytes) -> Mask:
+def lobe_borders(lobes: Bytes) -> Mask:
     """Mark the pixels whose lobe is not that of the pixel above, or to their left."""
     border = np.zeros(lobes.shape, np.bool_)
     for these, others in ((np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])):

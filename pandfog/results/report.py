@@ -18,6 +18,7 @@ from pandfog.image.source import Identity
 from pandfog.image.volume import Volume
 from pandfog.results.folder import REPORT
 from pandfog.results.pseudonyms import Pseudonyms
+from pandfog.results.review import Review
 
 NOTICE = "Research software, not a medical device. It measures lung opacity and does not diagnose."
 NOT_ASSESSED = ("pneumothorax", "nodules", "embolism")
@@ -104,6 +105,7 @@ class Report(BaseModel, frozen=True):
         segments: the table of segments, with their volumes. It is empty in a report of release
             0.1.0, for which `table` gives that release's segments.
         severity: the grade and the score, or the reason why they are withheld.
+        review: a reader's decision, and who corrected the masks.
         lungs_in_view_percent: how much of the lungs the scan is estimated to hold, if it is long
             enough to tell.
         doubts: the reasons to review the outlines, with the slices to look at. Each is also among
@@ -126,6 +128,7 @@ class Report(BaseModel, frozen=True):
     lobes_note: str = ""
     segments: tuple[MeasuredSegment, ...] = ()
     severity: Severity
+    review: Review = Review()
     lungs_in_view_percent: int | None = None
     doubts: tuple[Doubt, ...] = ()
     source: SourceSummary
@@ -148,6 +151,7 @@ class Report(BaseModel, frozen=True):
         """The sentences that must appear beside the figures wherever they are shown."""
         withheld = [self.severity.withheld] if self.severity.withheld else []
         return [
+            *self.review.sentences(),
             *withheld,
             *self.warnings,
             *filter(None, [self.lobes_note]),
@@ -160,7 +164,10 @@ class Report(BaseModel, frozen=True):
         code = pseudonyms.code_of(self.source.identity) if pseudonyms else ""
         key_id = pseudonyms.key_id if pseudonyms else ""
         hidden = {"identity": Identity(patient_id=code), "pseudonym_key": key_id}
-        return self.model_copy(update={"source": self.source.model_copy(update=hidden)})
+        review = self.review.model_copy(update={"comment": ""})
+        return self.model_copy(
+            update={"source": self.source.model_copy(update=hidden), "review": review}
+        )
 
 
 def read_report(path: Path) -> Report:

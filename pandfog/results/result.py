@@ -76,7 +76,8 @@ class Result:
         """Write the result folder, whole or not at all. The scan's files must still be in place.
 
         Args:
-            folder: made if need be. An earlier result in it is replaced, unless it was edited.
+            folder: made if need be. An earlier result in it is replaced, unless it was edited
+                or reviewed.
             deidentify: leave out all that names the patient.
             pseudonyms: do that, and put a code made with this key in place of the patient's id.
             replaces: the `sr.dcm` files of the results that this one supersedes.
@@ -89,6 +90,7 @@ class Result:
         if deidentify or pseudonyms:
             report, replaces = report.deidentified(pseudonyms), ()
             source = source.deidentified(report.source.identity.patient_id)
+        files.require_unreviewed(Path(folder))
         with files.staging(Path(folder)) as stage, thread_pool() as pool:
             masks = [
                 pool.submit(

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable
 
 from pandfog.analysis.measurements import LungFigures
+from pandfog.errors import one_line
 from pandfog.image.segments import Origin
 
 WITHHELD = "withheld"
+FORMULA_STARTS = ("=", "+", "-", "@")
 TOO_SHORT = "The lungs are too short to tell their lobes. Those in the lobe mask are a guess."
 
 
@@ -27,8 +29,10 @@ def given_masks(names: Iterable[str]) -> str:
 
 def about_lobes(origin: Origin, dice: float | None, is_sound: bool) -> str:
     """Say whether the lobes are estimated, and how closely."""
-    if origin != "model":
-        return f"The lobes were {origin}, except where a warning says otherwise."
+    if origin == "edited":
+        return "The lobes are estimated, and a reader has edited them."
+    if origin == "given":
+        return "The lobes were given, except where a warning says otherwise."
     if not is_sound:
         return "The lobes are estimated. In this scan they may be far off, and any score with them."
     if dice is None:
@@ -67,3 +71,14 @@ def millilitres(value: float | None) -> str:
     if value is None:
         return WITHHELD
     return f"{value:.1f}" if 0 < value < 10 else f"{value:.0f}"
+
+
+def as_cell(cell: str) -> str:
+    """Escape a cell so that a spreadsheet does not run it as a formula.
+
+    A formula may also start after a semicolon, which some spreadsheets take for a separator.
+    """
+    cell = one_line(cell)
+    for start in FORMULA_STARTS:
+        cell = cell.replace(f";{start}", f";'{start}")
+    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell

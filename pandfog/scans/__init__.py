@@ -78,6 +78,6 @@ def _read(path: Path, series: str | None) -> Volume:
         (index,) = volumes
     if series is not None:
         raise UnsuitableScanError(
-            f"{path} is not DICOM, and has no series to pick from", "Leave --series out."
+            f"{path} is not DICOM, and has no series to pick from", "Ask for no series."
         )
     return read_volume_file(path, members, index)

@@ -1,23 +1,32 @@
 """Choosing the one stack of a study that is measured, and saying why."""
 
-import re
 from collections.abc import Sequence
 from hashlib import sha256
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from pandfog.errors import NoSuchSeriesError, ScanTooLargeError, UnsuitableScanError
 from pandfog.image.patient import count_patients
+from pandfog.image.source import SHARP_KERNEL
 from pandfog.scans.coverage import best_covering
 from pandfog.scans.stacks import Stack, group_by
 
 MAX_STACKS = 200
 BEST_STEP_MM = (0.9, 3.1)
-SHARP_KERNEL = re.compile(
-    r"BONE|LUNG|EDGE|SHARP|^Y?[CDL]$|^Y[AB]$|^[A-Z]{1,2}[5-9]\d|^FC(3|5|8)\d", re.IGNORECASE
-)
 ASKED_FOR = "was asked for."
 """Ends the `choice` of a report whose series the user chose. Stored reports are matched by it."""
+
+
+class SeriesOption(BaseModel, frozen=True):
+    """One stack of a study. Its `first_image` is a UID, by which a result's stack is known."""
+
+    name: str
+    slices: int
+    step_mm: float
+    kernel: str
+    is_axial: bool
+    first_image: str = Field(exclude=True)
 
 
 def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
@@ -40,7 +49,7 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
     longest = sorted(stacks, key=lambda stack: -len(stack.frames))[:MAX_STACKS]
     if len(longest[-1].frames) > 1 and len(stacks) > MAX_STACKS:
         raise ScanTooLargeError(
-            f"The study has more than {MAX_STACKS} series", "Pick one with --series."
+            f"The study has more than {MAX_STACKS} series", "Choose one series, or export fewer."
         )
     # Of stacks that tie, the first by name wins, so that a series which arrives later does not
     # displace its equal.
@@ -57,6 +66,21 @@ def choose(stacks: Sequence[Stack], series: str | None) -> tuple[Stack, str]:
     among = [name for name, stack in named.items() if any(stack is s for s in stacks)]
     explanation = f"Of series {', '.join(among[:12])}, series {name} {reason}."
     return best, explanation if series is None else asked_for(series)
+
+
+def describe(stacks: Sequence[Stack]) -> list[SeriesOption]:
+    """List the stacks of a study under the names by which one can be asked for."""
+    return [
+        SeriesOption(
+            name=name,
+            slices=len(stack.frames),
+            step_mm=round(stack.usual_step_mm, 2),
+            kernel=stack.frames[0].kind[1],
+            is_axial=bool(_merits(stack)["is axial"]),
+            first_image=stack.frames[0].instance.sop_instance_uid,
+        )
+        for name, stack in _names(stacks).items()
+    ]
 
 
 def asked_for(series: str) -> str:
@@ -108,7 +132,7 @@ def _require_one_study(stacks: Sequence[Stack]) -> None:
     if studies > 1:
         raise UnsuitableScanError(
             f"The export holds {studies} studies",
-            "Give each study as its own scan, or pick a series' UID with --series.",
+            "Give each study as its own scan, or choose one series by its UID.",
         )
 
 

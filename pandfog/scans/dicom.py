@@ -28,7 +28,7 @@ from pandfog.image.source import (
 )
 from pandfog.image.volume import Volume
 from pandfog.scans.archives import MAX_FILES, Member
-from pandfog.scans.choice import choose
+from pandfog.scans.choice import SeriesOption, choose, describe
 from pandfog.scans.headers import (
     Frame,
     Unusable,
@@ -40,7 +40,7 @@ from pandfog.scans.headers import (
 from pandfog.scans.members import list_members
 from pandfog.scans.stacks import Stack, sort_into_stacks
 from pandfog.scans.tags import number, text, values
-from pandfog.scans.volume_files import SUFFIXES
+from pandfog.scans.volume_files import SUFFIXES, format_of
 
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp")
@@ -49,8 +49,14 @@ NO_STATEMENT = ("", "-", "0", "NA", "N/A", "UNKNOWN")
 YEARS_PER_UNIT = {"D": 1 / 365, "W": 1 / 52, "M": 1 / 12, "Y": 1, "": 1}
 
 
-def read_dicom(path: Path, members: list[Member], series: str | None) -> Volume:
-    """Open the series that is asked for, or else the best one, of a DICOM export."""
+def list_series(path: Path) -> list[SeriesOption]:
+    """List the CT series of a DICOM export. Any other scan has none."""
+    members = [] if path.is_file() and format_of(path.name) else list_members(path)
+    return describe(sort_into_stacks(_frames_of(path, members)[0]))
+
+
+def _frames_of(path: Path, members: list[Member]) -> tuple[list[Frame], list[Unusable]]:
+    """Read the headers of an export: its CT frames, and the files that give none."""
     frames: list[Frame] = []
     unusable: list[Unusable] = []
     for member in members:
@@ -63,6 +69,12 @@ def read_dicom(path: Path, members: list[Member], series: str | None) -> Volume:
             raise ScanTooLargeError(
                 f"{path} holds more than {MAX_FILES:,} CT images", "Export only the chest study."
             )
+    return frames, unusable
+
+
+def read_dicom(path: Path, members: list[Member], series: str | None) -> Volume:
+    """Open the series that is asked for, or else the best one, of a DICOM export."""
+    frames, unusable = _frames_of(path, members)
     if not frames:
         first_fault = next((u.error for u in unusable if u.error), None)
         raise first_fault or _nothing_to_read(path, members, unusable)
@@ -213,7 +225,7 @@ def _nothing_to_read(
     if unusable:
         kinds = ", ".join(what for what, _ in Counter(u.what for u in unusable).most_common(4))
         xray = (
-            " `pandfog classify` takes radiographs."
+            " Radiographs can only be classified, not measured."
             if "modality CR" in kinds or "modality DX" in kinds
             else ""
         )

@@ -5,6 +5,7 @@ Nothing in the store names a patient.
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from threading import Lock
 from typing import Any, Literal, Self
@@ -121,6 +122,11 @@ class ScanStore:
             slab = slab_store.read_slab(*self.slab_files(index), index)
             yield slab.slices[slab.context :][: len(slab)]
 
+    def all_images(self) -> Bytes:
+        """The whole scan on the network's grid."""
+        slices, *plane = self.contents.grid.shape
+        return np.fromiter(chain.from_iterable(self.images()), (np.uint8, plane), slices)
+
     def _read(self, key: str) -> bytes:
         try:
             return (self.folder / key).read_bytes()
@@ -173,7 +179,8 @@ class _StoredPlanes:
                 read(f"{VOLUME}/zarr.json"), read(f"{VOLUME}/c.{number}.0.0"), number
             )[0]
 
-        self._chunk = chunk
+        self._chunk, self._lock = chunk, Lock()
 
     def __getitem__(self, index: int) -> Hounsfield:
-        return np.asarray(self._chunk(index // CHUNK_PLANES)[index % CHUNK_PLANES])
+        with self._lock:  # or threads that read neighbouring planes would each decode their chunk
+            return np.asarray(self._chunk(index // CHUNK_PLANES)[index % CHUNK_PLANES])

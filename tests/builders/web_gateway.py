@@ -9,6 +9,7 @@ from pathlib import Path
 from shutil import which
 
 import httpx2
+import numpy as np
 import tomli_w
 from playwright.sync_api import sync_playwright
 
@@ -104,3 +105,52 @@ def chromium():
         playwright.chromium.launch(executable_path=which("chromium"), args=alone) as browser,
     ):
         yield browser
+
+
+@contextmanager
+def firefox():
+    """The system's own, driven by WebDriver BiDi. All but loopback goes to a closed port."""
+    alone = {"network.proxy.type": 1, "network.proxy.failover_direct": False, "network.trr.mode": 5}
+    for scheme in ("http", "ssl"):
+        alone |= {f"network.proxy.{scheme}": "127.0.0.1", f"network.proxy.{scheme}_port": 1}
+    alone |= {"network.proxy.allow_bypass": False, "network.dns.disabled": True}
+    options = {"channel": "moz-firefox", "executable_path": which("firefox-esr")}
+    with (
+        sync_playwright() as playwright,
+        playwright.firefox.launch(firefox_user_prefs=alone, **options) as browser,
+    ):
+        yield browser
+
+
+class Reader:
+    """Reviews one job through the API, as the page does."""
+
+    def __init__(self, client, job):
+        self.client, self.path = client, f"/jobs/{job}"
+        self.shape = client.get(f"{self.path}/view").json()["shape"]
+        self.look()
+
+    def look(self):
+        self.draft = self.client.get(f"{self.path}/draft").raise_for_status().json()
+        return self.draft
+
+    def post(self, route, **body):
+        seen = {key: self.draft[key] for key in ("version", "edits")}
+        return self.client.post(f"{self.path}/{route}", json=seen | body)
+
+    def edit(self, **edit):
+        self.draft = self.post("draft/edits", shape=self.shape, edit=edit).raise_for_status().json()
+        return self.draft
+
+    def paint(self):
+        """Add a ball of consolidation to the phantom's left lung."""
+        middle = np.multiply(self.shape, (0.55, 0.45, 0.73)).tolist()
+        return self.edit(tool="brush", to="consolidation", path=[middle], radius_mm=20)
+
+    def decide(self, state, comment=""):
+        status = self.post("versions", state=state, comment=comment).raise_for_status().json()
+        self.look()
+        return status
+
+    def file(self, name, **query):
+        return self.client.get(f"{self.path}/files/{name}", params=query).raise_for_status()

@@ -1,6 +1,7 @@
 """Commands that run and manage an agent on a clinic's machine."""
 
 from getpass import getuser
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -91,6 +92,28 @@ def status(
                 sleep(0.5)
 
 
+def cases(
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="A folder for manifest.csv and the scans.")
+    ],
+    settings: Settings = DEFAULT_SETTINGS,
+    site: Annotated[str, typer.Option(help="The manifest's name for this hospital.")] = "clinic",
+) -> None:
+    """Export this gateway's approved results, without identity, as a manifest for training."""
+    from pandfog.fog.settings import load_settings
+    from pandfog_cli.approved_cases import export_cases
+    from pandfog_edge.jobs.data_folder import DataFolder
+    from pandfog_edge.web.auth.access_file import open_access
+    from pandfog_edge.web.auth.audit import Audit
+
+    data = DataFolder(load_settings(settings))
+    manifest, exported = export_cases(data, out, site)
+    audit = Audit(open_access(data.root))
+    for job in exported:
+        audit.note(f"{getuser()} (command line)", "", "exported", job.id)
+    print(f"{len(exported)} exported. Next: pandfog train {manifest} --from shipped -o runs/ours")
+
+
 def doctor(settings: Settings = DEFAULT_SETTINGS) -> None:
     """Check this agent's settings, disk, model, cloud and PACS, and say how to fix problems."""
     from pandfog.fog.settings import load_settings
@@ -111,7 +134,7 @@ def access(
     scopes: Annotated[
         str | None,
         typer.Option(
-            help="Any of read, submit and admin. By default, an account keeps its scopes, "
+            help="Any of read, submit, review and admin. By default, an account keeps its scopes, "
             "and a new one gets read,submit."
         ),
     ] = None,
@@ -132,7 +155,7 @@ def access(
     from pandfog_edge.web.auth.audit import Audit
 
     database = open_access(DataFolder(load_settings(settings)).root)
-    accounts = Accounts(database)
+    accounts, audit, who = Accounts(database), Audit(database), f"{getuser()} (command line)"
     if name is None:
         rows = [
             {"name": account.name, "kind": account.kind, "scopes": ", ".join(account.scopes)}
@@ -156,6 +179,5 @@ def access(
         print(
             f"{account.name} may {', '.join(account.scopes)}. {secret}: {accounts.issue(account)}"
         )
-    Audit(database).note(
-        f"{getuser()} (command line)", "", "removed account" if remove else "issued account", name
-    )
+        audit.note_grant(who, "", account.name, account.scopes)
+    audit.note(who, "", "removed account" if remove else "issued account", name)

@@ -4,7 +4,7 @@ from pandfog.errors import FogError, explained
 from pandfog.results import folder as files
 from pandfog.storage.ownership import write_output
 from pandfog_edge.jobs.data_folder import SUPERSEDED, DataFolder, is_delivered_file
-from pandfog_edge.jobs.job import ENDED, Job
+from pandfog_edge.jobs.job import Job
 from pandfog_edge.loops import Retries
 from pandfog_edge.telemetry import UNDELIVERED, log, log_error
 
@@ -20,7 +20,7 @@ class Courier:
 
     def deliver(self) -> None:
         """Try once to deliver each ended job that is undelivered and not waiting for a retry."""
-        waiting = self._journal.undelivered(*ENDED)
+        waiting = self._data.due_for_delivery()
         UNDELIVERED.set(len(waiting))
         for listed in waiting:
             with self._data.delivery_lock:
@@ -51,7 +51,10 @@ class Courier:
         A superseded result gets its marker file first, so that it never appears without one.
         """
         folder = self._data.delivered_copy(job)
-        to_copy = not job.copied and not job.withdrawn
+        is_released = not self._data.is_held_back(job) or (
+            job.review.state == "rejected" and folder.is_dir()
+        )
+        to_copy = not job.copied and not job.withdrawn and is_released
         if to_copy:
             self._data.make_results_folder()
         if job.superseded_by and (to_copy or folder.is_dir()):
@@ -60,43 +63,56 @@ class Courier:
             notice = f"See {name}\n"
             if job.withdrawn:
                 notice += "Withdrawn: these images were sent again as another patient's.\n"
+            elif job.recall == "replaced":
+                notice += "Its approval is withdrawn: the later result is of other images.\n"
             write_output(folder / SUPERSEDED, notice.encode(), is_delivered_file)
         if to_copy:
-            files.copy_result(self._data.result(job.id), folder)
-            self._journal.note(job.id, copied=True)
+            files.copy_result(self._data.version(job.id, job.version), folder)
+            self._journal.note_delivery(job, copied=True)
 
     def _send(self, job: Job) -> None:
         """Send the PACS the objects that it has not yet accepted.
 
-        Nothing of a superseded result is sent. If the PACS may hold a result that has been
-        withdrawn, it is sent the withdrawal instead.
+        It gets the automatic version and each approved one, but nothing of a superseded result. If
+        it may hold a result that is withdrawn or recalled, it is sent the withdrawal instead.
         """
         if not (pacs := self._data.settings.pacs):
             return
         from pandfog.results.dicom.withdrawal import NOTICE, REJECTION_NOTE, write_withdrawal
         from pandfog_edge.delivery.pacs import store
 
-        result = self._data.result(job.id)
-        if job.withdrawn and job.offered:
-            wanted = write_withdrawal(result, self._data.job(job.id) / "withdrawal")
+        reason, offered = "wrong patient" if job.withdrawn else job.recall, job.versions_at_pacs
+        is_for_pacs = job.review.state == "approved" or not (
+            job.versions or self._data.is_held_back(job)
+        )
+        if reason and offered:
+            name = "withdrawal" if job.withdrawn else f"recall-{max(offered)}"
+            results = [self._data.version(job.id, number) for number in offered]
+            wanted = write_withdrawal(results, self._data.job(job.id) / name, reason)
+        elif is_for_pacs and not self._is_outranked(job):
+            result = self._data.version(job.id, job.version)
+            wanted = [result / f"{name}.dcm" for name in pacs.send]
+            offered = tuple(sorted({*offered, job.version}))
         else:
-            wanted = (
-                [] if self._is_outranked(job) else [result / f"{name}.dcm" for name in pacs.send]
-            )
+            return
         due = [file for file in wanted if file.exists() and file.name not in job.sent]
         if not due:
             return
         sent, refused = list(job.sent), {}
         for file, refusal in store(
-            pacs, due, on_association=lambda: self._journal.note(job.id, offered=True)
+            pacs,
+            due,
+            on_association=lambda: self._journal.note(
+                job.id, offered=True, offered_versions=offered
+            ),
         ):
             if refusal:
                 refused[file.name] = refusal
             else:
                 sent.append(file.name)
-                self._journal.note(job.id, sent=tuple(sent))
+                self._journal.note_delivery(job, sent=tuple(sent))
         # A PACS may not support both SOP classes. Either one is enough to report the withdrawal.
-        if job.withdrawn and {NOTICE, REJECTION_NOTE} & set(sent):
+        if reason and {NOTICE, REJECTION_NOTE} & set(sent):
             refused = {
                 name: refusal for name, refusal in refused.items() if not refusal.unsupported
             }
@@ -120,5 +136,5 @@ class Courier:
 
 
 def _retry_key(job: Job) -> str:
-    """Return a key that changes when the job is superseded, which resets its backoff."""
-    return f"{job.id} {job.superseded_by}"
+    """Return a key that changes when the job is superseded or reviewed, to reset its backoff."""
+    return f"{job.id} {job.superseded_by} {job.version}"

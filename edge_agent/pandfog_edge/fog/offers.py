@@ -3,6 +3,7 @@
 The broker has no timer of its own: it relies on these offers being repeated.
 """
 
+from datetime import UTC, datetime
 from secrets import token_hex
 from time import monotonic, sleep
 
@@ -15,6 +16,8 @@ from pandfog_edge.loops import Loop
 
 REPEAT_S = 2.5
 GAP_S = 0.1
+ANSWER_S = 10.0
+"""A broker that leaves a question unanswered for this long counts as down."""
 
 
 class Offers:
@@ -27,12 +30,20 @@ class Offers:
         self._boot = token_hex(16)
         self._last: Offer | None = None
         self._fleet_asked_at = -float("inf")
+        self._unanswered_since: float | None = None
         self.fleet: Fleet | None = None
+        self.lost: dict[str, datetime] = {}
         self.loop = Loop(self._offer, min(REPEAT_S, link.settings.heartbeat_s), drains=False)
         gateway.on_change.append(self.loop.wake)
         gateway.fog_reachable = lambda: link.up
         relay.on_upload = self.loop.wake
         link.listeners.append(self._on_message)
+
+    @property
+    def broker_answers(self) -> bool:
+        """Whether the broker is alive. SQS accepts messages even if nothing reads them."""
+        since = self._unanswered_since
+        return self._link.up and (since is None or monotonic() - since < ANSWER_S)
 
     def _offer(self) -> None:
         """Send an offer if there are or just were jobs, a heartbeat is due or the link is down."""
@@ -57,6 +68,8 @@ class Offers:
             jobs=jobs,
             wants_fleet=heartbeat_due,
         )
+        if heartbeat_due and self._unanswered_since is None:
+            self._unanswered_since = monotonic()
         self._link.send(offer)
         self._last = offer
         if heartbeat_due:
@@ -65,7 +78,12 @@ class Offers:
 
     def _on_message(self, message: ToAgent) -> None:
         """Record the site's fleet, or queue the uploads that a plan asks for."""
+        self._unanswered_since = None
         if isinstance(message, Fleet):
+            before = {worker.agent for worker in self.fleet.workers} if self.fleet else set()
+            present = {worker.agent for worker in message.workers}
+            lost = dict.fromkeys(before, datetime.now(UTC)) | self.lost
+            self.lost = {name: since for name, since in lost.items() if name not in present}
             if self.fleet is None or len(message.workers) != len(self.fleet.workers):
                 self.loop.wake()
             self.fleet = message

@@ -16,11 +16,12 @@ from pandfog.fog.settings import AgentSettings, GatewaySettings
 from pandfog.results import folder as files
 from pandfog.storage.files import copy_whole, flush
 from pandfog.storage.ownership import remove_ours
-from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.job import ENDED, Job, digest
 from pandfog_edge.jobs.journal import Journal
 from pandfog_edge.wakeup import PORT_FILE, wake_gateway
 
 UNACKNOWLEDGED, UNWANTED, SUPERSEDED = "unacknowledged", "unwanted", "SUPERSEDED.txt"
+DRAFTS = "drafts"
 ABANDONED_AFTER_S = 6 * 3600
 PRIVATE = ("jobs", "models", "uploads", "tls", PORT_FILE, "journal.sqlite*", "access.sqlite*")
 
@@ -42,6 +43,8 @@ class DataFolder:
         """Held while a job is being delivered, so that it is not deleted meanwhile."""
         self.studies_lock = Lock()
         """Held while an image is added to a study, so that its earlier job is not removed."""
+        self.versions_lock = Lock()
+        """Held while a version is added to a job, so that the job is not deleted meanwhile."""
         self._first_seen: dict[Path, float] = {}
         self.root = root = settings.data
         self.jobs, self.models, self.status = root / "jobs", root / "models", root / "status.json"
@@ -88,8 +91,37 @@ class DataFolder:
         return self.jobs / job_id
 
     def result(self, job_id: str) -> Path:
-        """Return the folder that holds the gateway's own copy of the job's result."""
-        return self.job(job_id) / "result"
+        """Return the folder that holds the gateway's own copy of the job's current result."""
+        job = self.journal.get(job_id)
+        return self.version(job_id, job.version if job else 0)
+
+    def version(self, job_id: str, number: int) -> Path:
+        """Return the folder of one version of the job's result. The automatic one is 0."""
+        return self.job(job_id) / (f"result-{number}" if number else "result")
+
+    def packed_masks(self, job_id: str, number: int) -> Path:
+        """Return the file that holds a version's masks for the viewer."""
+        return self.job(job_id) / f"masks-{number}.npz"
+
+    def draft(self, job_id: str, reader: str) -> Path:
+        """Return the file for a reader's unsaved edits."""
+        return self.job(job_id) / DRAFTS / f"{digest(reader)}.json"
+
+    def has_drafts(self, job_id: str) -> bool:
+        return any(self.job(job_id).glob(f"{DRAFTS}/*.json"))
+
+    def is_held_back(self, job: Job) -> bool:
+        """Whether the site delivers only approved results, and this is a result but not that."""
+        needs_approval = self.settings.hold_until_approved and job.state == "done"
+        return needs_approval and job.review.state != "approved"
+
+    def due_for_delivery(self) -> list[Job]:
+        """Return the ended jobs that are undelivered, less those that only wait for a reader."""
+        return [
+            job
+            for job in self.journal.undelivered(*ENDED)
+            if job.superseded_by or job.recall or job.offered or not self.is_held_back(job)
+        ]
 
     def delivered_copy(self, job: Job) -> Path:
         """Return the job's subfolder of the results folder."""
@@ -129,7 +161,7 @@ class DataFolder:
         `Journal.remove` decides what may be removed. In the results folder, only files that are
         unchanged since delivery are removed, and none if `keep_copies` is true.
         """
-        with self.delivery_lock, self.studies_lock:
+        with self.delivery_lock, self.studies_lock, self.versions_lock:
             with self.journal.transaction():
                 jobs = self.journal.remove(job_id, is_removable)
                 for job in jobs:

@@ -79,6 +79,10 @@ class Gateway:
         self._storer.wake()
         self._progressed()
 
+    def notice_change(self) -> None:
+        """Wake the courier and all who watch, because a job was reviewed, cleared or deleted."""
+        self._changed()
+
     def store_next(self) -> bool:
         """Write the zarr store of the next received job. Return whether there was one."""
         self._resume()

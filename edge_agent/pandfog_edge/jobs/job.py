@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from secrets import token_hex
 from time import time
 from typing import Literal
@@ -10,14 +11,15 @@ from pydantic import BaseModel, Field, computed_field
 
 from pandfog.image.patient import Patient
 from pandfog.image.source import Identity
-from pandfog.results.wording import person
+from pandfog.results.review import Review, ReviewState
 from pandfog_edge.jobs.result_summary import Finding
+from pandfog_edge.jobs.worklist import searchable
 
 State = Literal["receiving", "received", "computing", "done", "refused", "failed", "cancelled"]
 UNFINISHED: tuple[State, ...] = ("receiving", "received", "computing")
 NO_RESULT: tuple[State, ...] = ("refused", "failed", "cancelled")
 ENDED: tuple[State, ...] = ("done", *NO_RESULT)
-UNANSWERED, UNGRADED, PENDING, SET_ASIDE = 400.0, 300.0, -1.0, -2.0
+UNANSWERED, UNGRADED, APPROVED, PENDING, SET_ASIDE = 400.0, 300.0, -0.5, -1.0, -2.0
 """Sort keys for the worklist. A graded scan's key is the percentage of its worse lung."""
 MOST_SERIES = 64
 """The most series recorded per study. More means that each file has its own series UID."""
@@ -31,6 +33,15 @@ class Images(BaseModel, frozen=True):
     """The hashes of all the CT series that came with the scan."""
     slices: int
     """The number of slices in the chosen series, or 0 if the scan was refused unread."""
+
+
+class Version(BaseModel, frozen=True):
+    """One step of a job's review: a saved correction, a decision, or both."""
+
+    by: str
+    at: datetime
+    state: ReviewState
+    total_percent: float | None
 
 
 class Job(BaseModel, frozen=True):
@@ -92,11 +103,24 @@ class Job(BaseModel, frozen=True):
     slabs_by: dict[str, int] = {}
     finding: Finding | None = None
 
-    # Delivery.
+    dismissed: bool = False
+    """Whether someone has taken note that there is no result, and cleared it from the worklist."""
+
+    # The review. `finding` is that of the latest version.
+    versions: tuple[Version, ...] = ()
+    """The versions after the automatic one."""
+    review: Review = Review()
+    automatic_percent: float | None = None
+    """The involvement of both lungs in the automatic version, once there are others."""
+    recall: Literal["replaced", "rejected"] | None = None
+    """Why the PACS must not use what it was sent, other than a corrected patient."""
+
+    # Delivery. All but `offered` and `offered_versions` concern the latest version.
     copied: bool = False
     """Whether the result has been copied to the results folder."""
     offered: bool = False
     """Whether the PACS may hold some of the result's objects."""
+    offered_versions: tuple[int, ...] = ()
     sent: tuple[str, ...] = ()
     """The files that the PACS has taken."""
     delivered: bool = False
@@ -107,6 +131,16 @@ class Job(BaseModel, frozen=True):
     def changed(self, **changes: object) -> Job:
         """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)
+
+    @property
+    def version(self) -> int:
+        """The number of the latest version of its result."""
+        return len(self.versions)
+
+    @property
+    def versions_at_pacs(self) -> tuple[int, ...]:
+        """The versions whose objects the PACS may hold. Release 0.1.0 recorded only `offered`."""
+        return self.offered_versions or ((0,) if self.offered else ())
 
     @property
     def seconds(self) -> float | None:
@@ -121,8 +155,10 @@ class Job(BaseModel, frozen=True):
     @property
     def place(self) -> float:
         """The worklist's sort key, highest first. It is stored so that it can be indexed."""
-        if self.superseded_by or self.state == "cancelled":
+        if self.superseded_by or self.dismissed or self.state == "cancelled":
             return SET_ASIDE
+        if self.review.state == "approved":
+            return APPROVED
         if self.state != "done":
             return UNANSWERED if self.state in ENDED else PENDING
         return (
@@ -134,10 +170,8 @@ class Job(BaseModel, frozen=True):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def words(self) -> str:
-        """The text that a search matches. It is case-folded here, as SQLite folds only ASCII."""
-        return (
-            f"{self.name} {person(self.patient.patient_name)} {self.patient.patient_id}".casefold()
-        )
+        """The text that a search matches. It is folded here, as SQLite folds only ASCII."""
+        return searchable(f"{self.name} {self.patient.patient_name} {self.patient.patient_id}")
 
 
 def described(
@@ -153,6 +187,29 @@ def described(
     study = digest(identity.study_uid) if identity.study_uid else job.study
     return job.changed(
         patient=Patient.model_validate(identity.model_dump()), study=study, images=images
+    )
+
+
+def with_version(job: Job, by: str, review: Review, finding: Finding) -> Job:
+    """Return a copy of the job with a further version of its result, which is to be delivered."""
+    version = Version(
+        by=by,
+        at=review.at or datetime.now(UTC),
+        state=review.state,
+        total_percent=finding.total_percent,
+    )
+    automatic = (
+        job.automatic_percent if job.versions or not job.finding else job.finding.total_percent
+    )
+    return job.changed(
+        versions=(*job.versions, version),
+        review=review,
+        finding=finding,
+        automatic_percent=automatic,
+        recall={"approved": None, "rejected": "rejected"}.get(review.state, job.recall),
+        copied=False,
+        sent=(),
+        delivered=False,
     )
 
 

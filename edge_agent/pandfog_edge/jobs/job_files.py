@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pandfog.editing.packed_masks import PackedMasks
 from pandfog.errors import StoreError
 from pandfog.fog.names import CLOUD, LABELS
 from pandfog.image.arrays import Bytes
@@ -91,18 +92,15 @@ class JobFiles:
     def write_result(self) -> Report:
         """Assemble the slabs' labels, measure them, and write the result folder."""
         grid, job = self.store.contents.grid, self._job
-        source, earlier = self._source(), self._data.journal.predecessors(job)
+        source, earlier = self.source(), self._data.journal.predecessors(job)
         if job.supersedes:
             note = CORRECTS if self._data.journal.withdrawn_by(job) else REPLACES
             source = source.model_copy(update={"warnings": (*source.warnings, note)})
         volume = self.store.volume(source)
-        images, labels = np.empty(grid.shape, np.uint8), np.empty(grid.shape, np.uint8)
+        images, labels = self.store.all_images(), np.empty(grid.shape, np.uint8)
         in_cloud = 0
-        for slab, (span, slices) in enumerate(
-            zip(slab_ranges(len(images)), self.store.images(), strict=True)
-        ):
+        for slab, span in enumerate(slab_ranges(len(images))):
             result = self._read_result(slab)
-            images[span.start : span.stop] = slices
             labels[span.start : span.stop] = self.verify(result, slab)
             in_cloud += (result.by == CLOUD) * sum(
                 len(grid.members(index, volume.geometry)) for index in span
@@ -121,6 +119,8 @@ class JobFiles:
         )
         reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
         finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))
+        masks = PackedMasks.of(finished.segmentation, grid.box)
+        write_whole(self._data.packed_masks(job.id, 0), masks.to_bytes())
         return finished.report
 
     def emptied_result(self) -> Path:
@@ -140,7 +140,8 @@ class JobFiles:
             return False
         return ours == theirs
 
-    def _source(self) -> Source:
+    def source(self) -> Source:
+        """Read what is known of the scan besides its pixels."""
         try:
             return Source.model_validate_json((self._folder / "source.json").read_bytes())
         except (OSError, ValueError) as error:

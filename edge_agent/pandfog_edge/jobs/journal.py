@@ -13,12 +13,23 @@ from typing import TypedDict, Unpack
 from pandfog.errors import JobStateError, StoreError
 from pandfog.image.patient import count_patients
 from pandfog.image.source import Identity
+from pandfog.results.review import Review
 from pandfog_edge.clock import SteadyClock
 from pandfog_edge.database import Database
 from pandfog_edge.jobs import succession
-from pandfog_edge.jobs.job import ENDED, MOST_SERIES, UNFINISHED, Job, State, described
+from pandfog_edge.jobs.job import (
+    ENDED,
+    MOST_SERIES,
+    NO_RESULT,
+    UNFINISHED,
+    Job,
+    State,
+    described,
+    with_version,
+)
 from pandfog_edge.jobs.journal_upgrade import from_version_2
 from pandfog_edge.jobs.result_summary import Finding
+from pandfog_edge.jobs.worklist import Search
 
 FORMAT_VERSION = 3
 SCHEMA = """
@@ -51,6 +62,7 @@ class Notes(TypedDict, total=False):
     attempts: int
     copied: bool
     offered: bool
+    offered_versions: tuple[int, ...]
     sent: tuple[str, ...]
     delivery_error: str | None
     hooks_due: tuple[str, ...]
@@ -186,19 +198,62 @@ class Journal(Database):
                 self._store(earlier.changed(images=images))
             self._delete([job])
 
+    def require_result(self, job_id: str) -> Job:
+        """Return the job if it has a result."""
+        job = self._require(job_id, ENDED)
+        if job.state != "done":
+            raise JobStateError("The job has no result", "Redo it, or send the scan again.")
+        return job
+
+    def require_reviewable(self, job_id: str, version: int) -> Job:
+        """Return the job if this version of its result is the one that stands."""
+        job = self.require_result(job_id)
+        if job.superseded_by:
+            raise JobStateError("Another job has replaced this one", "Review that one.")
+        if version != job.version:
+            who = f", by {job.versions[-1].by}" if job.versions else ""
+            raise JobStateError(
+                f"The result is now at version {job.version}{who}",
+                "Your draft is kept. Look at that version, or apply your edits to it.",
+            )
+        return job
+
+    def add_version(
+        self, job_id: str, after: int, by: str, review: Review, finding: Finding
+    ) -> Job:
+        """Make a version whose files are written the job's result, unless another came first."""
+        with self.transaction():
+            job = self.require_reviewable(job_id, after)
+            return self._store(with_version(job, by, review, finding))
+
+    def dismiss(self, job_id: str) -> Job:
+        """Move a job without a result to the end of the worklist."""
+        with self.transaction():
+            return self._store(self._require(job_id, NO_RESULT).changed(dismissed=True))
+
+    def note_delivery(self, job: Job, **notes: Unpack[Notes]) -> None:
+        """Record progress in delivering a job, unless it has had a new version meanwhile."""
+        with self.transaction():
+            if self._require(job.id).version == job.version:
+                self.note(job.id, **notes)
+
     def note(self, job_id: str, **notes: Unpack[Notes]) -> Job:
         """Update fields that do not affect the job's state."""
         with self.transaction():
             return self._store(self._require(job_id).changed(**notes))
 
     def mark_delivered(self, job: Job) -> None:
-        """Mark a job as delivered, unless it was superseded or withdrawn during the delivery.
+        """Mark a job as delivered, unless it was superseded, withdrawn or reviewed meanwhile.
 
         `job` is the record as the courier read it. A change since then must be delivered too.
         """
         with self.transaction():
             now = self._require(job.id, ENDED)
-            if (now.superseded_by, now.withdrawn) == (job.superseded_by, job.withdrawn):
+            if (now.superseded_by, now.withdrawn, now.version) == (
+                job.superseded_by,
+                job.withdrawn,
+                job.version,
+            ):
                 self._store(now.changed(delivered=True, delivery_error=None))
 
     def remove(
@@ -218,7 +273,10 @@ class Journal(Database):
                 raise JobStateError(
                     "An earlier job for this scan is still under way", "Wait for its end."
                 )
-            if any(other.withdrawn and other.offered and not other.delivered for other in jobs):
+            if any(
+                (other.withdrawn or other.recall) and other.offered and not other.delivered
+                for other in jobs
+            ):
                 raise JobStateError(
                     "The PACS has yet to be told that a result of this scan was withdrawn",
                     "Check gateway.pacs.",
@@ -330,22 +388,16 @@ class Journal(Database):
             f"WHERE delivered = 0 OR {failed} OR number IN ({latest}) ORDER BY number", count
         )
 
-    def worklist(
-        self, text: str, offset: int, limit: int, *, ended: bool = False
-    ) -> tuple[list[Job], int]:
-        """Return a page of the jobs that match `text`, and the total number that match.
+    def worklist(self, search: Search) -> tuple[list[Job], int]:
+        """Return a page of the jobs that match a search, and the total number that match."""
+        condition, values = search.condition()
+        total = self.run(f"SELECT count(*) FROM jobs WHERE {condition}", *values)[0][0]
+        clause = f"WHERE {condition} ORDER BY {search.ordering()} LIMIT ? OFFSET ?"
+        return self._jobs(clause, *values, search.limit, search.offset), total
 
-        The text is sought in the scan's name, the patient's name and the patient's id.
-        """
-        where, values = (
-            ("WHERE instr(json_extract(job, '$.words'), ?)", [text.casefold()])
-            if text
-            else ("WHERE 1", [])
-        )
-        where += f" AND state IN {ENDED}" if ended else ""
-        order = "ORDER BY json_extract(job, '$.place') DESC, number DESC LIMIT ? OFFSET ?"
-        total = self.run(f"SELECT count(*) FROM jobs {where}", *values)[0][0]
-        return self._jobs(f"{where} {order}", *values, limit, offset), total
+    def reviewed(self) -> list[Job]:
+        """Return the jobs on whose result a reader has decided, in order of arrival."""
+        return self._jobs("WHERE json_extract(job, '$.review.at') IS NOT NULL ORDER BY number")
 
     def trend(self, job: Job) -> list[Job]:
         """Return the jobs with a current result for this job's patient, in order of arrival.

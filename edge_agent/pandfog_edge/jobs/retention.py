@@ -13,6 +13,7 @@ def remove_old(data: DataFolder) -> None:
     """Remove expired jobs, and any folders that a crash left behind.
 
     A failed job is kept until another job supersedes it, because its scan may be the only copy.
+    Readers' work is kept too, and so is any job whose removal would take theirs with it.
     """
     hooks = {hook.url for hook in data.settings.webhooks}
     old = data.journal.kept_longer_than(data.settings.keep_days * DAY_S)
@@ -20,7 +21,8 @@ def remove_old(data: DataFolder) -> None:
 
     def is_removable(job: Job) -> bool:
         resolved = job.state != "failed" or bool(job.superseded_by)
-        return job.id in old_ids and job.delivered and resolved and hooks.isdisjoint(job.hooks_due)
+        is_done = job.delivered and resolved and hooks.isdisjoint(job.hooks_due)
+        return job.id in old_ids and is_done and not (job.versions or data.has_drafts(job.id))
 
     for job in filter(is_removable, old):
         # A job is skipped if it is being redone, or was removed with the job that replaced it.

@@ -7,6 +7,7 @@ same study or lineage, in order of arrival.
 from collections.abc import Iterable, Iterator, Sequence
 
 from pandfog.image.patient import Patient
+from pandfog.results.review import Review
 from pandfog_edge.jobs.job import ENDED, NO_RESULT, Job
 
 
@@ -92,7 +93,32 @@ def after_ending(job: Job, related: Sequence[Job]) -> Iterator[Job]:
                 and replaces(later, earlier)
                 and _may_supersede(later, earlier)
             ):
-                yield earlier.changed(superseded_by=later.id, delivered=False)
+                yield _superseded(later, earlier)
+
+
+def _superseded(later: Job, earlier: Job) -> Job:
+    """Return whichever of the two gives way.
+
+    A reader's work stands against a result of the same images, unless they rejected it. Other
+    images withdraw their approval.
+    """
+    stands = earlier.review.holds_work and earlier.review.state != "rejected"
+    if stands and _chose_the_same(later, earlier):
+        return later.changed(superseded_by=earlier.id, delivered=False)
+    if any(version.state == "approved" for version in earlier.versions):
+        earlier = earlier.changed(recall=earlier.recall or "replaced")
+    return _unapproved(earlier).changed(superseded_by=later.id, delivered=False)
+
+
+def _chose_the_same(first: Job, second: Job) -> bool:
+    ours, theirs = (j.images and (j.images.chosen_series, j.images.slices) for j in (first, second))
+    return ours == theirs
+
+
+def _unapproved(job: Job) -> Job:
+    if job.review.state != "approved":
+        return job
+    return job.changed(review=Review(corrected_by=job.review.corrected_by))
 
 
 def removed_with(job: Job, related: Sequence[Job]) -> list[Job]:
@@ -159,7 +185,7 @@ def _share_a_series(first: Job, second: Job) -> bool:
 
 
 def _withdrawn(job: Job, *, by: Job) -> Job:
-    return job.changed(withdrawn=True, superseded_by=by.id, delivered=False)
+    return _unapproved(job).changed(withdrawn=True, superseded_by=by.id, delivered=False)
 
 
 def _recency(job: Job) -> tuple[int, int]:

@@ -22,7 +22,17 @@ from pandfog_edge.telemetry import log
 from pandfog_edge.web import problems
 from pandfog_edge.web.auth.accounts import FIRST_PASSWORD
 from pandfog_edge.web.context import Context
-from pandfog_edge.web.routes import administration, events, images, jobs, login, stow, thing, tokens
+from pandfog_edge.web.routes import (
+    administration,
+    events,
+    images,
+    jobs,
+    login,
+    review,
+    stow,
+    thing,
+    tokens,
+)
 from pandfog_edge.web.uploads import FOLDER_PREFIX
 
 PAGE = Path(__file__).with_name("page")
@@ -86,7 +96,7 @@ def create_app(context: Context) -> FastAPI:
     )
     app.state.context = context
     problems.explain_errors(app)
-    for part in (jobs, events, images, stow, login, tokens, administration, thing):
+    for part in (jobs, events, images, review, stow, login, tokens, administration, thing):
         app.include_router(part.router)
     if context.settings.openid:
         from pandfog_edge.web.routes.openid import add_openid
@@ -129,6 +139,8 @@ class _SecurityMiddleware:
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
+                if path.startswith("/page/"):  # Its code names nobody, so a browser may keep it.
+                    headers["Cache-Control"] = "no-cache"
                 for name, value in HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)

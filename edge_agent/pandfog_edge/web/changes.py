@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
+from secrets import token_hex
 from threading import Lock
 
 RECHECK_S = 1.0
@@ -16,10 +17,13 @@ class Changes:
     def __init__(self) -> None:
         self._wakers: set[Callable[[], object]] = set()
         self._lock = Lock()
+        self.revision = token_hex(8)
+        """Differs after each change, and after a restart."""
 
     def announce(self) -> None:
         """Wake every watcher. This may be called from any thread."""
         with self._lock:
+            self.revision = token_hex(8)
             for wake in self._wakers:
                 with suppress(RuntimeError):  # the server's event loop has closed
                     wake()

@@ -12,13 +12,14 @@ from pandfog_edge.delivery.webhooks import Ended
 from pandfog_edge.ingest.studies import Studies
 from pandfog_edge.jobs.gateway import Gateway
 from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.reading_room import ReadingRoom
 from pandfog_edge.status import JobStatus, LiveStatus, job_status
 from pandfog_edge.web.auth.access_file import open_access
 from pandfog_edge.web.auth.accounts import Accounts
 from pandfog_edge.web.auth.attempts import Attempts
 from pandfog_edge.web.auth.audit import Audit
 from pandfog_edge.web.changes import Changes
-from pandfog_edge.web.viewer import Viewer
+from pandfog_edge.web.viewer import Reslicer
 
 REMEMBERED_ENDS = 1000
 
@@ -36,7 +37,8 @@ class Context:
         self.accounts = Accounts(database, self.journal.clock)
         self.audit = Audit(database)
         self._attempts = Attempts()
-        self.viewer, self.uploads = Viewer(self.data), self.data.root / "uploads"
+        self.reading_room, self.reslicer = ReadingRoom(gateway), Reslicer()
+        self.uploads = self.data.root / "uploads"
         self.reading, self.labelling = CapacityLimiter(1), CapacityLimiter(1)
         """Scans are opened one at a time, as are single slices, to bound the memory of uploads."""
         self.ends: deque[tuple[int, Ended]] = deque(maxlen=REMEMBERED_ENDS)

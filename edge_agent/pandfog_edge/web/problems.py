@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -18,6 +19,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.ScanTooLargeError: 413,
     errors.NotAScanError: 415,
     errors.ScanError: 422,
+    errors.EditError: 422,
     errors.JobStateError: 409,
     errors.OutputError: 507,
     errors.StoreError: 410,
@@ -39,6 +41,21 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
+def _in_plain_words(error: Mapping[str, Any]) -> str:
+    """Say which value of a request is wrong, without the validator's patterns and type names."""
+    field = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "request")
+    limits = error.get("ctx", {})
+    wording = {
+        "missing": "is missing",
+        "string_pattern_mismatch": "has a character or a length that is not allowed",
+        "string_too_short": f"needs at least {limits.get('min_length')} characters",
+        "string_too_long": f"can have at most {limits.get('max_length')} characters",
+        "too_short": f"list needs at least {limits.get('min_length')}",
+        "too_long": f"list can have at most {limits.get('max_length')}",
+    }.get(error["type"], f"is not valid: {error['msg'].replace('Input', 'it', 1)}")
+    return f"The {field.replace('_', ' ')} {wording}."
+
+
 def explain_errors(app: FastAPI) -> None:
     """Register handlers that turn every exception into a problem document."""
 
@@ -47,8 +64,7 @@ def explain_errors(app: FastAPI) -> None:
             case HTTPException():
                 return problem(error.status_code, error.detail, error.headers)
             case RequestValidationError():
-                first = error.errors()[0]
-                return problem(422, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+                return problem(422, _in_plain_words(error.errors()[0]))
             case ClientDisconnect():
                 return problem(400, "The upload was cut off. Send it again.")
             case OSError() | sqlite3.OperationalError():

@@ -1,34 +1,32 @@
-"""Renders a result's scan and masks in three planes, in radiological orientation."""
+"""A result's scan and masks in three planes, in radiological orientation."""
 
 import io
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
 from math import ceil, prod
 from threading import Lock
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel
 
-from pandfog.errors import ScanError, StoreError
-from pandfog.image.segments import LESIONS, LUNGS, SIDES, mask_names
+from pandfog.editing.packed_masks import PackedMasks
+from pandfog.image.arrays import Hounsfield
+from pandfog.image.segmentation import look_up
+from pandfog.image.segments import LESIONS, LOBES, LUNGS, SIDES, Segment
 from pandfog.image.volume import Volume
-from pandfog.results.folder import mask_file
-from pandfog.results.pictures import outline
-from pandfog.results.report import read_report
-from pandfog.scans.volumes import read_volume_file
-from pandfog.storage.scan_store import ScanStore
-from pandfog_edge.jobs.data_folder import DataFolder
+from pandfog.results.pictures import lobe_borders, outline
+from pandfog_edge.jobs.versions import ResultVersion
 
 Plane = Literal["axial", "coronal", "sagittal"]
+AXES: dict[Plane, int] = {"axial": 0, "coronal": 1, "sagittal": 2}
 Window = Literal["lung", "mediastinum", "bone"]
 WINDOWS_HU: dict[Window, tuple[int, int]] = {
     "lung": (-1350, 150),
     "mediastinum": (-160, 240),
     "bone": (-450, 1050),
 }
-HELD_VOXELS = 40_000_000
+HELD_VOXELS = 20_000_000
 """Coronal and sagittal planes come from a copy in memory, subsampled to about this size."""
 PROFILE_POINTS = 400
 FILL_ALPHA = 110
@@ -58,105 +56,91 @@ class View(BaseModel):
     legend: dict[str, tuple[int, int, int]]
 
 
-class Scan:
-    """The volume and masks of a finished job, opened for viewing."""
-
-    def __init__(self, data: DataFolder, job_id: str) -> None:
-        store = ScanStore(data.job(job_id) / "scan.zarr")
-        self._volume, self._box = store.volume(), store.contents.grid.box
-        folder = data.result(job_id)
-        report = read_report(folder)
-        self._segments, self._sides_known = report.table(), report.lungs.right.volume_ml is not None
-        try:
-            self._masks = {
-                name: read_volume_file(folder / mask_file(name))
-                for name in mask_names(self._segments)
-            }
-        except ScanError as error:
-            raise StoreError("The result's masks are damaged", "Redo the job.") from error
-        self.shape, self._lock = self._volume.geometry.axial_shape, Lock()
-
-    @cached_property
-    def view(self) -> View:
-        """The scan's geometry, and its involvement at up to `PROFILE_POINTS` levels."""
-        spacing_mm = self._volume.geometry.axial_spacing_mm
-        step = ceil(self.shape[0] / PROFILE_POINTS)
-        profile = []
-        for z in range(0, self.shape[0], step):
-            lungs, opaque = self._masks[LUNGS].axial(z), self._masks[LESIONS].axial(z) > 0
-            sides = [lungs == side.value for side in SIDES]
-            counts = [(np.count_nonzero(opaque & side), np.count_nonzero(side)) for side in sides]
-            right, left = (
-                round(100 * part / whole, 1) if whole and self._sides_known else None
-                for part, whole in counts
-            )
-            area_cm2 = round(np.count_nonzero(opaque) * prod(spacing_mm[1:]) / 100, 2)
-            profile.append(
-                Level(slice=z, right_percent=right, left_percent=left, opacity_cm2=area_cm2)
-            )
-        left_edge, top, right_edge, bottom = self._box
-        body = (0, self.shape[0]), (top, bottom), (left_edge, right_edge)
-        legend = {segment.name: segment.colour for segment in self._segments}
-        return View(
-            shape=self.shape, spacing_mm=spacing_mm, body=body, profile=profile, legend=legend
+def view_of(result: ResultVersion, masks: PackedMasks) -> View:
+    """A scan's geometry, and its involvement at up to `PROFILE_POINTS` levels."""
+    shape, spacing_mm = masks.geometry.axial_shape, masks.geometry.axial_spacing_mm
+    sides_known, opaque = result.report.lungs.right.volume_ml is not None, masks.values[LESIONS] > 0
+    sides, profile = [masks.values[LUNGS] == side.value for side in SIDES], []
+    for z in range(0, shape[0], ceil(shape[0] / PROFILE_POINTS)):
+        counts = [(masks.counts[z] @ (opaque & side), masks.counts[z] @ side) for side in sides]
+        right, left = (
+            round(100 * part / whole, 1) if whole and sides_known else None
+            for part, whole in counts
         )
+        area_cm2 = round(masks.counts[z] @ opaque * prod(spacing_mm[1:]) / 100, 2)
+        profile.append(Level(slice=z, right_percent=right, left_percent=left, opacity_cm2=area_cm2))
+    left_edge, top, right_edge, bottom = masks.grid.box
+    body = (0, shape[0]), (top, bottom), (left_edge, right_edge)
+    legend = {segment.name: segment.colour for segment in result.report.table()}
+    return View(shape=shape, spacing_mm=spacing_mm, body=body, profile=profile, legend=legend)
 
-    def image(self, plane: Plane, index: int, window: Window) -> bytes:
-        """Return one windowed slice of the scan as a PNG."""
-        hu = self._volume.axial(index) if plane == "axial" else self._reslice(plane, index, None)
-        low, high = WINDOWS_HU[window]
-        grey = (hu.clip(low, high).astype(np.float32) - low) * (255 / (high - low))
-        return png(Image.fromarray(grey.astype(np.uint8)))
 
-    def overlay(self, plane: Plane, index: int) -> bytes:
-        """Return a transparent PNG with the lungs outlined and every other segment also filled."""
-        masks = {
-            name: mask.axial(index) if plane == "axial" else self._reslice(plane, index, name)
-            for name, mask in self._masks.items()
-        }
-        drawn = np.zeros((*masks[LUNGS].shape, 4), np.uint8)
-        for segment in self._segments:
-            region = masks[segment.mask] == segment.value
-            if segment.mask != LUNGS:
-                drawn[region] = (*segment.colour, FILL_ALPHA)
-            drawn[outline(region)] = (*segment.colour, 255)
-        return png(Image.fromarray(drawn))
+def windowed(hu: Hounsfield, window: Window) -> bytes:
+    """Return one slice of the scan as a grey PNG."""
+    low, high = WINDOWS_HU[window]
+    grey = (hu.clip(low, high).astype(np.float32) - low) * (255 / (high - low))
+    return png(Image.fromarray(grey.astype(np.uint8)))
 
-    def _reslice(self, plane: Plane, index: int, mask: str | None) -> NDArray[np.integer]:
-        """Return a coronal or sagittal plane of a mask or the scan, with the head at the top."""
+
+def overlay_of(
+    masks: PackedMasks, segments: Sequence[Segment], plane: Plane, index: int, steps: Sequence[int]
+) -> bytes:
+    """Return a transparent PNG with lungs and lobes outlined, and every other segment also filled.
+
+    `steps` thin it along its rows and its columns.
+    """
+    labels = masks.cut(AXES[plane], index)[:: steps[0], :: steps[1]]
+    labels = labels if plane == "axial" else labels[::-1]
+    drawn = np.zeros((*labels.shape, 4), np.uint8)
+    if LOBES in masks.values:
+        drawn[lobe_borders(look_up(masks.values[LOBES], labels))] = 255
+    for segment in segments:
+        region = look_up(masks.values[segment.mask], labels) == segment.value
+        if segment.mask != LUNGS:
+            drawn[region] = (*segment.colour, FILL_ALPHA)
+        drawn[outline(region)] = (*segment.colour, 255)
+    return png(Image.fromarray(drawn))
+
+
+def held_steps(volume: Volume) -> list[int]:
+    """Along each axis, the step by which a scan is thinned to at most `HELD_VOXELS`."""
+    steps, geometry = [1, 1, 1], volume.geometry
+    while prod(geometry.shape) > HELD_VOXELS * prod(steps):
+        steps[int(np.argmin(np.multiply(steps, geometry.axial_spacing_mm)))] += 1
+    return steps
+
+
+class Reslicer:
+    """Cuts planes from scans. It keeps a thinned copy of the last two that were cut across."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, Hounsfield] = {}
+        self._lock = Lock()
+
+    def plane(self, result: ResultVersion, plane: Plane, index: int) -> Hounsfield:
+        """Return one plane in HU. A coronal or sagittal one has the head at the top."""
+        volume, axis = result.volume, AXES[plane]
+        if plane == "axial":
+            return volume.axial(index)
+        steps = held_steps(volume)
         with self._lock:
-            steps, volumes = self._subsampled
-        axis = 1 if plane == "coronal" else 2
-        return np.asarray(volumes[mask].take(index // steps[axis], axis)[::-1])
-
-    @cached_property
-    def _subsampled(self) -> tuple[list[int], dict[str | None, NDArray[np.integer]]]:
-        """The subsampling step along each axis, and the subsampled scan and masks."""
-        steps, spacing_mm = [1, 1, 1], self._volume.geometry.axial_spacing_mm
-        while prod(self.shape) > HELD_VOXELS * prod(steps):
-            steps[int(np.argmin(np.multiply(steps, spacing_mm)))] += 1
-        chosen, thin = range(0, self.shape[0], steps[0]), np.s_[:: steps[1], :: steps[2]]
-
-        def subsample(volume: Volume, dtype: type[np.integer]) -> NDArray[np.integer]:
-            return np.stack([volume.axial(z)[thin].astype(dtype) for z in chosen])
-
-        masks = {name: subsample(mask, np.uint8) for name, mask in self._masks.items()}
-        return steps, masks | {None: subsample(self._volume, np.int16)}
-
-
-class Viewer:
-    """Keeps the most recently viewed scans open."""
-
-    def __init__(self, data: DataFolder) -> None:
-        self._open, self._lock = lru_cache(maxsize=2)(lambda job_id: Scan(data, job_id)), Lock()
-
-    def scan(self, job_id: str) -> Scan:
-        with self._lock:
-            return self._open(job_id)
+            held = self._held.pop(result.job.id, None)
+            if held is None:
+                self._held = dict(list(self._held.items())[-1:])
+                shape = [
+                    -(-n // s) for n, s in zip(volume.geometry.axial_shape, steps, strict=True)
+                ]
+                planes = (
+                    volume.axial(z * steps[0])[:: steps[1], :: steps[2]] for z in range(shape[0])
+                )
+                held = np.fromiter(planes, (np.int16, shape[1:]), shape[0])
+            self._held[result.job.id] = held
+        return np.asarray(held.take(index // steps[axis], axis)[::-1])
 
     def forget(self) -> None:
-        """Drop the open scans, so that their files can be deleted."""
-        self._open.cache_clear()
+        """Drop the copies, as when a scan is deleted."""
+        with self._lock:
+            self._held = {}
 
 
 def png(image: Image.Image) -> bytes:

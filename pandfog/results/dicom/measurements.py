@@ -1,5 +1,6 @@
-"""The figures as a TID 1500 measurement report. No clinician has verified it, and it says so."""
+"""The figures as a TID 1500 measurement report. It is verified once a reader has approved it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from pandfog.image.source import SOFTWARE
 from pandfog.results.dicom.items import Value, code, decimals, item
 from pandfog.results.dicom.study import Study, new_uid
 from pandfog.results.report import Report
+from pandfog.results.review import Review
 
 DEVICE_UID = "2.25.231841702937746160451871243598311502913"
 MILLILITRE, PERCENT = code("ml", "UCUM", "milliliter"), code("%", "UCUM", "percent")
@@ -76,8 +78,7 @@ def write_measurements(
         SeriesNumber=9002,
         SeriesDescription="PANDFOG measurements (research)",
         CompletionFlag="COMPLETE",
-        VerificationFlag="UNVERIFIED",
-        PreliminaryFlag="PRELIMINARY",
+        **_verification(report.review),
         CodingSchemeIdentificationSequence=[
             item(CodingSchemeDesignator=PRIVATE_SCHEME, CodingSchemeName="PANDFOG's own codes")
         ],
@@ -87,6 +88,26 @@ def write_measurements(
         PredecessorDocumentsSequence=citing(map(pydicom.dcmread, replaces)) or None,
         **container(_dcm("126000", "Imaging Measurement Report"), "1500", content),
     )
+
+
+def _verification(review: Review) -> dict[str, Value]:
+    """The attributes that say whether the report is verified, and by whom."""
+    if review.state != "approved" or not (review.by and review.at):
+        return {"VerificationFlag": "UNVERIFIED", "PreliminaryFlag": "PRELIMINARY"}
+    observer = item(
+        # These characters divide a DICOM name, which has room for 64 bytes.
+        VerifyingObserverName=re.sub(r"[\\^=]", " ", review.by)
+        .encode()[:64]
+        .decode(errors="ignore"),
+        VerifyingObserverIdentificationCodeSequence=[],
+        VerifyingOrganization=f"{SOFTWARE} gateway",
+        VerificationDateTime=f"{review.at:%Y%m%d%H%M%S%z}",
+    )
+    return {
+        "VerificationFlag": "VERIFIED",
+        "PreliminaryFlag": "FINAL",
+        "VerifyingObserverSequence": [observer],
+    }
 
 
 def _segment_groups(report: Report, segmentation: Dataset, study: Study) -> Iterator[bytes]:

@@ -27,6 +27,9 @@ def write_objects(
     `key_slices` is called last, so that another thread can draw them meanwhile.
     """
     study = Study(source.identity)
-    written = write_segmentation(folder / files.SEGMENTATION, segmentation, source, report, study)
+    earlier = list(filter(Path.exists, (path.with_name(files.SEGMENTATION) for path in replaces)))
+    written = write_segmentation(
+        folder / files.SEGMENTATION, segmentation, source, report, study, earlier
+    )
     write_measurements(folder / files.MEASUREMENTS, report, written, study, replaces)
     write_summary(folder / files.SUMMARY, report, key_slices(), study, source.lossy)

@@ -12,6 +12,7 @@ import numpy as np
 from pydicom import uid
 from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
+from pydicom.filereader import read_file_meta_info
 
 from pandfog.image.arrays import Bytes, Indices
 from pandfog.image.segmentation import Segmentation
@@ -25,6 +26,7 @@ from pandfog.results.report import Report
 
 SOURCE_IMAGE = code("121322", "DCM", "Source image for image processing operation")
 SEGMENTATION = code("113076", "DCM", "Segmentation")
+REPLACED = code("121360", "DCM", "Replaced report")
 DIMENSIONS = (
     ("ReferencedSegmentNumber", "SegmentIdentificationSequence", "Referenced Segment Number"),
     ("ImagePositionPatient", "PlanePositionSequence", "Image Position Patient"),
@@ -43,9 +45,14 @@ WHITE_XYZ = np.array([0.95047, 1, 1.08883])
 
 
 def write_segmentation(
-    path: Path, segmentation: Segmentation, source: Source, report: Report, study: Study
+    path: Path,
+    segmentation: Segmentation,
+    source: Source,
+    report: Report,
+    study: Study,
+    replaces: Sequence[Path],
 ) -> Dataset:
-    """Write the segmentation object, and return its data set.
+    """Write the segmentation object, which names those that it `replaces`, and return its data set.
 
     Only frames that hold something are written, and they are never all in memory.
     """
@@ -70,6 +77,14 @@ def write_segmentation(
         )
         for index, group, label in DIMENSIONS
     ]
+    earlier = [
+        item(
+            ReferencedSOPClassUID=uid.SegmentationStorage,
+            ReferencedSOPInstanceUID=read_file_meta_info(other).MediaStorageSOPInstanceUID,
+            PurposeOfReferenceCodeSequence=REPLACED,
+        )
+        for other in replaces
+    ]
     with TemporaryFile(dir=path.parent) as pixels:
         frames = map(segmentation.planes, covers, planes, strict=True)
         _pack_bits(chain.from_iterable(frames), pixels)
@@ -82,7 +97,8 @@ def write_segmentation(
             SeriesDescription="PANDFOG lungs and opacity (research)",
             ImageType=("DERIVED", "PRIMARY"),
             ContentLabel="LUNG_OPACITY",
-            ContentDescription="",
+            ContentDescription="Replaces an earlier segmentation" if earlier else "",
+            ReferencedInstanceSequence=earlier or None,
             ContentCreatorName="",
             FrameOfReferenceUID=study.identity.frame_of_reference_uid,
             PositionReferenceIndicator=study.identity.position_reference,

@@ -72,13 +72,10 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)
 
 
-def write_withdrawn(path: Path, study: Study) -> None:
+def write_withdrawn(path: Path, reason: str, study: Study) -> None:
     """Write a picture that says that the study's earlier result must not be used."""
-    sheet = _announcement(
-        "Withdrawn",
-        "The images of this study were sent again with other patient details.",
-        "Do not use the PANDFOG results that were filed under the earlier details.",
-    )
+    advice = "Do not use the PANDFOG results that were filed here before this notice."
+    sheet = _announcement("Withdrawn", reason, advice)
     _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
 
 

@@ -1,10 +1,12 @@
-"""Telling a PACS that a result was filed under the wrong patient.
+"""Telling a PACS that a result must not be used.
 
-Both objects go where the result went, under the patient that it had. Neither names the right one.
+Both objects go where the result went, under the patient that it had. If that was the wrong patient,
+neither names the right one.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import pydicom
 from pydicom import uid
@@ -19,30 +21,45 @@ from pandfog.scans.dicom import identity_of
 from pandfog.storage.ownership import move_in, scratch_in
 
 NOTICE, REJECTION_NOTE = "withdrawn.dcm", "rejection.dcm"
+SAFETY = code("113037", "DCM", "Rejected for Patient Safety Reasons")
+QUALITY = code("113001", "DCM", "Rejected for Quality Reasons")
+Reason = Literal["wrong patient", "replaced", "rejected"]
+REASONS: dict[Reason, tuple[str, list[bytes]]] = {
+    "wrong patient": (
+        "The images of this study were sent again with other patient details.",
+        SAFETY,
+    ),
+    "replaced": ("The approved result was made from other images than those now chosen.", QUALITY),
+    "rejected": ("A reader has rejected the outlines.", QUALITY),
+}
 
 
-def write_withdrawal(result: Path, folder: Path) -> list[Path]:
+def write_withdrawal(results: Sequence[Path], folder: Path, reason: Reason) -> list[Path]:
     """Write a picture for readers, and a rejection note for a PACS that can hide what it lists.
 
-    Returns their paths, or none for a result without DICOM objects. They are written only once, so
+    Returns their paths, or none for results without DICOM objects. They are written only once, so
     that sending them again repeats the same objects.
     """
     withdrawn = [
         pydicom.dcmread(result / name, stop_before_pixels=True)
+        for result in results
         for name in DICOM_FILES
         if (result / name).exists()
     ]
     paths = [folder / NOTICE, folder / REJECTION_NOTE] if withdrawn else []
     if not all(map(Path.exists, paths)):
-        study = Study(identity_of(withdrawn[0], result))
+        study = Study(identity_of(withdrawn[0], folder))
+        words, title = REASONS[reason]
         with scratch_in(folder) as stage:
-            write_withdrawn(stage / NOTICE, study)
-            _write_rejection_note(stage / REJECTION_NOTE, withdrawn, study)
+            write_withdrawn(stage / NOTICE, words, study)
+            _write_rejection_note(stage / REJECTION_NOTE, withdrawn, title, study)
             move_in([stage / NOTICE, stage / REJECTION_NOTE], folder)
     return paths
 
 
-def _write_rejection_note(path: Path, withdrawn: Sequence[Dataset], study: Study) -> None:
+def _write_rejection_note(
+    path: Path, withdrawn: Sequence[Dataset], title: list[bytes], study: Study
+) -> None:
     """Write a key object selection, as in IHE's Imaging Object Change Management."""
     content = [
         item(
@@ -60,7 +77,5 @@ def _write_rejection_note(path: Path, withdrawn: Sequence[Dataset], study: Study
         SeriesDescription="PANDFOG: result withdrawn",
         ReferencedPerformedProcedureStepSequence=[],
         CurrentRequestedProcedureEvidenceSequence=dicom_sr.citing(withdrawn),
-        **dicom_sr.container(
-            code("113037", "DCM", "Rejected for Patient Safety Reasons"), "2010", content
-        ),
+        **dicom_sr.container(title, "2010", content),
     )

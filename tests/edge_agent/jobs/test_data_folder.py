@@ -14,6 +14,7 @@ from builders.web_gateway import WebGateway, measured
 from pandfog_edge.ingest.intake import take_in
 from pandfog_edge.ingest.studies import Studies
 from pandfog_edge.jobs.gateway import Gateway
+from pandfog_edge.web.auth.audit import Filter
 from pandfog_edge.web.context import Context
 from peers import ended
 from support import eventually, names_in
@@ -127,7 +128,7 @@ class TestAClockThatIsSetBack:
         with clock_set_back():
             here.verify("", "ana", "person", "wrong")
             here.audit.note_look("ana", "", "saw", "job")
-        assert len(here.audit.entries(2**62, 9, "job")) == 2
+        assert len(here.audit.entries(Filter(subject="job"))) == 2
 
     def test_the_later_scan_still_supersedes_and_does_not_expire_when_the_clock_is_put_right(
         self, machine, phantom_series

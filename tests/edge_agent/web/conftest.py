@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from browsing import checked_page
 from builders.scans import write_series
 from builders.web_gateway import WebGateway, measured
 
@@ -39,3 +40,10 @@ def done(client, zipped):
     return measured(
         client, zipped(PatientID="first", StudyDate="20260301", StudyInstanceUID="2.25.1")
     )
+
+
+@pytest.fixture
+def page(request):
+    """A page in Chromium, unless the test's parameter names Firefox."""
+    with checked_page(getattr(request, "param", "chromium")) as opened:
+        yield opened

@@ -23,6 +23,7 @@ from pandfog_edge.jobs.gateway import Gateway
 from pandfog_edge.jobs.job import Job
 from pandfog_edge.jobs.job_files import JobFiles
 from pandfog_edge.jobs.result_summary import Finding
+from pandfog_edge.jobs.worklist import Search
 from support import eventually, names_in
 
 pytestmark = pytest.mark.xdist_group("web")
@@ -176,10 +177,10 @@ def test_the_worklist_pins_what_has_no_answer_then_the_most_involved(machine, ph
         journal.start_computing(number, "model")
         if end := order[int(number)]:
             journal.end(number, end[0], **end[1])
-    assert [job.name for job in journal.worklist("", 0, 50)[0]] == list("01234567")
+    assert [job.name for job in journal.worklist(Search())[0]] == list("01234567")
     assert [
         (job.name, total)
-        for jobs, total in (journal.worklist("öz%", 0, 9), journal.worklist("", 3, 1))
+        for jobs, total in map(journal.worklist, (Search(text="öz%"), Search(offset=3, limit=1)))
         for job in jobs
     ] == [("4", 1), ("3", 8)]
 

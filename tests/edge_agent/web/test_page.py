@@ -1,68 +1,17 @@
-import base64
-import io
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from axe_playwright_python.sync_playwright import Axe
-from PIL import Image
 from playwright.sync_api import expect
 
-from builders.web_gateway import PASSWORD, chromium
+from browsing import enter, look, pixels_of, place_of, type_in, voxels_at
+from builders.web_gateway import PASSWORD
 from pandfog.image.segments import RIGHT_LUNG
 from pandfog.process.children import free_port
 from pandfog.scans import read_scan
-from support import program
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("web")]
-PATIENCE_MS = 120_000
-
-
-@pytest.fixture
-def page():
-    """It fails the test on a console error, a dialog of a script's, or a request to any other
-    place.
-    """
-    program("chromium")
-    expect.set_options(timeout=PATIENCE_MS)
-    with chromium() as browser:
-        page, problems, origins = (
-            browser.new_page(viewport={"width": 1440, "height": 900}),
-            [],
-            set(),
-        )
-        page.on(
-            "console", lambda message: message.type == "error" and problems.append(message.text)
-        )
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        yield page
-        assert (problems, len(origins)) == ([], 1)
-
-
-def look(page, name):
-    """PANDFOG_SCREENSHOTS names a folder for pictures of each screen, at a desk's size and a
-    tablet's.
-    """
-    for size, (width, height) in (("tablet", (820, 1180)), ("desk", (1440, 900))):
-        page.set_viewport_size({"width": width, "height": height})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        if folder := os.environ.get("PANDFOG_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{size}.png")
-    serious = [
-        v for v in Axe().run(page).response["violations"] if v["impact"] in ("serious", "critical")
-    ]
-    assert not [(v["id"], v["nodes"][0]["html"]) for v in serious]
-
-
-def type_in(page, *values):
-    """By keyboard alone."""
-    expect(page.locator("form input").first).to_be_focused()
-    for value, key in zip(values, ("Tab", "Enter"), strict=True):
-        page.keyboard.type(value)
-        page.keyboard.press(key)
 
 
 def test_a_clinician_tries_it_out(page, chest, chest_result, tmp_path):
@@ -95,30 +44,39 @@ def test_a_clinician_tries_it_out(page, chest, chest_result, tmp_path):
             expect(page.locator("canvas[data-slice]")).to_have_count(3)
             look(page, "chest")
 
-            canvas = page.locator(".axial canvas")
+            canvas = page.locator(".axial .outlines")
             start = int(canvas.get_attribute("data-slice"))
+            page.keyboard.press("ArrowUp")  # with no click first
+            expect(canvas).to_have_attribute("data-slice", str(start + 1))
             canvas.hover()
             page.mouse.wheel(0, -100)
-            expect(canvas).to_have_attribute("data-slice", str(start + 1))
+            expect(canvas).to_have_attribute("data-slice", str(start + 2))
             page.get_by_role("slider", name="Slice, by involvement").click()
             page.get_by_label("Overlay").fill("1")
-            page.get_by_role("button", name="Whole image").click()
-            page.get_by_role("slider", name="axial slice").press("ArrowUp")
             index = page.get_by_role("slider", name="axial slice").input_value()
             assert 55 < int(index) < 75
             expect(canvas).to_have_attribute("data-slice", index)
-            drawn = Image.open(
-                io.BytesIO(
-                    base64.b64decode(canvas.evaluate("c => c.toDataURL()").partition(",")[2])
-                )
+            # The outline is where the mask is, and so are the pixels under it.
+            volume, view = (
+                read_scan(chest),
+                page.request.get(f"{url}jobs/{page.url[-32:]}/view").json(),
             )
-            rows, columns = np.nonzero(
-                abs(np.asarray(drawn, int)[..., :3] - RIGHT_LUNG.colour).max(axis=-1) < 30
+            right = volume.geometry.to_axial(chest_result.lungs.T)[int(index)] == 1
+            drawn = pixels_of(canvas)[..., :3].astype(int)
+            outline = np.argwhere(abs(drawn - RIGHT_LUNG.colour).max(axis=-1) < 30)
+            rows, columns = np.rint(voxels_at(page, view, outline)).astype(int).T
+            assert len(rows) > 300
+            assert right[rows, columns].mean() > 0.95
+            assert outline[:, 1].mean() < drawn.shape[1] / 2
+            grey = pixels_of(page.locator(".axial .image canvas"))[..., 0]
+            places = np.random.default_rng(0).integers(
+                np.array(grey.shape) // 3, np.array(grey.shape) * 2 // 3, (500, 2)
             )
-            right = read_scan(chest).geometry.to_axial(chest_result.lungs.T)[int(index)] == 1
-            assert len(rows) > 500
-            assert right[rows // 2, columns // 2].mean() > 0.95
-            assert columns.mean() < drawn.width / 2
+            hu = volume.axial(int(index))[*np.rint(voxels_at(page, view, places)).astype(int).T]
+            assert np.median(abs(grey[*places.T] - np.interp(hu, (-1350, 150), (0, 255)))) < 4
+            page.mouse.move(*place_of(page, view, (256, 200)))
+            near = volume.axial(int(index))[255:258, 199:202]
+            assert int(page.locator(".axial .density").inner_text().split()[0]) in near
 
             with page.expect_download() as download:
                 page.get_by_role("link", name="Download report").click()
@@ -136,12 +94,7 @@ def test_a_clinician_tries_it_out(page, chest, chest_result, tmp_path):
 
 
 def test_names_stay_text_and_out_of_addresses(page, gateway, client, done, zipped, phantom):
-    page.context.add_cookies(
-        [
-            {"name": n, "value": v, "url": gateway.url}
-            for n, v in gateway.person("reader", "read", "submit").cookies.items()
-        ]
-    )
+    enter(page, gateway, "reader", "read", "submit")
     asked = []
     page.on("request", lambda request: asked.append(request.url))
     page.goto(gateway.url)
@@ -165,26 +118,25 @@ def test_names_stay_text_and_out_of_addresses(page, gateway, client, done, zippe
     expect(page.get_by_role("heading", level=1)).to_have_text("<img src=x onerror=alert(1)>, Zoë")
     expect(page.get_by_role("img", name="Involvement over time")).to_be_visible()
     expect(page.locator("canvas[data-slice]")).to_have_count(3)
+    page.get_by_role("button", name="Show beside").click()
+    expect(page.locator("canvas[data-slice]")).to_have_count(4)
+    earlier = page.locator(".earlier .outlines")
+    level = int(earlier.get_attribute("data-slice"))
+    page.keyboard.press("ArrowDown")
+    expect(earlier).to_have_attribute("data-slice", str(level - 1))
     look(page, "phantom")
     assert not [url for url in asked if "zo" in url.lower() or "first" in url]
 
 
-def test_a_new_secret_does_not_bring_back_an_account_that_was_just_removed(gateway):
-    program("chromium")
+def test_a_new_secret_does_not_bring_back_an_account_that_was_just_removed(page, gateway):
     gateway.secret("leaver", "read")
-    with chromium() as browser:
-        page, cookies = browser.new_page(), gateway.person("boss", "admin", "read").cookies
-        page.context.add_cookies(
-            [{"name": n, "value": v, "url": gateway.url} for n, v in cookies.items()]
-        )
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(gateway.url)
-        page.get_by_role("link", name="Administration").click()
-        button = page.get_by_role("row", name="leaver").get_by_role("button", name="New secret")
-        button.wait_for()
-        gateway.accounts.remove("leaver")
-        with page.expect_response(
-            lambda response: response.request.method == "POST" and "/accounts" in response.url
-        ):
-            button.click()
+    enter(page, gateway, "boss", "admin", "read")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto(gateway.url)
+    page.get_by_role("link", name="Administration").click()
+    button = page.get_by_role("row", name="leaver").get_by_role("button", name="New secret")
+    button.wait_for()
+    gateway.accounts.remove("leaver")
+    button.click()
+    expect(page.get_by_role("alert")).to_contain_text("no such account")
     assert gateway.accounts.get("leaver") is None

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from pandfog.analysis.densities import SHARP_KERNEL, density_warnings
+from pandfog.analysis.densities import density_warnings
 from pandfog.analysis.measurements import figures_of
 from pandfog.image.segmentation import Segmentation
+from pandfog.image.source import SHARP_KERNEL
 from pandfog.image.volume import Geometry, Volume
 
 ORIGINS = {"lungs": "given", "lesions": "given"}

@@ -3,16 +3,18 @@
 Its subjects are job ids and account names, never patients.
 """
 
-from datetime import UTC, datetime
+from collections.abc import Iterable
+from datetime import UTC, date, datetime
 from time import time
 
 from limits import parse, storage, strategies
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pandfog_edge.clock import clock_setting
 from pandfog_edge.database import Database
 
 REPEAT_LIMIT = parse("1 per 10 minutes")
+LAST = 2**62
 
 
 class Entry(BaseModel, frozen=True):
@@ -24,6 +26,16 @@ class Entry(BaseModel, frozen=True):
     address: str
     action: str
     subject: str
+
+
+class Filter(BaseModel, frozen=True):
+    """Which entries of the audit log are wanted."""
+
+    subject: str | None = Field(None, max_length=64, description="A job's id, or an account's name")
+    who: str = Field("", max_length=300, description="Part of the name of who acted")
+    action: str = Field("", max_length=64, description="Part of the action")
+    since: date | None = Field(None, description="The first day, in UTC")
+    until: date | None = Field(None, description="The last day")
 
 
 class Audit:
@@ -39,19 +51,25 @@ class Audit:
             "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?)", time(), who, address, action, subject
         )
 
+    def note_grant(self, who: str, address: str, account: str, scopes: Iterable[str]) -> None:
+        """Record the scopes that an account or a session was given."""
+        self.note(who, address, f"granted {', '.join(scopes) or 'no scope'}", account)
+
     def note_look(self, who: str, address: str, action: str, subject: str = "") -> None:
         """Record an action at most once per 10 minutes, so scrolling a scan makes one entry."""
         if self._limiter.hit(REPEAT_LIMIT, clock_setting(), who, address, action, subject):
             self.note(who, address, action, subject)
 
-    def entries(self, before: int, limit: int, subject: str | None) -> list[Entry]:
-        """Return the entries numbered below `before`, latest first, optionally for one subject."""
+    def entries(self, wanted: Filter, before: int = LAST, limit: int = -1) -> list[Entry]:
+        """Return the entries that match and are numbered below `before`, latest first."""
+        since = datetime.combine(wanted.since or date(1970, 1, 1), datetime.min.time(), UTC)
+        until = datetime.combine(wanted.until or date.max, datetime.max.time(), UTC)
         rows = self._database.run(
             "SELECT * FROM audit WHERE number < ?1 AND (?2 IS NULL OR subject = ?2) "
-            "ORDER BY number DESC LIMIT ?3",
-            before,
-            subject,
-            limit,
+            "AND instr(lower(who), lower(?3)) AND instr(action, lower(?4)) "
+            "AND at BETWEEN ?5 AND ?6 ORDER BY number DESC LIMIT ?7",
+            *(before, wanted.subject, wanted.who, wanted.action),
+            *(since.timestamp(), until.timestamp(), limit),
         )
         return [
             Entry(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, HTTPException, Path, Request, Security
+from fastapi import Depends, HTTPException, Path, Query, Request, Security
 from fastapi.openapi.models import OAuthFlowClientCredentials, OAuthFlows
 from fastapi.security import OAuth2, SecurityScopes
 
@@ -21,6 +21,7 @@ A browser lets no other origin add it, because the gateway allows no origin thro
 SCOPE_DESCRIPTIONS = {
     "read": "List jobs, and see their images and results",
     "submit": "Send scans, and cancel or redo jobs",
+    "review": "Correct results, and approve or reject them",
     "admin": "Delete jobs, manage accounts and read the audit log",
 }
 
@@ -101,6 +102,7 @@ def _authorize(
 Authenticated = Annotated[Access, Security(_authorize)]
 Reader = Annotated[Access, Security(_authorize, scopes=["read"])]
 Submitter = Annotated[Access, Security(_authorize, scopes=["submit"])]
+Reviewer = Annotated[Access, Security(_authorize, scopes=["read", "review"])]
 Administrator = Annotated[Access, Security(_authorize, scopes=["admin"])]
 
 
@@ -110,9 +112,23 @@ def _job(
     """Return the job named in the path, or raise a 404 error."""
     if not (found := context.journal.get(job)):
         raise HTTPException(
-            404, "There is no such job. It may have been deleted, or have passed gateway.keep_days."
+            404,
+            "There is no such job. It may have been deleted, or have been kept for its time.",
         )
     return found
 
 
 JobDep = Annotated[Job, Depends(_job)]
+
+
+def _version(
+    job: JobDep,
+    version: Annotated[int | None, Query(ge=0, description="By default, the latest")] = None,
+) -> int:
+    """Return the number of the result's version that is asked for, or raise a 404 error."""
+    if version is not None and version > job.version:
+        raise HTTPException(404, f"The latest version of this result is {job.version}.")
+    return job.version if version is None else version
+
+
+VersionDep = Annotated[int, Depends(_version)]

@@ -1,14 +1,13 @@
 import { get, send } from "./api.js";
+import { auditPanel } from "./audit.js";
 import { button, field, fill, form, h, panel, table } from "./dom.js";
-import { link, moment } from "./words.js";
 
 const SECRETS = { person: "one-time password", program: "client secret" };
+const NAME = "\\s*[A-Za-z0-9][A-Za-z0-9._@\\-]{0,63}\\s*";
 const mayEndSecret = (name) => confirm(`The present secret of ${name} will stop working. Go on?`);
 
 export async function showAdministration(main, context, issued) {
-  const [accounts, entries] = await Promise.all(
-    ["/accounts", "/audit"].map((path) => get(path, context.signal)),
-  );
+  const accounts = await get("/accounts", context.signal);
   const issue = async (account) => {
     const taken = (await get("/accounts", context.signal)).some(
       ({ name }) => name === account.name.toLowerCase(),
@@ -41,13 +40,14 @@ export async function showAdministration(main, context, issued) {
     h(
       "label",
       {},
-      h("input", { type: "checkbox", name: "scopes", value, checked: value !== "admin" }),
+      h("input", {
+        type: "checkbox",
+        name: "scopes",
+        value,
+        checked: ["read", "submit"].includes(value),
+      }),
       value,
     );
-  const subject = (entry) =>
-    /^[0-9a-f]{32}$/.test(entry.subject)
-      ? link({ job: entry.subject }, entry.subject.slice(0, 8))
-      : entry.subject;
   fill(
     main,
     h("div", { class: "row spread" }, h("h1", {}, "Administration")),
@@ -80,29 +80,23 @@ export async function showAdministration(main, context, issued) {
             kind: values.get("kind"),
             scopes: values.getAll("scopes"),
           }),
-        field("Name", { name: "name", autocomplete: "off" }),
+        field("Name", {
+          name: "name",
+          autocomplete: "off",
+          pattern: NAME,
+          title: "Letters, digits and . _ @ -, with no spaces",
+        }),
         h(
           "label",
           {},
           "Kind",
           h("select", { name: "kind" }, h("option", {}, "person"), h("option", {}, "program")),
         ),
-        ["read", "submit", "admin"].map(scope),
+        ["read", "submit", "review", "admin"].map(scope),
         h("button", { class: "primary" }, "Add"),
       ),
     ),
-    panel(
-      "Audit log, the latest 100",
-      table(
-        [
-          ["When", (e) => moment(e.at), "date"],
-          ["Who", (e) => e.who],
-          ["From", (e) => e.address],
-          ["Did", (e) => e.action],
-          ["To", subject],
-        ],
-        entries,
-      ),
-    ),
+    auditPanel(context),
   );
+  main.querySelector("[role=status]")?.scrollIntoView({ block: "center" });
 }

@@ -1,10 +1,18 @@
 // Calls to the gateway. A refusal is thrown with its cause, and shown by app.js.
 
+import { dismissNotices, notify } from "./dom.js";
+
 const OWN_PAGE = { "X-Pandfog-Page": "1" };
-const RETRY_MS = 3000;
+const POLL_MS = 700;
 const UNREACHABLE = "The gateway does not answer. What is on screen may be out of date.";
 
-export async function request(path, { method = "GET", body, signal } = {}) {
+export const pause = (ms = POLL_MS) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** With `quiet`, an expired sign-in is only thrown, and does not bring up the sign-in screen. */
+export async function request(
+  path,
+  { method = "GET", body = undefined, signal = undefined, quiet = false } = {},
+) {
   const headers = { ...OWN_PAGE, ...(body && { "Content-Type": "application/json" }) };
   const response = await fetch(path, {
     method,
@@ -12,17 +20,17 @@ export async function request(path, { method = "GET", body, signal } = {}) {
     signal,
     body: body && JSON.stringify(body),
   }).catch((error) => {
-    throw signal?.aborted ? error : new Error(UNREACHABLE);
+    throw signal?.aborted ? error : unreachable();
   });
-  if (!response.ok) throw refusal(response.status, await response.json());
-  return response;
+  if (response.ok) return response;
+  throw refusal(response.status, await response.json().catch(() => null), quiet);
 }
 
 export const get = async (path, signal) => (await request(path, { signal })).json();
 
-export async function send(method, path, body) {
-  const response = await request(path, { method, body });
-  return response.status === 204 ? null : response.json();
+export async function send(method, path, body, options) {
+  const response = await request(path, { method, body, ...options });
+  return response.status === 204 || response.status === 202 ? null : response.json();
 }
 
 /**
@@ -35,7 +43,7 @@ export function upload(files, urgent, onprogress) {
   return new Promise((resolve, reject) => {
     const call = Object.assign(new XMLHttpRequest(), { responseType: "json" });
     call.open("POST", `/jobs?urgent=${urgent}`);
-    for (const header of Object.entries(OWN_PAGE)) call.setRequestHeader(...header);
+    for (const [name, value] of Object.entries(OWN_PAGE)) call.setRequestHeader(name, value);
     call.upload.onprogress = (event) => onprogress(event.loaded / event.total);
     call.onload = () =>
       call.status === 201 ? resolve(call.response) : reject(refusal(call.status, call.response));
@@ -45,21 +53,27 @@ export function upload(files, urgent, onprogress) {
   });
 }
 
-/** Until `signal` ends. `open` is called at each connection, since ends may have been missed. */
-export function listen(signal, { pending, ended, open, lost }) {
-  const source = new EventSource("/events");
-  source.addEventListener("pending", (event) => pending?.(JSON.parse(event.data)));
-  source.addEventListener("ended", (event) => ended?.(JSON.parse(event.data)));
-  source.onopen = open;
-  source.onerror = () => {
-    lost?.(UNREACHABLE);
-    if (source.readyState === EventSource.CLOSED)
-      setTimeout(() => signal.aborted || dispatchEvent(new Event("signedout")), RETRY_MS);
-  };
-  signal.addEventListener("abort", () => source.close());
+/**
+ * Call `onchange` with the jobs under way, at once and whenever any job has changed, until `signal`
+ * ends. It polls, since a browser allows only six streams for all its tabs.
+ */
+export async function watch(signal, onchange) {
+  for (let seen; !signal.aborted; await pause()) {
+    if (document.hidden && seen) continue;
+    try {
+      const { revision, pending } = await get("/progress", signal);
+      dismissNotices(UNREACHABLE);
+      if (revision !== seen) await onchange(pending);
+      seen = revision;
+    } catch (error) {
+      if (!signal.aborted && error.status !== 401) notify(error.message);
+    }
+  }
 }
 
-function refusal(status, problem) {
-  if (status === 401) dispatchEvent(new Event("signedout"));
-  return new Error(problem?.detail ?? `The gateway answered ${status}.`);
+const unreachable = () => Object.assign(new Error(UNREACHABLE), { unreachable: true });
+
+function refusal(status, problem, quiet = false) {
+  if (status === 401 && !quiet) dispatchEvent(new Event("signedout"));
+  return Object.assign(new Error(problem?.detail ?? `The gateway answered ${status}.`), { status });
 }

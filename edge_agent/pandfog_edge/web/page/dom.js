@@ -3,6 +3,7 @@
 
 const SVG = new Set(["svg", "rect", "line", "text", "circle", "polyline"]);
 
+/** @returns {any} */
 export function h(tag, attributes = {}, ...children) {
   const element = SVG.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
@@ -22,7 +23,8 @@ export function fill(element, ...children) {
 
 /** As `fill`, and the keyboard stays on the element with the same `data-key`. */
 export function refill(element, ...children) {
-  const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
+  const key =
+    element.contains(document.activeElement) && document.activeElement.getAttribute("data-key");
   fill(element, ...children);
   if (key) element.querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
 }
@@ -45,7 +47,7 @@ export function table(columns, rows) {
 }
 
 export const panel = (title, ...children) =>
-  h("section", { class: "panel" }, h("h2", {}, title), children);
+  h("section", { class: "panel", tabindex: 0, "aria-label": title }, h("h2", {}, title), children);
 export const button = (label, onclick, more) =>
   h("button", { type: "button", onclick, ...more }, label);
 export const field = (label, attributes) =>
@@ -59,12 +61,43 @@ export function form(attributes, onsubmit, ...children) {
   return h("form", { method: "post", ...attributes, onsubmit: submit }, children);
 }
 
-export function notify(text) {
-  const notice = h(
-    "p",
-    {},
-    text,
-    button("Dismiss", () => notice.remove()),
+/** A label with a list to choose from. Each option is its value and its text. */
+export function select(label, options, chosen = "", onchange = () => {}) {
+  const items = options.map(([value, text]) =>
+    h("option", { value, selected: value === chosen }, text),
   );
-  document.querySelector("#notices").append(notice);
+  return h("label", {}, label, h("select", { onchange }, items));
+}
+
+/** Buttons of which one is pressed, at first the first. */
+export function toggles(label, names, onchoose) {
+  const choose = (name) => {
+    for (const it of buttons) it.ariaPressed = String(it.textContent === name);
+    onchoose(name);
+  };
+  const buttons = names.map((name, i) =>
+    button(name, () => choose(name), { "aria-pressed": String(!i) }),
+  );
+  return h("div", { class: "row", role: "group", "aria-label": label }, buttons);
+}
+
+/** Show a message at the top of the window, in place of the last one. */
+export function notify(text) {
+  const notices = document.querySelector("#notices");
+  if (notices.firstChild?.firstChild.textContent !== text)
+    fill(
+      notices,
+      h(
+        "p",
+        {},
+        h("span", {}, text),
+        button("Dismiss", () => dismissNotices()),
+      ),
+    );
+}
+
+/** Take the message away, or only if it has this text. */
+export function dismissNotices(text = null) {
+  const notices = document.querySelector("#notices");
+  if (!text || notices.firstChild?.firstChild.textContent === text) fill(notices);
 }

@@ -1,17 +1,29 @@
 // Where scans are dropped or chosen. Uploads go on while other screens are shown.
 
-import { upload } from "./api.js";
+import { get, pause, upload } from "./api.js";
 import { button, fill, h } from "./dom.js";
 
 const WHOLE_SCAN = /\.(zip|tar|tar\.gz|tgz|nii|nii\.gz|nrrd|mha)$/i;
+const RETRY_MS = 2000;
 const uploads = h("div", { "aria-live": "polite" });
-let queue = Promise.resolve();
-let unsent = 0;
+/** The scans that the gateway has not yet taken. Each waits for the person who chose it. */
+const waiting = [];
+let [sender, sending] = [null, false];
 
-addEventListener("beforeunload", (event) => unsent && event.preventDefault());
+addEventListener("beforeunload", (event) => waiting.length && event.preventDefault());
 
-/** Their names are not for the next person to sign in. */
-export const forgetUploads = () => fill(uploads);
+export const waitingUploads = () => waiting.length;
+
+/** Say who is signed in, or null. Their scans go on, and nobody else's names are shown. */
+export function uploadAs(name) {
+  if (name === sender) return;
+  sender = name;
+  fill(
+    uploads,
+    waiting.filter((scan) => scan.sender === name).map((scan) => scan.line),
+  );
+  sendWaiting();
+}
 
 export function dropTarget() {
   const urgent = h("input", { type: "checkbox" });
@@ -89,15 +101,35 @@ function sendScan(files, urgent) {
   const name = files[0][0].split("/")[0];
   const bar = h("progress", { value: 0, "aria-label": `Upload of ${name}` });
   const line = uploads.appendChild(h("p", { class: "row" }, name, bar));
-  const refused = (error) =>
+  waiting.push({ files, urgent, name, bar, line, sender });
+  sendWaiting();
+}
+
+async function sendWaiting() {
+  const scan = waiting.find((it) => it.sender === sender);
+  if (sending || !scan) return;
+  sending = true;
+  const { files, urgent, name, bar, line } = scan;
+  try {
+    await upload(files, urgent, (share) => (bar.value = share));
+    line.remove();
+  } catch (error) {
+    bar.value = 0;
+    // The gateway cuts a large upload off when the sign-in has expired, so its refusal is not seen.
+    const session = await get("/login").catch(() => null);
+    if (session?.name !== scan.sender) {
+      if (session) dispatchEvent(new Event("signedout"));
+      await pause(RETRY_MS);
+      sending = false;
+      return sendWaiting();
+    }
     fill(
       line,
       h("span", { class: "alarm" }, `${name} was not taken. ${error.message}`),
       button("Dismiss", () => line.remove()),
     );
-  unsent += 1;
-  queue = queue
-    .then(() => upload(files, urgent, (share) => (bar.value = share)))
-    .then(() => line.remove(), refused)
-    .finally(() => (unsent -= 1));
+  }
+  waiting.splice(waiting.indexOf(scan), 1);
+  sending = false;
+  return sendWaiting();
 }

@@ -1,4 +1,4 @@
-import { get } from "./api.js";
+import { get, pause } from "./api.js";
 import { h, panel, refill, table } from "./dom.js";
 import { badge, link, moment, ranOn } from "./words.js";
 
@@ -13,7 +13,7 @@ const POLICIES = {
 const speed = (worker) => Math.round(worker.megapixels_per_s / SLICE_MEGAPIXELS);
 
 export async function showFleet(main, { signal }) {
-  for (; !signal.aborted; await new Promise((resolve) => setTimeout(resolve, EVERY_MS))) {
+  for (; !signal.aborted; await pause(EVERY_MS)) {
     const fleet = await get("/fleet", signal).catch(
       (error) =>
         void (signal.aborted || refill(main, h("p", { class: "panel alarm" }, error.message))),
@@ -28,12 +28,26 @@ export async function showFleet(main, { signal }) {
         ? "It has no cloud tier, and works alone."
         : fleet.cloud_up
           ? `The broker answers. The cloud ${policy}.`
-          : "The broker can't be reached, so the gateway works alone.";
+          : "The broker does not answer, so the gateway does the work itself.";
     const workers = [
       ["Machine", (worker) => worker.agent],
-      ["Slices a second, about", speed, "number"],
-      ["Work waiting, s", (worker) => worker.backlog_s.toFixed(1), "number"],
+      [
+        "State",
+        (worker) =>
+          worker.lost
+            ? h("span", { class: "alarm" }, `Lost since ${moment(worker.lost)}`)
+            : fleet.cloud_up
+              ? "Present"
+              : "Not known",
+      ],
+      ["Slices a second, about", (worker) => !worker.lost && speed(worker), "number"],
+      ["Work waiting, s", (worker) => worker.backlog_s?.toFixed(1), "number"],
     ];
+    const lost = Object.entries(fleet.lost_workers).map(([agent, since]) => ({
+      agent,
+      lost: since,
+    }));
+    const all = [...lost, ...fleet.workers];
     const jobs = [
       ["Result", badge],
       ["Patient or scan", (job) => link(job)],
@@ -50,10 +64,7 @@ export async function showFleet(main, { signal }) {
         h("p", { class: fleet.cloud_up === false && "alarm" }, cloud),
         h("p", { class: "quiet" }, `Model ${fleet.model.slice(0, 12)}${own}`),
       ),
-      panel(
-        "Workers",
-        fleet.workers.length ? table(workers, fleet.workers) : h("p", { class: "quiet" }, "None."),
-      ),
+      panel("Workers", all.length ? table(workers, all) : h("p", { class: "quiet" }, "None.")),
       panel("Latest scans", table(jobs, fleet.jobs)),
     );
   }

@@ -1,5 +1,6 @@
-import { send } from "./api.js";
+import { get, pause, send } from "./api.js";
 import { field, fill, form, h } from "./dom.js";
+import { waitingUploads } from "./drop.js";
 
 function ask(main, path, done, heading, ...fields) {
   const problem = h("p", { class: "alarm", role: "alert" });
@@ -11,7 +12,10 @@ function ask(main, path, done, heading, ...fields) {
   main.querySelector("input").focus();
 }
 
-export function showSignIn(main, { session, again }) {
+export async function showSignIn(main, { session, signal, again }) {
+  const waiting = waitingUploads();
+  // Leaving for the provider in this tab would lose the scans that wait here.
+  const provider = { class: "button", href: "/login/openid", target: waiting > 0 && "_blank" };
   ask(
     main,
     "/login",
@@ -20,8 +24,18 @@ export function showSignIn(main, { session, again }) {
     field("Name", { name: "name", autocomplete: "username", autocapitalize: "none" }),
     field("Password", { name: "password", type: "password", autocomplete: "current-password" }),
     h("button", { class: "primary" }, "Sign in"),
-    session.openid && h("a", { class: "button", href: "/login/openid" }, "Use my hospital account"),
+    session.openid && h("a", provider, "Use my hospital account"),
+    waiting > 0 &&
+      h(
+        "p",
+        { class: "caution" },
+        `Scans not yet sent: ${waiting}. They go on when whoever chose them signs in here.`,
+      ),
   );
+  while (waiting && session.openid && !signal.aborted) {
+    await pause();
+    if ((await get("/login", signal)).name) return again();
+  }
 }
 
 export function showPassword(main, { session, again }) {

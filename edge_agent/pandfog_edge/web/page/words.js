@@ -10,7 +10,38 @@ const STATES = {
 };
 
 export const hasEnded = (job) => !["receiving", "received", "computing"].includes(job.state);
-export const title = (job) => job.finding?.patient_name || job.scan;
+export function title({ patient, scan }) {
+  const [family, ...others] = patient.patient_name.split("^");
+  return [family, others.filter(Boolean).join(" ")].filter(Boolean).join(", ") || scan;
+}
+
+export const birthDate = (job) =>
+  job.patient.birth_date.replace(/^(\d{4})(\d\d)(\d\d)$/, "$1-$2-$3");
+
+/** A link to a result's file. It is saved under the patient's name, which stays out of the URL. */
+export function download(job, file, text, more = {}) {
+  const parts = [
+    title(job),
+    job.finding.study_date,
+    job.job.slice(0, 8),
+    job.version && `v${job.version}`,
+  ];
+  const stem = parts
+    .filter(Boolean)
+    .join(" ")
+    .replace(/[^\p{L}\p{N}-]+/gu, "_")
+    .slice(-80);
+  const href = `/jobs/${job.job}/files/${file}?version=${job.version}&named=false`;
+  return h("a", { href, download: `${stem}_${file}`, ...more }, text);
+}
+
+export function reviewBadge({ review }) {
+  const text =
+    { approved: "Approved", rejected: "Rejected" }[review.state] ??
+    (review.corrected_by.length > 0 && "Corrected");
+  return text && h("span", { class: `badge ${review.state}` }, text);
+}
+
 export const link = (job, text = title(job)) =>
   h("a", { href: `#/job/${job.job}`, "data-key": job.job }, text);
 export const moment = (iso) => new Date(iso).toLocaleString("sv-SE").slice(0, 16);
@@ -37,7 +68,7 @@ export function badge(job) {
     : STATES[job.state]
       ? [STATES[job.state]]
       : job.state !== "done"
-        ? ["Not analysed", "alarm"]
+        ? ["Not analysed", job.dismissed ? "" : "alarm"]
         : grade == null
           ? ["No grade", "caution"]
           : [`Grade ${grade}`, `grade-${grade}`];

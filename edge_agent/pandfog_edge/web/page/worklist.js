@@ -1,47 +1,79 @@
-import { listen, send } from "./api.js";
-import { button, fill, h, panel, refill, table } from "./dom.js";
+import { send, watch } from "./api.js";
+import { button, fill, h, panel, refill, select, table } from "./dom.js";
 import { dropTarget } from "./drop.js";
-import { badge, involvement, link, moment, slabsDone } from "./words.js";
+import { badge, birthDate, involvement, link, moment, reviewBadge, slabsDone } from "./words.js";
 
 const PAGE = 50;
 const TYPING_MS = 200;
+const GRADES = [["", "any"], ...["0", "1", "2", "3", "4"].map((it) => [it, it]), ["none", "none"]];
+const REVIEWS = [["", "any"], ...["unreviewed", "approved", "rejected"].map((it) => [it, it])];
 
 const figure =
   (side) =>
   ({ finding }) =>
     finding && involvement(finding, side);
-const COLUMNS = [
-  ["Result", badge],
-  [
-    "Patient or scan",
-    (job) => [
-      link(job),
-      !job.superseded_by && h("small", {}, job.error ?? job.finding?.withheld),
-      job.finding?.needs_review && h("small", { class: "alarm" }, "Review the outlines."),
-      job.delivery_error && h("small", { class: "alarm" }, `Not delivered: ${job.delivery_error}`),
-    ],
-  ],
-  ["Id", (job) => job.finding?.patient_id],
-  ["Study date", (job) => job.finding?.study_date, "date"],
-  ["Right lung", figure("right"), "number"],
-  ["Left lung", figure("left"), "number"],
-  ["Received", (job) => moment(job.received_at), "number optional"],
+const patient = (job) => [
+  link(job),
+  !job.superseded_by && h("small", {}, job.error ?? job.finding?.withheld),
+  job.finding?.needs_review &&
+    !job.review.at &&
+    h("small", { class: "alarm" }, "Review the outlines."),
+  job.delivery_error && h("small", { class: "alarm" }, `Not delivered: ${job.delivery_error}`),
 ];
 
 export function showWorklist(main, { session, signal }) {
-  const [pending, list, trouble] = [h("div"), h("div"), h("p", { class: "alarm", role: "status" })];
-  let [offset, asked, typing] = [0, 0];
+  const [pending, list] = [h("div"), h("div")];
+  let [offset, asked, typing, order, descending] = [0, 0, 0, "priority", true];
 
   function showFrom(first) {
     offset = first;
     return load();
   }
 
+  function sorter(title, key) {
+    const sort = () => {
+      [order, descending] = [key, key === order ? !descending : key !== "name"];
+      return showFrom(0);
+    };
+    const arrow =
+      key === order &&
+      h(
+        "span",
+        { role: "img", "aria-label": descending ? "descending" : "ascending" },
+        descending ? " ↓" : " ↑",
+      );
+    return button([title, arrow], sort, { class: "sort", "data-key": key });
+  }
+
+  const clear = (job) =>
+    session.may("submit") &&
+    job.error &&
+    !(job.dismissed || job.superseded_by) &&
+    button("Clear", () => send("POST", `/jobs/${job.job}/dismiss`).then(load));
+  const columns = () => [
+    [
+      sorter("Result", "priority"),
+      (job) => h("span", { class: "row" }, badge(job), reviewBadge(job), clear(job)),
+    ],
+    [sorter("Patient or scan", "name"), patient],
+    ["Id", (job) => job.patient.patient_id, "optional"],
+    ["Born", birthDate, "date"],
+    [sorter("Study date", "study_date"), (job) => job.finding?.study_date, "date"],
+    [sorter("Right lung", "right"), figure("right"), "number"],
+    [sorter("Left lung", "left"), figure("left"), "number"],
+    [sorter("Received", "received"), (job) => moment(job.received_at), "number optional"],
+  ];
+
   async function load() {
     const mine = ++asked;
+    const { value } = grade.control;
     const { total, jobs } = await send("POST", "/jobs/search", {
       text: search.value,
       ended: true,
+      grade: value === "none" ? value : value ? +value : null,
+      review: review.control.value || null,
+      order,
+      descending,
       offset,
       limit: PAGE,
     });
@@ -56,11 +88,11 @@ export function showWorklist(main, { session, signal }) {
     const none = h(
       "p",
       { class: "quiet" },
-      search.value ? "No result matches." : "No results yet.",
+      search.value || value || review.control.value ? "No result matches." : "No results yet.",
     );
     refill(
       list,
-      jobs.length ? table(COLUMNS, jobs) : none,
+      jobs.length ? table(columns(), jobs) : none,
       (total > PAGE || offset > 0) && h("p", { class: "row quiet" }, pages),
     );
   }
@@ -104,21 +136,26 @@ export function showWorklist(main, { session, signal }) {
     autocomplete: "off",
     oninput,
   });
+  const grade = select("Grade", GRADES, "", () => showFrom(0));
+  const review = select("Review", REVIEWS, "", () => showFrom(0));
   const reads = session.may("read");
   fill(
     main,
-    h("div", { class: "row spread" }, h("h1", {}, "Worklist"), reads && search),
+    h(
+      "div",
+      { class: "row spread" },
+      h("h1", {}, "Worklist"),
+      reads && h("div", { class: "row tools" }, grade, review, search),
+    ),
     session.may("submit") && dropTarget(),
-    reads && [trouble, pending, h("section", { class: "panel", "aria-label": "Results" }, list)],
+    reads && [
+      pending,
+      h("section", { class: "panel", "aria-label": "Results", tabindex: 0 }, list),
+    ],
   );
   if (reads)
-    listen(signal, {
-      pending: showPending,
-      ended: load,
-      open: () => {
-        fill(trouble);
-        load();
-      },
-      lost: (why) => fill(trouble, why),
+    watch(signal, (jobs) => {
+      showPending(jobs);
+      return load();
     });
 }

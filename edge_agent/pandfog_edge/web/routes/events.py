@@ -6,6 +6,7 @@ from typing import Annotated
 from anyio import to_thread
 from fastapi import APIRouter, Header, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel
 
 from pandfog_edge.delivery.webhooks import Ended
 from pandfog_edge.jobs.job import ENDED, UNFINISHED
@@ -54,6 +55,23 @@ async def events(
             yield ServerSentEvent(event="ended", id=str(number), data=ended)
             last_seen = number
         last = pending
+
+
+class Progress(BaseModel):
+    """The jobs under way, and a revision that differs whenever any job has changed."""
+
+    revision: str
+    pending: list[JobStatus]
+
+
+@router.get("/progress")
+def progress(context: ContextDep, access: Reader) -> Progress:
+    """Poll for changes. The page does, as a browser allows only six streams for all its tabs."""
+    revision = context.changes.revision
+    jobs = context.journal.undelivered(*UNFINISHED, limit=PENDING_SHOWN)
+    if jobs:
+        access.record_throttled("listed")
+    return Progress(revision=revision, pending=context.statuses(jobs))
 
 
 @router.head("/events/next", include_in_schema=False)

@@ -8,19 +8,30 @@ from typing import Annotated
 
 import numpy as np
 from anyio import to_thread
-from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from PIL import Image
 
+from pandfog.editing.packed_masks import PackedMasks
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.segments import CONSOLIDATION, GROUND_GLASS
 from pandfog.pipeline import segment
 from pandfog.scans import read_scan
-from pandfog_edge.web.auth.guard import Access, JobDep, Reader, Submitter
+from pandfog_edge.jobs.versions import ResultVersion
+from pandfog_edge.web.auth.guard import Access, JobDep, Reader, Submitter, VersionDep
 from pandfog_edge.web.context import Context, ContextDep
 from pandfog_edge.web.uploads import BINARY, Base64, Upload, received
-from pandfog_edge.web.viewer import Plane, Scan, View, Window, png
+from pandfog_edge.web.viewer import (
+    AXES,
+    Plane,
+    View,
+    Window,
+    held_steps,
+    overlay_of,
+    png,
+    view_of,
+    windowed,
+)
 
-AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 SLICE_BYTES = 40e6
 BACKGROUND = 3
 PALETTE = (*GROUND_GLASS.colour, *CONSOLIDATION.colour, *(90, 90, 90), *(0, 0, 0))
@@ -32,20 +43,39 @@ class Png(Response):
     media_type = "image/png"
 
 
-def _scan(context: ContextDep, access: Reader, job: JobDep) -> Scan:
-    """Open the job's scan for viewing, and record that in the audit log."""
+class Pixels(Response):
+    media_type = "application/octet-stream"
+
+
+def _result(context: ContextDep, access: Reader, job: JobDep, version: VersionDep) -> ResultVersion:
+    """Open the job's result for viewing, and record that in the audit log."""
     if job.state != "done":
         raise HTTPException(409, "The job has no result to show.")
     access.record_throttled("viewed images", job.id)
-    return context.viewer.scan(job.id)
+    return context.reading_room.version(job, version)
 
 
-ScanDep = Annotated[Scan, Depends(_scan)]
+ResultDep = Annotated[ResultVersion, Depends(_result)]
 
 
-def _index(scan: ScanDep, plane: Plane, index: Annotated[int, Path(ge=0)]) -> int:
+def _masks(
+    context: ContextDep,
+    access: Reader,
+    result: ResultDep,
+    draft: Annotated[bool, Query(description="Show the caller's unsaved edits")] = False,
+) -> PackedMasks:
+    if not draft:
+        return result.masks
+    with context.reading_room.draft(result.job.id, access.caller.name) as own:
+        return own.masks
+
+
+Masks = Annotated[PackedMasks, Depends(_masks)]
+
+
+def _index(result: ResultDep, plane: Plane, index: Annotated[int, Path(ge=0)]) -> int:
     """Return the slice index in the path, or raise a 404 error if it is out of range."""
-    count = scan.shape[AXES[plane]]
+    count = result.volume.geometry.axial_shape[AXES[plane]]
     if index >= count:
         raise HTTPException(404, f"The scan has {count} {plane} slices.")
     return index
@@ -55,21 +85,38 @@ Index = Annotated[int, Depends(_index)]
 
 
 @router.get("/jobs/{job}/view")
-def view(scan: ScanDep) -> View:
+def view(result: ResultDep, masks: Masks) -> View:
     """Get the scan's size, and its involvement from the feet to the head."""
-    return scan.view
+    return view_of(result, masks)
 
 
 @router.get("/jobs/{job}/view/{plane}/{index}/image", response_class=Png)
-def image(scan: ScanDep, plane: Plane, checked: Index, window: Window = "lung") -> Png:
+def image(
+    context: ContextDep, result: ResultDep, plane: Plane, checked: Index, window: Window = "lung"
+) -> Png:
     """Get one slice of the scan as a PNG."""
-    return Png(scan.image(plane, checked, window))
+    return Png(windowed(context.reslicer.plane(result, plane, checked), window))
+
+
+@router.get("/jobs/{job}/view/{plane}/{index}/hu", response_class=Pixels)
+def hounsfield(context: ContextDep, result: ResultDep, plane: Plane, checked: Index) -> Pixels:
+    """Get one slice in HU, as little-endian 16-bit integers. `X-Columns` is the length of a row."""
+    hu = context.reslicer.plane(result, plane, checked)
+    return Pixels(hu.astype("<i2").tobytes(), headers={"X-Columns": str(hu.shape[1])})
 
 
 @router.get("/jobs/{job}/view/{plane}/{index}/overlay", response_class=Png)
-def overlay(scan: ScanDep, plane: Plane, checked: Index) -> Png:
+def overlay(
+    result: ResultDep,
+    masks: Masks,
+    plane: Plane,
+    checked: Index,
+    full: Annotated[bool, Query(description="Every voxel, even if `image` is thinned")] = False,
+) -> Png:
     """Get the segments of one slice as a transparent PNG."""
-    return Png(scan.overlay(plane, checked))
+    steps = [1] * 3 if full or plane == "axial" else held_steps(result.volume)
+    del steps[AXES[plane]]
+    return Png(overlay_of(masks, result.report.table(), plane, checked, steps))
 
 
 @router.post(

@@ -1,22 +1,28 @@
 """The `/jobs` routes, which submit scans, list jobs and act on them."""
 
+from datetime import datetime
 from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi import Path as PathParameter
 from fastapi.responses import FileResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from pandfog.fog.messages import Member
+from pandfog.image.patient import Patient
 from pandfog.pipeline import prepare
 from pandfog.results import folder as files
 from pandfog.scans import read_scan
+from pandfog.scans.choice import SeriesOption
+from pandfog.scans.dicom import list_series
 from pandfog_edge.ingest import intake
 from pandfog_edge.jobs.job import ENDED, Job
+from pandfog_edge.jobs.job_files import JobFiles
+from pandfog_edge.jobs.worklist import Search
 from pandfog_edge.status import JobStatus
 from pandfog_edge.telemetry import log
-from pandfog_edge.web.auth.guard import Administrator, JobDep, Reader, Submitter
+from pandfog_edge.web.auth.guard import Administrator, JobDep, Reader, Submitter, VersionDep
 from pandfog_edge.web.context import Context, ContextDep
 from pandfog_edge.web.uploads import BINARY, Base64, Upload, received
 
@@ -38,22 +44,14 @@ RECENT_JOBS = 30
 
 Series = Annotated[
     str | None,
-    Query(pattern=r"^[0-9.]{1,64}$", description="The DICOM series to use, by its number"),
+    Query(
+        pattern=r"^[0-9.]{1,64}(/(joined|[0-9]+)){0,2}$",
+        description="The DICOM series to use, by its number",
+    ),
 ]
 Urgent = Annotated[bool, Query(description="Go ahead of other scans")]
 
 router = APIRouter(tags=["jobs"])
-
-
-class Search(BaseModel):
-    """A filter and a page of the worklist."""
-
-    text: str = Field(
-        "", max_length=100, description="Part of a patient's name or id, or of a scan's name"
-    )
-    ended: bool = Field(False, description="Leave out the jobs under way")
-    offset: int = Field(0, ge=0, le=10**9)
-    limit: int = Field(50, ge=1, le=500)
 
 
 class Worklist(BaseModel):
@@ -61,6 +59,12 @@ class Worklist(BaseModel):
 
     total: int
     jobs: list[JobStatus]
+
+
+class SeriesSent(SeriesOption, frozen=True):
+    """One of the CT series that came with a job."""
+
+    measured: bool
 
 
 class Fleet(BaseModel):
@@ -74,6 +78,8 @@ class Fleet(BaseModel):
     """None for a gateway that works alone."""
     cloud_policy: str | None
     workers: tuple[Member, ...]
+    lost_workers: dict[str, datetime]
+    """The workers that have fallen silent or left since the gateway started, and since when."""
     jobs: list[JobStatus]
 
 
@@ -138,7 +144,7 @@ def worklist(
     """List the jobs in worklist order.
 
     Scans with no result come first, then those with no grade, then the rest from the most involved
-    down. Unfinished and replaced jobs come last.
+    down. Approved, unfinished and replaced jobs come last.
     """
     return search(Search(offset=offset, limit=limit), context, access)
 
@@ -146,12 +152,7 @@ def worklist(
 @router.post("/jobs/search")
 def search(wanted: Search, context: ContextDep, access: Reader) -> Worklist:
     """Search the worklist. This is a POST so that no patient's name appears in a URL."""
-    jobs, total = context.journal.worklist(
-        wanted.text.strip().encode(errors="replace").decode(),
-        wanted.offset,
-        wanted.limit,
-        ended=wanted.ended,
-    )
+    jobs, total = context.journal.worklist(wanted)
     access.record_throttled("searched" if wanted.text else "listed")
     return Worklist(total=total, jobs=context.statuses(jobs))
 
@@ -182,9 +183,18 @@ FileName = Annotated[
 
 
 @router.get("/jobs/{job}/files/{name}", response_class=FileResponse)
-def result_file(context: ContextDep, access: Reader, job: JobDep, name: FileName) -> FileResponse:
+def result_file(
+    context: ContextDep,
+    access: Reader,
+    job: JobDep,
+    name: FileName,
+    version: VersionDep,
+    named: Annotated[
+        bool, Query(description="Suggest a file name, which a browser prefers to the page's")
+    ] = True,
+) -> FileResponse:
     """Download a file of the job's result."""
-    folder = context.data.result(job.id)
+    folder = context.data.version(job.id, version)
     path = folder / name
     if job.state not in ENDED or name not in files.file_names(folder) or not path.exists():
         raise HTTPException(404, f"The job has no {name}{'' if job.state in ENDED else ' yet'}.")
@@ -192,10 +202,33 @@ def result_file(context: ContextDep, access: Reader, job: JobDep, name: FileName
     return FileResponse(
         path,
         media_type=MEDIA_TYPES[path.suffix[1:]],
-        filename=f"{job.id[:8]}-{name}",
+        filename=f"{job.id[:8]}-{name}" if named else None,
         content_disposition_type="inline",
         headers={"Content-Security-Policy": REPORT_POLICY},
     )
+
+
+@router.get("/jobs/{job}/series")
+def series_sent(context: ContextDep, access: Reader, job: JobDep) -> list[SeriesSent]:
+    """List the CT series that came with the job. Redo it with one's `name` to measure that one."""
+    if job.state not in ENDED:
+        raise HTTPException(409, "The job is still under way.")
+    job_files = JobFiles(context.data, context.gateway.models, job)
+    used = [r.sop_instance_uid for r in job_files.source().references] if job.finding else []
+    return [
+        SeriesSent(
+            **dict(option), measured=option.slices == len(used) and option.first_image in used
+        )
+        for option in list_series(job_files.input)
+    ]
+
+
+@router.post("/jobs/{job}/dismiss", status_code=204)
+def dismiss(context: ContextDep, access: Submitter, job: JobDep) -> None:
+    """Clear a job without a result from the top of the worklist. Its scan is kept as before."""
+    context.journal.dismiss(job.id)
+    access.record("cleared", job.id)
+    context.gateway.notice_change()
 
 
 @router.post("/jobs/{job}/cancel", status_code=202)
@@ -223,7 +256,8 @@ def redo(
     access.record("sent", again.id)
     response.headers["Location"] = f"/jobs/{again.id}"
     status = context.statuses([again])[0]
-    return status if "read" in access.caller.scopes else status.model_copy(update={"scan": ""})
+    unnamed = status.model_copy(update={"scan": "", "patient": Patient()})
+    return status if "read" in access.caller.scopes else unnamed
 
 
 @router.delete("/jobs/{job}", status_code=204)
@@ -233,14 +267,20 @@ def delete(context: ContextDep, access: Administrator, job: JobDep) -> None:
     This removes their scans, their results and the copies in the results folder. Objects that the
     PACS has accepted stay there.
     """
-    context.viewer.forget()
+    context.reading_room.forget()
+    context.reslicer.forget()
     removed = context.data.remove(
-        job.id, lambda it: it.copied or it.withdrawn or bool(it.delivery_error), keep_copies=False
+        job.id,
+        lambda it: (
+            it.copied or it.withdrawn or bool(it.delivery_error) or context.data.is_held_back(it)
+        ),
+        keep_copies=False,
     )
     if not removed:
         raise HTTPException(409, "The job is still being delivered. Try again in a moment.")
     for other in removed:
         access.record("deleted", other.id)
+    context.gateway.notice_change()
 
 
 @router.get("/fleet", tags=["fleet"])
@@ -255,5 +295,6 @@ def fleet(context: ContextDep, access: Reader) -> Fleet:
         cloud_up=live_status.cloud_up,
         cloud_policy=live_status.fleet.cloud if live_status.fleet else None,
         workers=live_status.fleet.workers if live_status.fleet else (),
+        lost_workers=live_status.lost_workers,
         jobs=context.statuses(context.journal.recent(RECENT_JOBS)[: -RECENT_JOBS - 1 : -1]),
     )

@@ -1,12 +1,13 @@
 """Sign-in through the hospital's OpenID Connect provider, using the code flow with PKCE."""
 
+from html import escape
 from secrets import token_urlsafe
 
 import httpx2
 from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.starlette_client import OAuth
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
 from joserfc.errors import JoseError
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.sessions import SessionMiddleware
@@ -20,6 +21,17 @@ from pandfog_edge.web.routes.login import begin_session
 
 PATH = "/login/openid"
 PENDING_S = 600
+REFUSAL = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>PANDFOG</title><link rel="stylesheet" href="/page/style.css">
+<main><div class="panel narrow"><h1>Not signed in</h1><p class="alarm">{}</p>
+<a class="button" href="/">Try again</a></div></main></html>
+"""
+
+
+def _refusal(status: int, reason: str) -> Response:
+    """Return a page, because it is a person's browser that arrives here."""
+    return HTMLResponse(REFUSAL.format(escape(reason)), status)
 
 
 def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
@@ -30,7 +42,7 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
         client_secret=settings.client_secret.get_secret_value(),
         server_metadata_url=f"{settings.issuer.rstrip('/')}/.well-known/openid-configuration",
         client_kwargs={
-            "scope": "openid profile email",
+            "scope": " ".join(dict.fromkeys(("openid", "profile", "email", *settings.scopes))),
             "code_challenge_method": "S256",
             "timeout": 10,
         },
@@ -53,9 +65,7 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
             )
         except (httpx2.HTTPError, ValueError) as error:
             log_error("provider unreachable", error)
-            raise HTTPException(
-                502, "The hospital's sign-in service does not answer. Use a password."
-            ) from error
+            return _refusal(502, "The hospital's sign-in service does not answer. Use a password.")
         return redirect
 
     @app.get(f"{PATH}/callback", include_in_schema=False)
@@ -65,9 +75,7 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
             claims = (await provider.authorize_access_token(request))["userinfo"]
         except (AuthlibBaseError, JoseError, httpx2.HTTPError, KeyError, ValueError) as error:
             log_error("sign-in refused", error)
-            raise HTTPException(
-                403, "The hospital's sign-in did not succeed. Start again from the page."
-            ) from error
+            return _refusal(403, "The hospital's sign-in did not succeed.")
         groups = claims.get(settings.groups_claim) or ()
         scopes: set[str] = set()
         for group in [groups] if isinstance(groups, str) else groups:
@@ -79,9 +87,12 @@ def add_openid(app: FastAPI, settings: OpenId, *, https: bool) -> None:
             await run_in_threadpool(
                 context.audit.note, name, address_of(request), "failed to sign in"
             )
-            raise HTTPException(
+            return _refusal(
                 403, "You are in no group that may use this gateway. Ask its administrator."
             )
+        await run_in_threadpool(
+            context.audit.note_grant, name, address_of(request), name, sorted(scopes)
+        )
         home = RedirectResponse("/", 303)
         await run_in_threadpool(begin_session, request, home, context, name, tuple(sorted(scopes)))
         return home

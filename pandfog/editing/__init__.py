@@ -1,0 +1,1 @@
+"""A reader's corrections to the masks of a result."""
