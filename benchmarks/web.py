@@ -1,4 +1,4 @@
-"""Measure the web API: one slice, a long worklist, the first image and concurrent uploads.
+"""Measure the web API: one slice, a long worklist, reading a result and concurrent uploads.
 
 The three measures for one slice are those of Singh et al. 2021, doi:10.1002/spe.3011.
 
@@ -23,6 +23,7 @@ from uplink import Uplink
 
 CHEST = SHARED_DATA / "dicom/covid-chest"
 PAPER_BYTES_PER_S = 1.25e6 / 8
+READING_MB = 500
 JOBS, UPLOADS, PADDINGS_MB = 10_000, 20, (0, 100)
 
 
@@ -56,15 +57,19 @@ def one_slice(gateway, client, folder):
     yield "  network latency there", response_s - server_s, None
 
 
-def first_image(gateway, job):
-    """Time from a click on a job's link to its first image, with the scan not yet opened."""
-    with chromium() as browser:
-        page = browser.new_page()
+def reading(folder):
+    """Time a reader's first image and edits on 300 slices, and take the gateway's peak memory."""
+    voxels, affine = voxels_of(CHEST)
+    levels = np.linspace(0, voxels.shape[2] - 1, 300).round().astype(int)
+    affine[:3, 2] *= voxels.shape[2] / 300
+    folder.mkdir()
+    series = write_series(folder / "series", voxels[..., levels], affine)
+    scan = Path(shutil.make_archive(folder / "scan", "zip", series)).read_bytes()
+    with WebGateway(folder) as gateway, chromium() as browser:
+        client, page = gateway.person("me", "read", "submit", "review"), browser.new_page()
+        job = measured(client, scan)["job"]
         page.context.add_cookies(
-            [
-                {"name": n, "value": v, "url": gateway.url}
-                for n, v in gateway.person("me", "read").cookies.items()
-            ]
+            [{"name": n, "value": v, "url": gateway.url} for n, v in client.cookies.items()]
         )
         page.goto(gateway.url)
         link = page.locator(f'a[href="#/job/{job}"]')
@@ -72,7 +77,29 @@ def first_image(gateway, job):
         began = time.perf_counter()
         link.click()
         page.wait_for_selector(".axial canvas[data-slice]")
-        yield "First image of a result", time.perf_counter() - began, 1.0
+        yield "First image of a 300-slice result", time.perf_counter() - began, 1.0
+        page.wait_for_selector(".sagittal canvas[data-slice]")
+        yield "  all three planes", time.perf_counter() - began, None
+        box = page.locator(".axial .stage").bounding_box()
+        largest = box["x"] + 0.27 * box["width"], box["y"] + 0.58 * box["height"]
+        edits = {"r": "removing the largest lesion", "b": "a stroke of the brush"}
+        for number, (key, name) in enumerate(edits.items(), 1):
+            page.keyboard.press(key)
+            page.mouse.move(*largest)
+            page.mouse.down()
+            page.mouse.move(largest[0] + 100 * (key == "b"), largest[1], steps=10)
+            began = time.perf_counter()
+            page.mouse.up()
+            page.get_by_text(f"Unsaved edits: {number}.").wait_for()
+            yield f"New figures after {name}", time.perf_counter() - began, 0.5
+        began = time.perf_counter()
+        page.get_by_role("button", name="Approve").click()
+        page.get_by_text("Approved by me").wait_for()
+        yield "Approving that", time.perf_counter() - began, None
+        status = Path(f"/proc/{gateway.process.pid}/status").read_text()
+        peak_mb = int(status.partition("VmHWM:")[2].split()[0]) / 1000
+        print(f"The gateway's peak memory for all that: {peak_mb:.0f} MB (target {READING_MB})")
+        assert peak_mb < READING_MB
 
 
 def long_worklist(gateway, client, job):
@@ -91,7 +118,9 @@ def long_worklist(gateway, client, job):
     )
     yield (
         "  a search in it",
-        timed(lambda: client.post("/jobs/search", json={"text": "t, 77"}).raise_for_status(), 9)[1],
+        timed(
+            lambda: client.post("/jobs/search", json={"text": "patient 77"}).raise_for_status(), 9
+        )[1],
         0.1,
     )
 
@@ -136,12 +165,12 @@ def main():
             job = measured(client, archive.read_bytes())["job"]
             figures = [
                 *one_slice(gateway, client, folder),
-                *first_image(gateway, job),
                 *long_worklist(gateway, client, job),
             ]
+        figures += reading(folder / "reading")
         for title, seconds, target_s in figures:
             print(
-                f"{title:40}{1000 * seconds:8.1f} ms",
+                f"{title:48}{1000 * seconds:8.1f} ms",
                 f"(target {1000 * target_s:.0f})" if target_s else "",
                 flush=True,
             )

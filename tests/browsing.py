@@ -10,19 +10,19 @@ from axe_playwright_python.sync_playwright import Axe
 from PIL import Image
 from playwright.sync_api import expect
 
-from builders.web_gateway import PASSWORD, chromium, firefox
+from builders.web_gateway import PASSWORD, chromium
 from support import program
 
-PATIENCE_MS = int(os.environ.get("PAT", 90_000))
+PATIENCE_MS = 90_000
 SIZES = {"phone": (390, 800), "tablet": (820, 1180), "desk": (1440, 900)}
 
 
 @contextmanager
-def checked_page(name):
+def checked_page():
     """It fails the test on a script's error, or a request to anywhere but loopback."""
-    program(name)
+    program("chromium")
     expect.set_options(timeout=PATIENCE_MS)
-    with {"chromium": chromium, "firefox-esr": firefox}[name]() as browser:
+    with chromium() as browser:
         context = browser.new_context(viewport={"width": 1440, "height": 900})
         context.set_default_timeout(PATIENCE_MS)
         page, problems, hosts = context.new_page(), [], set()
@@ -81,8 +81,11 @@ def pixels_of(canvas):
 
 def _fitted(page, view):
     """The axial pane's box, and the scale and centre that fit the body into it."""
-    box, body = page.locator(".axial .stage").bounding_box(), np.array(view["body"][1:])
-    size, spacing_mm = np.array([box["height"], box["width"]]), np.array(view["spacing_mm"][1:])
+    box, body = (
+        page.evaluate("document.querySelector('.axial .stage').getBoundingClientRect().toJSON()"),
+        np.array(view["body"][1:]),
+    )
+    size, spacing_mm = np.rint([box["height"], box["width"]]), np.array(view["spacing_mm"][1:])
     scale = spacing_mm * min(size / (np.ptp(body, axis=1) * spacing_mm))
     return np.array([box["y"], box["x"]]), size, scale, body.mean(axis=1) - 0.5
 

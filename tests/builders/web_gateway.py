@@ -107,21 +107,6 @@ def chromium():
         yield browser
 
 
-@contextmanager
-def firefox():
-    """The system's own, driven by WebDriver BiDi. All but loopback goes to a closed port."""
-    alone = {"network.proxy.type": 1, "network.proxy.failover_direct": False, "network.trr.mode": 5}
-    for scheme in ("http", "ssl"):
-        alone |= {f"network.proxy.{scheme}": "127.0.0.1", f"network.proxy.{scheme}_port": 1}
-    alone |= {"network.proxy.allow_bypass": False, "network.dns.disabled": True}
-    options = {"channel": "moz-firefox", "executable_path": which("firefox-esr")}
-    with (
-        sync_playwright() as playwright,
-        playwright.firefox.launch(firefox_user_prefs=alone, **options) as browser,
-    ):
-        yield browser
-
-
 class Reader:
     """Reviews one job through the API, as the page does."""
 

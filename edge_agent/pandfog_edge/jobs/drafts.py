@@ -74,9 +74,10 @@ class Draft:
         moved, kept = Draft(self._path, base, ()), []
         for edit in self.edits:
             try:
-                moved._states.append(moved._after(moved.masks, edit))
+                masks = moved._after(moved.masks, edit)
             except EditError:
                 continue
+            moved._states.append(masks)
             kept.append(edit)
         moved._store(tuple(kept))
         return moved

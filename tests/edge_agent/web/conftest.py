@@ -43,7 +43,6 @@ def done(client, zipped):
 
 
 @pytest.fixture
-def page(request):
-    """A page in Chromium, unless the test's parameter names Firefox."""
-    with checked_page(getattr(request, "param", "chromium")) as opened:
+def page():
+    with checked_page() as opened:
         yield opened

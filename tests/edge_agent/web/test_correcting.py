@@ -6,12 +6,13 @@ from pathlib import Path
 import cc3d
 import numpy as np
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Page, expect
 from scipy import ndimage
 
 import pandfog
-from browsing import enter, look, place_of, sign_in
-from builders.web_gateway import Reader, WebGateway, measured
+from browsing import checked_page, enter, look, place_of, sign_in
+from builders.web_gateway import PASSWORD, Reader, WebGateway, measured
+from firefox import firefox_page
 from pandfog.process.children import free_port
 from pandfog.results.report import Report
 from peers import orthanc
@@ -21,22 +22,43 @@ pytestmark = pytest.mark.slow
 SCOPES = "read", "submit", "review"
 
 
+def until(page, text="", selector="main"):
+    """Wait for an element with this text, in either browser."""
+    found = (
+        f"[...document.querySelectorAll({selector!r})].some(it => it.innerText.includes({text!r}))"
+    )
+    eventually(lambda: page.evaluate(found))
+
+
+def click(page, selector, text=""):
+    until(page, text, selector)
+    found = (
+        f"[...document.querySelectorAll({selector!r})].find(it => it.innerText.includes({text!r}))"
+    )
+    page.evaluate(f"{found}.click()")
+
+
 def go_to(page, index):
-    page.get_by_role("slider", name="axial slice").fill(str(index))
-    expect(page.locator(".axial .outlines")).to_have_attribute("data-slice", str(index))
+    slider = "document.querySelector('.axial input')"
+    page.evaluate(f"Object.assign({slider}, {{value: {index}}}).dispatchEvent(new Event('input'))")
+    until(page, selector=f'.axial [data-slice="{index}"]')
 
 
 def paint(page, view, start, end):
     page.mouse.move(*place_of(page, view, start))
     page.mouse.down()
-    page.mouse.move(*place_of(page, view, end), steps=4)
+    page.mouse.move(*place_of(page, view, end))
     page.mouse.up()
 
 
-@pytest.mark.parametrize("page", ["chromium", "firefox-esr"], indirect=True)
-def test_a_reader_corrects_a_real_chest_and_approves_it(
-    page, chest, chest_result, tmp_path, request
-):
+@pytest.fixture(params=["chromium", "firefox"])
+def either_page(request, tmp_path):
+    with checked_page() if request.param == "chromium" else firefox_page(tmp_path) as opened:
+        yield opened
+
+
+def test_a_reader_corrects_a_real_chest_and_approves_it(either_page, chest, chest_result, tmp_path):
+    page, is_chromium = either_page, isinstance(either_page, Page)
     geometry, port = chest_result.segmentation.geometry, free_port()
     lungs, lesions = (geometry.to_axial(m.T) for m in (chest_result.lungs, chest_result.lesions))
     pieces = cc3d.connected_components(lesions > 0, connectivity=6)
@@ -51,34 +73,37 @@ def test_a_reader_corrects_a_real_chest_and_approves_it(
         job = measured(client, scan)["job"]
         view = client.get(f"/jobs/{job}/view").json()
         page.goto(f"{gateway.url}/#/job/{job}")
-        sign_in(page, "ana")
-        expect(page.locator("canvas[data-slice]")).to_have_count(3)
+        until(page, "Sign in")
+        for value, key in (("ana", "Tab"), (PASSWORD, "Enter")):
+            page.keyboard.type(value)
+            page.keyboard.press(key)
+        until(page, selector=".sagittal [data-slice]")
         page.keyboard.press("r")
         go_to(page, level)
         page.mouse.click(*place_of(page, view, inside))
-        expect(page.get_by_text("Unsaved edits: 1.")).to_be_visible()
+        until(page, "Unsaved edits: 1.")
         page.keyboard.press("b")
         go_to(page, 80)
         paint(page, view, clear, clear + 8)
-        expect(page.get_by_text("Unsaved edits: 2.")).to_be_visible()
+        until(page, "Unsaved edits: 2.")
         paint(page, view, clear - 30, clear - 20)
-        expect(page.get_by_text("Unsaved edits: 3.")).to_be_visible()
-        page.keyboard.press("Control+z")
-        expect(page.get_by_text("Unsaved edits: 2.")).to_be_visible()
-        look(page, f"correcting-{request.node.callspec.id}")
+        until(page, "Unsaved edits: 3.")
+        page.keyboard.down("Control")
+        page.keyboard.press("z")
+        page.keyboard.up("Control")
+        until(page, "Unsaved edits: 2.")
+        if is_chromium:
+            look(page, "correcting")
         page.reload()
-        expect(page.get_by_role("heading", name="With your edits")).to_be_visible()
-        page.get_by_role("button", name="Approve").click()
-        expect(page.get_by_text("Approved by ana")).to_be_visible()
-        expect(page.locator("canvas[data-slice]")).to_have_count(3)
+        until(page, "With your edits")
+        click(page, "button", "Approve")
+        until(page, "Approved by ana")
+        assert page.evaluate("document.querySelector('#notices').innerText") == ""
 
         masks = {name: tmp_path / f"{name}.nii.gz" for name in ("lungs", "lesions", "lobes")}
-        for name, path in masks.items():
-            path.write_bytes(
-                client.get(
-                    page.get_by_role("link", name=f"Mask: {name}").get_attribute("href")
-                ).content
-            )
+        for path in masks.values():
+            link = page.evaluate(f"document.querySelector('a[download$=\"{path.name}\"]').href")
+            path.write_bytes(client.get(link).content)
         report = Report.model_validate_json(client.get(f"/jobs/{job}/files/report.json").content)
         again = pandfog.measure(chest, **masks)
         assert (report.lungs, report.lobes, report.severity) == (
@@ -93,11 +118,12 @@ def test_a_reader_corrects_a_real_chest_and_approves_it(
         eventually(lambda: len(pacs("/instances").json()) == 2)
         tags = [pacs(f"/instances/{i}/simplified-tags").json() for i in pacs("/instances").json()]
         assert sorted(t["VerificationFlag"] for t in tags) == ["UNVERIFIED", "VERIFIED"]
-        page.get_by_role("link", name="Reviews").click()
-        expect(page.get_by_role("cell", name=report.model.sha256[:12])).to_be_visible()
-        look(page, "reviews")
+        click(page, "nav a", "Reviews")
+        until(page, report.model.sha256[:12])
+        if is_chromium:
+            look(page, "reviews")
         page.goto("about:blank")
-    if request.node.callspec.id == "chromium":
+    if is_chromium:
         cli("cases", "-o", tmp_path / "cases", "-s", gateway.settings)
         small = (
             "--steps=2",

@@ -211,10 +211,10 @@ def test_the_fleet_shows_a_lost_worker_and_a_dead_broker(page, tmp_path):
         page.goto(f"http://127.0.0.1:{port}/#/fleet")
         sign_in(page, "it")
         expect(page.get_by_role("row", name="pi")).to_contain_text("Present")
-        stack.processes["pi"].kill()
+        stack.children["pi"].kill()
         expect(page.get_by_role("row", name="pi")).to_contain_text("Lost since")
         expect(page.get_by_text("The broker answers.")).to_be_visible()
-        stack.processes["broker"].kill()
+        stack.children["broker"].kill()
         expect(page.get_by_text("The broker does not answer")).to_be_visible()
 
 

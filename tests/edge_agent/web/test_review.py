@@ -42,7 +42,7 @@ def test_a_correction_is_a_new_version_whose_figures_are_those_of_its_masks(
     gateway, reader, phantom_series, phantom_result
 ):
     automatic = reader.file("report.json").json()
-    lesion = np.argwhere(phantom_result.lesions.T == 2)[0].tolist()
+    lesion = np.median(np.argwhere(phantom_result.lesions.T), axis=0).tolist()
     reader.edit(tool="region", to="clear", at=lesion)
     painted = reader.paint()
     reader.edit(tool="brush", to="nothing", path=[lesion], radius_mm=30)
@@ -90,7 +90,7 @@ def test_an_approval_alone_changes_no_figure(reader):
 def test_two_readers_can_not_overwrite_each_other(gateway, reader):
     other = Reader(gateway.person("ben", "read", "review"), reader.path.rpartition("/")[2])
     reader.paint()
-    other.edit(tool="brush", to="right_middle", path=[[30, 80, 50]], radius_mm=15)
+    other.edit(tool="brush", to="left_lower", path=[[25, 60, 115]], radius_mm=15)
     first = reader.decide("unreviewed")["finding"]
     for refused in (
         other.post("versions", state="approved"),

@@ -81,7 +81,7 @@ export function toggles(label, names, onchoose) {
   return h("div", { class: "row", role: "group", "aria-label": label }, buttons);
 }
 
-/** Show a message at the top of the window, in place of the last one. */
+/** Show a message at the foot of the window, in place of the last one. */
 export function notify(text) {
   const notices = document.querySelector("#notices");
   if (notices.firstChild?.firstChild.textContent !== text)

@@ -52,7 +52,7 @@ export class Pane {
     followPointer(this);
   }
 
-  #label = () => `${this.title && "earlier "}${this.plane.name} slice`;
+  #label = () => `${this.title && "other "}${this.plane.name} slice`;
 
   get index() {
     return this.scan.point[this.plane.axis];

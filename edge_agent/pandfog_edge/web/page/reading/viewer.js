@@ -155,6 +155,7 @@ export class Viewer {
     this.panes.push(pane);
     this.planes.prepend(pane.element);
     pane.attach(this.#engine);
+    this.planes.scrollIntoView({ block: "nearest" });
     await pane.update();
   }
 }
