@@ -107,6 +107,11 @@ class Severity(BaseModel, frozen=True):
         return "" if self.ct_score is None else f"CT severity score: {self.ct_score} of 25"
 
 
+def worse_percent(lungs: Lungs) -> float:
+    """The involvement of the worse lung."""
+    return max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
+
+
 def grade_of(involved_percent: float) -> int:
     """The grade of a chest whose worse lung has this much opacity."""
     return bisect_right(GRADE_CUTS_PERCENT, involved_percent)
@@ -208,7 +213,7 @@ def assess(
         )
     if reasons:
         return Severity(ct_grade=None, withheld=" ".join(reasons)), warnings
-    worst_percent = max(lung.involved_percent or 0 for lung in (lungs.right, lungs.left))
+    worst_percent = worse_percent(lungs)
     grade = grade_of(worst_percent)
     left_to_right = left_ml / right_ml
     if grade == 0 and not USUAL_LEFT_TO_RIGHT[0] <= left_to_right <= USUAL_LEFT_TO_RIGHT[1]:

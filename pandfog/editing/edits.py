@@ -1,8 +1,8 @@
 """The edits that a reader can make. A point is a slice, a row and a column of the axial view."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from pandfog.image.segments import Key
 
@@ -33,7 +33,13 @@ class Stroke(_Edit, frozen=True):
     hu: tuple[int, int] | None = None
     """If given, only voxels in this range change. Both ends count."""
     within_lungs: bool = False
-    """Whether only voxels that are lung already change."""
+    """Whether only voxels that are lung already change. For a lobe, that is its own lung."""
+
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.hu and self.hu[0] > self.hu[1]:
+            raise ValueError("the lowest HU is above the highest")
+        return self
 
 
 Edit = Annotated[Region | Stroke, Field(discriminator="tool")]

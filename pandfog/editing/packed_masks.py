@@ -85,14 +85,15 @@ class PackedMasks:
     def cut(self, axis: int, index: int) -> Bytes:
         """The labels of a whole axial, coronal or sagittal plane."""
         (left, top, right, bottom), shape = self.grid.box, self.geometry.axial_shape
-        plane = np.zeros(np.delete(shape, axis), np.uint8)
+        plane = np.zeros(shape[:axis] + shape[axis + 1 :], np.uint8)
         if axis == 0:
             plane[top:bottom, left:right] = self.labels(index)
             return plane
         start, end, along = (
             (top, bottom, np.s_[left:right]) if axis == 1 else (left, right, np.s_[top:bottom])
         )
-        for z in np.flatnonzero(self.counts[:, 1:].any(axis=1)) if start <= index < end else ():
+        outlined = np.flatnonzero(self.counts[:, 1:].any(axis=1)).tolist()
+        for z in outlined if start <= index < end else ():
             plane[z, along] = self.labels(z).take(index - start, axis - 1)
         return plane
 

@@ -56,9 +56,10 @@ def edited(
         return labels[row]
 
     def planes() -> Iterator[tuple[int, Bytes]]:
-        is_region = isinstance(edit, Region)
         for z, reached in (
-            region_planes(edit, masks) if is_region else stroke_planes(edit, masks, volume)
+            region_planes(edit, masks)
+            if isinstance(edit, Region)
+            else stroke_planes(edit, masks, volume)
         ):
             plane, table = masks.labels(z), np.arange(LABELS, dtype=np.uint8)
             for label in np.flatnonzero(np.bincount(plane[reached])).tolist():

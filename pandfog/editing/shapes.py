@@ -11,6 +11,7 @@ from pandfog.editing.edits import CLEAR, Point, Region, Stroke
 from pandfog.editing.packed_masks import PackedMasks
 from pandfog.errors import EditError
 from pandfog.image.arrays import Mask
+from pandfog.image.lobes import FIVE_LOBES
 from pandfog.image.segmentation import look_up
 from pandfog.image.segments import LESIONS, LOBES, LUNGS
 from pandfog.image.volume import Volume
@@ -29,7 +30,9 @@ def stroke_planes(stroke: Stroke, masks: PackedMasks, volume: Volume) -> Iterato
     step_mm = max(stroke.radius_mm / 4, spacing_mm.min() / 2)
     for (start, end), length_mm in zip(pairwise(path), lengths_mm, strict=True):
         dabs.append(np.linspace(start, end, int(length_mm / step_mm) + 2)[1:])
-    centres = np.concatenate(dabs)
+    centres, lungs = np.concatenate(dabs), masks.values[LUNGS]
+    sides = {lobe.key: lobe.lung.value for lobe in FIVE_LOBES}
+    is_allowed = lungs == sides[stroke.to] if stroke.to in sides else lungs > 0
     for z in range(masks.grid.shape[0]):
         off_mm = abs(centres[:, 0] - z) * spacing_mm[0]
         touching = (off_mm < stroke.radius_mm) | (np.rint(centres[:, 0]) == z)
@@ -47,7 +50,7 @@ def stroke_planes(stroke: Stroke, masks: PackedMasks, volume: Volume) -> Iterato
             hu = volume.axial(z)[top:bottom, left:right]
             covered &= (stroke.hu[0] <= hu) & (hu <= stroke.hu[1])
         if stroke.within_lungs:
-            covered &= look_up(masks.values[LUNGS], masks.labels(z)) > 0
+            covered &= look_up(is_allowed, masks.labels(z)) > 0
         yield z, covered
 
 
@@ -85,6 +88,15 @@ def region_planes(region: Region, masks: PackedMasks) -> Iterator[tuple[int, Mas
             for other in {max(z - 1, 0), min(z + 1, len(masks.planes) - 1)} - {z}:
                 waiting[other] = waiting.get(other, np.uint8(0)) | new
     yield from ((z, unpacked(bits)) for z, bits in found.items())
+
+
+def is_same_region(region: Region, first: PackedMasks, second: PackedMasks) -> bool:
+    """Whether a click reaches the same voxels in both. Raises `EditError` if it misses in one."""
+    ours, theirs = (
+        {z: np.packbits(plane).tobytes() for z, plane in region_planes(region, masks)}
+        for masks in (first, second)
+    )
+    return ours == theirs
 
 
 def _voxel(point: Point, masks: PackedMasks) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import zarr
+from isal import isal_zlib
 from pydantic import BaseModel
 from zarr.codecs import BloscCodec
 
@@ -43,6 +44,8 @@ class Contents(BaseModel, frozen=True):
     slab_sha256: tuple[str, ...]
     slab_bytes: int
     has_anatomy: bool = False
+    voxels_crc: int | None = None
+    """Of the volume in HU, so it is the same for every model. Version 1 has none."""
 
     @property
     def slabs(self) -> int:
@@ -63,7 +66,8 @@ class ScanStore:
         the scan as it arrived.
         """
         store = cls(folder)
-        prepared = prepare(Volume(_Recorder(volume, folder / VOLUME), volume.geometry), bundle)
+        recorder = _Recorder(volume, folder / VOLUME)
+        prepared = prepare(Volume(recorder, volume.geometry), bundle)
         slab_store.write_slabs(folder, prepared.slabs(), prepared.grid.shape[0])
         if anatomy := prepared.anatomy:
             shape, codec = anatomy.maps.shape, BloscCodec(cname="zstd", clevel=1)
@@ -80,6 +84,7 @@ class ScanStore:
             slab_sha256=tuple(input_hash(metadata, store._read(key)) for key in keys),
             slab_bytes=max((folder / key).stat().st_size for key in keys),
             has_anatomy=bool(anatomy),
+            voxels_crc=isal_zlib.crc32(recorder.chunk_crcs.tobytes()),
         )
         attributes = contents.model_dump(mode="json") | {"ome": _ome_metadata(volume.geometry)}
         zarr.open_group(folder, mode="a").update_attributes(attributes)
@@ -154,6 +159,7 @@ class _Recorder:
         )
         self._volume, self._lock = volume, Lock()
         self._held: dict[int, dict[int, Hounsfield]] = {}
+        self.chunk_crcs = np.zeros(self._array.nchunks, "<u4")
 
     def __getitem__(self, index: int) -> Hounsfield:
         plane, start = self._volume.plane(index), index - index % CHUNK_PLANES
@@ -165,7 +171,8 @@ class _Recorder:
             if complete:
                 del self._held[start]
         if complete:
-            self._array[span.start : span.stop] = np.stack([held[i] for i in span])
+            self._array[span.start : span.stop] = chunk = np.stack([held[i] for i in span])
+            self.chunk_crcs[index // CHUNK_PLANES] = isal_zlib.crc32(chunk.tobytes())
         return plane
 
 

@@ -120,7 +120,7 @@ class Reader:
         return self.draft
 
     def post(self, route, **body):
-        seen = {key: self.draft[key] for key in ("version", "edits")}
+        seen = {key: self.draft[key] for key in ("version", "digest")}
         return self.client.post(f"{self.path}/{route}", json=seen | body)
 
     def edit(self, **edit):

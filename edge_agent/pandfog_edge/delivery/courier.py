@@ -95,7 +95,9 @@ class Courier:
             offered = tuple(sorted({*offered, job.version}))
         else:
             return
-        due = [file for file in wanted if file.exists() and file.name not in job.sent]
+        # A recall has a withdrawal's file names, and must not pass for one that follows it.
+        prefix = "recall " if job.recall and not job.withdrawn else ""
+        due = [file for file in wanted if file.exists() and prefix + file.name not in job.sent]
         if not due:
             return
         sent, refused = list(job.sent), {}
@@ -109,10 +111,10 @@ class Courier:
             if refusal:
                 refused[file.name] = refusal
             else:
-                sent.append(file.name)
+                sent.append(prefix + file.name)
                 self._journal.note_delivery(job, sent=tuple(sent))
         # A PACS may not support both SOP classes. Either one is enough to report the withdrawal.
-        if reason and {NOTICE, REJECTION_NOTE} & set(sent):
+        if reason and {prefix + NOTICE, prefix + REJECTION_NOTE} & set(sent):
             refused = {
                 name: refusal for name, refusal in refused.items() if not refusal.unsupported
             }

@@ -15,7 +15,7 @@ from pandfog.scans.headers import not_a_ct_slice, patient_of
 from pandfog.scans.tags import text, values
 from pandfog.storage.files import write_whole
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.job import Job, digest
+from pandfog_edge.jobs.job import NO_RESULT, Job, digest
 from pandfog_edge.telemetry import log
 from pandfog_edge.wakeup import wake_gateway
 
@@ -149,6 +149,7 @@ class Studies:
             study=study,
             patient=patient_of(header),
             supersedes=earlier.id if earlier else None,
+            series=earlier.series if earlier and earlier.state not in NO_RESULT else None,
         )
         with self._data.adding(job) as folder:
             (folder / IMAGES).mkdir()

@@ -1,16 +1,19 @@
 """A reader's unsaved edits. Each reader has at most one draft of a job, kept on the disk."""
 
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from pandfog.editing.edits import Edit
+from pandfog.editing.edits import Edit, Region
 from pandfog.editing.packed_masks import PackedMasks
 from pandfog.editing.relabelling import edited
+from pandfog.editing.shapes import is_same_region
 from pandfog.errors import EditError, StoreError
 from pandfog.storage.files import write_whole
+from pandfog_edge.jobs.job import digest
 from pandfog_edge.jobs.versions import ResultVersion
 
 MOST_EDITS, QUICK_UNDOS = 1000, 20
@@ -49,8 +52,13 @@ class Draft:
             states = deque([self.base.masks], self._states.maxlen)
             for edit in self.edits:
                 states.append(self._after(states[-1], edit))
-            self._states = states
+            self._states.extend(states)
         return self._states[-1]
+
+    @property
+    def digest(self) -> str:
+        """Tells these edits from any others. It is empty if there are none."""
+        return digest(repr(self.edits))[:16] if self.edits else ""
 
     def add(self, edit: Edit) -> None:
         """Apply an edit, and have it on the disk before returning."""
@@ -69,16 +77,16 @@ class Draft:
     def moved_to(self, base: ResultVersion) -> Draft:
         """Return the draft with its edits applied to another version.
 
-        An edit that no longer fits is left out, such as the removal of a region that is gone.
+        An edit that no longer fits is left out. So is a click whose region has changed, since it
+        would take what the reader has never seen.
         """
-        moved, kept = Draft(self._path, base, ()), []
+        moved, kept, before = Draft(self._path, base, ()), [], self.base.masks
         for edit in self.edits:
-            try:
-                masks = moved._after(moved.masks, edit)
-            except EditError:
-                continue
-            moved._states.append(masks)
-            kept.append(edit)
+            with suppress(EditError):
+                if not isinstance(edit, Region) or is_same_region(edit, before, moved.masks):
+                    moved._states.append(moved._after(moved.masks, edit))
+                    kept.append(edit)
+            before = self._after(before, edit)
         moved._store(tuple(kept))
         return moved
 

@@ -222,7 +222,8 @@ class Gateway:
         with self._attempt(job):
             files = JobFiles(self.data, self.models, job)
             source = files.write_store()
-        job = journal.describe(job.id, source.identity, source.series_uids, len(source.references))
+        slices, chosen = len(source.references), files.images_digest(source)
+        job = journal.describe(job.id, source.identity, source.series_uids, slices, chosen)
         if not self._merged(
             job, lambda earlier: files.has_same_scan_as(JobFiles(self.data, self.models, earlier))
         ):

@@ -33,6 +33,8 @@ class Images(BaseModel, frozen=True):
     """The hashes of all the CT series that came with the scan."""
     slices: int
     """The number of slices in the chosen series, or 0 if the scan was refused unread."""
+    digest: str = ""
+    """Of the chosen images' UIDs and voxels. Jobs from release 0.1.0 have none."""
 
 
 class Version(BaseModel, frozen=True):
@@ -110,6 +112,7 @@ class Job(BaseModel, frozen=True):
     versions: tuple[Version, ...] = ()
     """The versions after the automatic one."""
     review: Review = Review()
+    has_drafts: bool = False
     automatic_percent: float | None = None
     """The involvement of both lungs in the automatic version, once there are others."""
     recall: Literal["replaced", "rejected"] | None = None
@@ -136,6 +139,11 @@ class Job(BaseModel, frozen=True):
     def version(self) -> int:
         """The number of the latest version of its result."""
         return len(self.versions)
+
+    @property
+    def holds_work(self) -> bool:
+        """Whether its result has a draft, a correction or an approval, and is not rejected."""
+        return (self.review.holds_work or self.has_drafts) and self.review.state != "rejected"
 
     @property
     def versions_at_pacs(self) -> tuple[int, ...]:
@@ -175,7 +183,11 @@ class Job(BaseModel, frozen=True):
 
 
 def described(
-    job: Job, identity: Identity, series_uids: Iterable[str] = (), slices: int = 0
+    job: Job,
+    identity: Identity,
+    series_uids: Iterable[str] = (),
+    slices: int = 0,
+    images_digest: str = "",
 ) -> Job:
     """Return a copy of the job with the patient, study and images of its scan filled in."""
     uids = {identity.series_uid, *series_uids} - {""}
@@ -183,6 +195,7 @@ def described(
         chosen_series=digest(identity.series_uid),
         series=sorted(map(digest, uids))[:MOST_SERIES],
         slices=slices,
+        digest=images_digest,
     )
     study = digest(identity.study_uid) if identity.study_uid else job.study
     return job.changed(

@@ -21,7 +21,7 @@ from pandfog.storage.files import write_whole
 from pandfog.storage.scan_store import ScanStore
 from pandfog.storage.slab_store import FIX, SlabResult, result_key
 from pandfog_edge.jobs.data_folder import DataFolder
-from pandfog_edge.jobs.job import Job
+from pandfog_edge.jobs.job import Job, digest
 from pandfog_edge.jobs.models import Models
 
 REPLACES = "This result replaces an earlier one for the same study."
@@ -92,11 +92,7 @@ class JobFiles:
     def write_result(self) -> Report:
         """Assemble the slabs' labels, measure them, and write the result folder."""
         grid, job = self.store.contents.grid, self._job
-        source, earlier = self.source(), self._data.journal.predecessors(job)
-        if job.supersedes:
-            note = CORRECTS if self._data.journal.withdrawn_by(job) else REPLACES
-            source = source.model_copy(update={"warnings": (*source.warnings, note)})
-        volume = self.store.volume(source)
+        volume = self.store.volume(self.source_with_notes())
         images, labels = self.store.all_images(), np.empty(grid.shape, np.uint8)
         in_cloud = 0
         for slab, span in enumerate(slab_ranges(len(images))):
@@ -117,11 +113,22 @@ class JobFiles:
             placement=placement,
             timings=timings,
         )
-        reports = (self._data.result(other.id) / MEASUREMENTS for other in earlier)
-        finished.save(self.emptied_result(), replaces=list(filter(Path.exists, reports)))
+        finished.save(self.emptied_result(), replaces=self.replaced_reports())
         masks = PackedMasks.of(finished.segmentation, grid.box)
         write_whole(self._data.packed_masks(job.id, 0), masks.to_bytes())
         return finished.report
+
+    def replaced_reports(self) -> list[Path]:
+        """The structured reports that a new one replaces, of this job and those before it.
+
+        They are those that the PACS may hold, and else the automatic ones.
+        """
+        folders = (
+            self._data.version(job.id, number)
+            for job in (*self._data.journal.predecessors(self._job), self._now())
+            for number in job.versions_at_pacs or (0,)
+        )
+        return [path for folder in folders if (path := folder / MEASUREMENTS).exists()]
 
     def emptied_result(self) -> Path:
         """Remove what an interrupted or cancelled attempt left, and return the result's path."""
@@ -133,12 +140,25 @@ class JobFiles:
         """Return whether both jobs chose the same images of one patient, with the same pixels."""
         try:
             ours, theirs = (
-                (f._source().identity, f._source().references, f.store.contents)
+                (f.source().identity, f.source().references, f.store.contents)
                 for f in (self, other)
             )
         except StoreError:
             return False
         return ours == theirs
+
+    def images_digest(self, source: Source) -> str:
+        """Return what tells the stored images from any others, whichever model they are for."""
+        contents = self.store.contents
+        return digest(repr((source.references, contents.geometry.shape, contents.voxels_crc)))
+
+    def source_with_notes(self) -> Source:
+        """The source, with a warning if its result replaces another."""
+        source = self.source()
+        if not self._job.supersedes:
+            return source
+        note = CORRECTS if self._data.journal.withdrawn_by(self._job) else REPLACES
+        return source.model_copy(update={"warnings": (*source.warnings, note)})
 
     def source(self) -> Source:
         """Read what is known of the scan besides its pixels."""
@@ -148,6 +168,9 @@ class JobFiles:
             raise StoreError(
                 "The job's description of its scan is missing or damaged", FIX
             ) from error
+
+    def _now(self) -> Job:
+        return self._data.journal.get(self._job.id) or self._job
 
     def _read_result(self, slab: int) -> SlabResult:
         try:

@@ -57,9 +57,10 @@ TRANSITIONS: dict[State | None, tuple[State, ...]] = {
 
 
 class Notes(TypedDict, total=False):
-    """The fields that may be changed at any time, because no transition depends on them."""
+    """The fields that may be changed at any time, whatever the job's state."""
 
     attempts: int
+    has_drafts: bool
     copied: bool
     offered: bool
     offered_versions: tuple[int, ...]
@@ -136,14 +137,20 @@ class Journal(Database):
         return self._move(job_id, "received", since="receiving", received_at=time())
 
     def describe(
-        self, job_id: str, identity: Identity, series_uids: Iterable[str] = (), slices: int = 0
+        self,
+        job_id: str,
+        identity: Identity,
+        series_uids: Iterable[str] = (),
+        slices: int = 0,
+        images_digest: str = "",
     ) -> Job:
         """Record the patient and images of a scan that has been read.
 
         If this corrects the patient of earlier jobs, those jobs are withdrawn.
         """
         with self.transaction():
-            job = described(self._require(job_id, UNFINISHED), identity, series_uids, slices)
+            job = self._require(job_id, UNFINISHED)
+            job = described(job, identity, series_uids, slices, images_digest)
             return self._store(*succession.after_reading(job, self._related(job)))
 
     def start_computing(self, job_id: str, model: str) -> Job:

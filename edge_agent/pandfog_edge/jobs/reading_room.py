@@ -39,13 +39,18 @@ class ReadingRoom:
             self._drafts[job_id, reader] = draft
             if len(self._drafts) > OPEN_DRAFTS:
                 del self._drafts[next(iter(self._drafts))]
-            yield draft
+            try:
+                yield draft
+            finally:
+                self._note_drafts(job)
 
     def discard(self, job_id: str, reader: str) -> None:
         """Drop a reader's draft."""
         with self._lock:
             self._drafts.pop((job_id, reader), None)
             self._data.draft(job_id, reader).unlink(missing_ok=True)
+            if job := self._data.journal.get(job_id):
+                self._note_drafts(job)
 
     def rebase(self, job_id: str, reader: str) -> None:
         """Apply a reader's edits to the current version, in place of the one that they were for."""
@@ -69,6 +74,11 @@ class ReadingRoom:
         with self._lock:
             self._drafts.clear()
             self._open.cache_clear()
+
+    def _note_drafts(self, job: Job) -> None:
+        """Tell the journal, so that a redo or a copy of the scan does not replace the job."""
+        if (has_drafts := self._data.has_drafts(job.id)) != job.has_drafts:
+            self._data.journal.note(job.id, has_drafts=has_drafts)
 
     def _load(self, job_id: str, number: int) -> ResultVersion:
         job = self._data.journal.require_result(job_id)

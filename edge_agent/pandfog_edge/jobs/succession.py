@@ -102,8 +102,7 @@ def _superseded(later: Job, earlier: Job) -> Job:
     A reader's work stands against a result of the same images, unless they rejected it. Other
     images withdraw their approval.
     """
-    stands = earlier.review.holds_work and earlier.review.state != "rejected"
-    if stands and _chose_the_same(later, earlier):
+    if earlier.holds_work and _chose_the_same(later, earlier):
         return later.changed(superseded_by=earlier.id, delivered=False)
     if any(version.state == "approved" for version in earlier.versions):
         earlier = earlier.changed(recall=earlier.recall or "replaced")
@@ -111,8 +110,12 @@ def _superseded(later: Job, earlier: Job) -> Job:
 
 
 def _chose_the_same(first: Job, second: Job) -> bool:
-    ours, theirs = (j.images and (j.images.chosen_series, j.images.slices) for j in (first, second))
-    return ours == theirs
+    ours, theirs = first.images, second.images
+    if not (ours and theirs):
+        return ours == theirs
+    if ours.digest and theirs.digest:
+        return ours.digest == theirs.digest
+    return (ours.chosen_series, ours.slices) == (theirs.chosen_series, theirs.slices)
 
 
 def _unapproved(job: Job) -> Job:

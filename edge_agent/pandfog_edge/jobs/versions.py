@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from pandfog.errors import ScanError, StoreError
 from pandfog.image.segmentation import Segmentation, look_up
 from pandfog.image.segments import LOBES, Origin, mask_names
 from pandfog.pipeline import measure_again
-from pandfog.results.folder import MEASUREMENTS, mask_file
+from pandfog.results.folder import mask_file
 from pandfog.results.report import Report, read_report
 from pandfog.results.result import Result
 from pandfog.results.review import Review, ReviewState
@@ -77,7 +76,7 @@ class ResultVersion:
         )
         result, folder = self._result(masks, changed, review), self._data.version(job.id, number)
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted attempt left
-        result.save(folder, replaces=self._replaced_reports(job))
+        result.save(folder, replaces=self.files.replaced_reports())
         write_whole(self._data.packed_masks(job.id, number), masks.to_bytes())
         return journal.add_version(job.id, self.number, by, review, Finding.of(result.report))
 
@@ -92,7 +91,11 @@ class ResultVersion:
         }
         table = [segment.plain() for segment in earlier.segments] or earlier.table()
         segmentation, store = masks.segmentation(table, origins), files.store
-        volume, images, report = store.volume(files.source()), store.all_images(), earlier
+        volume, images, report = (
+            store.volume(files.source_with_notes()),
+            store.all_images(),
+            earlier,
+        )
         if changed or not earlier.segments:  # Release 0.1.0's reports lack what the SEG needs.
             report = measure_again(
                 volume,
@@ -105,13 +108,6 @@ class ResultVersion:
             ).report
         report = report.model_copy(update={"review": review})
         return Result(report, segmentation, volume, images, files.bundle.manifest.preprocessing)
-
-    def _replaced_reports(self, job: Job) -> list[Path]:
-        """The structured reports of this scan that the PACS may hold, or else the automatic one."""
-        jobs = (*self._data.journal.predecessors(job), job)
-        sent = [self._data.version(j.id, n) for j in jobs for n in j.versions_at_pacs]
-        reports = (folder / MEASUREMENTS for folder in sent or [self._data.version(job.id, 0)])
-        return list(filter(Path.exists, reports))
 
 
 def _changed_masks(before: PackedMasks, after: PackedMasks) -> set[str]:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cache
 from itertools import batched
 from pathlib import Path
@@ -72,9 +73,12 @@ def write_not_analysed(path: Path, reason: str, study: Study) -> None:
     _save(path, sheet, study, "PANDFOG: not analysed", may_name=True)
 
 
-def write_withdrawn(path: Path, reason: str, study: Study) -> None:
-    """Write a picture that says that the study's earlier result must not be used."""
-    advice = "Do not use the PANDFOG results that were filed here before this notice."
+def write_withdrawn(path: Path, reason: str, made: datetime, study: Study) -> None:
+    """Write a picture that says that the study's results up to `made` must not be used."""
+    advice = (
+        f"Do not use the PANDFOG results that were made up to {made:%Y-%m-%d %H:%M:%S}. "
+        "This notice does not concern any that was made later."
+    )
     sheet = _announcement("Withdrawn", reason, advice)
     _save(path, sheet, study, "PANDFOG: result withdrawn", may_name=False, number=9004)
 

@@ -11,6 +11,7 @@ from typing import Literal
 import pydicom
 from pydicom import uid
 from pydicom.dataset import Dataset
+from pydicom.valuerep import DT
 
 from pandfog.results.dicom import measurements as dicom_sr
 from pandfog.results.dicom.items import code, item
@@ -50,8 +51,9 @@ def write_withdrawal(results: Sequence[Path], folder: Path, reason: Reason) -> l
     if not all(map(Path.exists, paths)):
         study = Study(identity_of(withdrawn[0], folder))
         words, title = REASONS[reason]
+        made = max(DT(other.ContentDate + other.ContentTime) for other in withdrawn)
         with scratch_in(folder) as stage:
-            write_withdrawn(stage / NOTICE, words, study)
+            write_withdrawn(stage / NOTICE, words, made, study)
             _write_rejection_note(stage / REJECTION_NOTE, withdrawn, title, study)
             move_in([stage / NOTICE, stage / REJECTION_NOTE], folder)
     return paths

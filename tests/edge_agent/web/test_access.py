@@ -46,10 +46,8 @@ def test_all_but_the_description_health_and_login_needs_a_live_token_of_its_scop
             for t in ("expired", "forged")
         ),
     ]
-    lacking = {
-        s: gateway.program(f"no-{s}", *({"read", "submit", "admin"} - {s}))
-        for s in ("read", "submit", "admin")
-    }
+    scopes = {"read", "submit", "review", "admin"}
+    lacking = {s: gateway.program(f"no-{s}", *(scopes - {s})) for s in scopes}
     found = list(operations(gateway))
     assert len(found) > 20
     for method, path, needs in found:

@@ -115,11 +115,47 @@ def test_an_edit_for_another_grid_or_draft_is_refused_and_the_draft_stays(gatewa
         reader.paint(),
     )
     assert reader.post("draft/edits", shape=[1, 2, 3], edit=edit).status_code == 422
-    assert reader.post("draft/edits", shape=reader.shape, edit=edit, edits=0).status_code == 409
+    assert reader.post("draft/edits", shape=reader.shape, edit=edit, digest="").status_code == 409
     assert reader.look() == before
     assert (
         gateway.program("looker", "read", "submit").get(f"{reader.path}/draft").status_code == 403
     )
+
+
+def test_a_draft_that_another_window_has_changed_is_not_approved(ana, reader):
+    reader.paint()
+    other = Reader(ana, reader.path.rpartition("/")[2])
+    other.draft = other.post("draft/undo").json()
+    other.edit(tool="brush", to="nothing", path=[[25, 60, 115]], radius_mm=15)
+    assert other.draft["edits"] == reader.draft["edits"]
+    assert reader.post("versions", state="approved").status_code == 409
+
+
+@pytest.mark.parametrize("colleague_paints", ["clear", "consolidation"])
+def test_a_click_is_not_applied_to_a_region_that_a_colleague_has_changed(
+    gateway, reader, phantom_result, colleague_paints
+):
+    lesion = np.median(np.argwhere(phantom_result.lesions.T), axis=0).tolist()
+    name = f"with-{colleague_paints}"
+    other = Reader(gateway.person(name, "read", "review"), reader.path.rpartition("/")[2])
+    reader.edit(tool="region", to="nothing", at=lesion)
+    reader.paint()
+    other.edit(tool="brush", to=colleague_paints, path=[lesion], radius_mm=50, within_lungs=True)
+    other.decide("approved")
+    moved = reader.client.post(f"{reader.path}/draft/rebase").json()
+    assert (moved["edits"], moved["lungs"]["right"]) == (1, other.draft["lungs"]["right"])
+    assert moved["lungs"]["left"] != other.draft["lungs"]["left"]
+
+
+def test_a_draft_stands_against_the_same_images_but_not_against_other_pixels(ana, zipped, phantom):
+    tags = {"PatientID": "draft", "StudyInstanceUID": "2.25.78", "SeriesInstanceUID": "2.25.79"}
+    scan = zipped(**tags)
+    reader = Reader(ana, job := measured(ana, scan)["job"])
+    reader.paint()
+    assert measured(ana, scan)["superseded_by"] == job
+    reader.decide("approved")
+    later = measured(ana, zipped(phantom[0] + 1, **tags))["job"]
+    assert ana.get(reader.path).json()["superseded_by"] == later
 
 
 def test_a_redo_or_a_copy_leaves_the_reviewed_result_standing(ana, zipped):
@@ -149,7 +185,7 @@ def test_the_worklist_is_searched_sorted_and_filtered(ana, zipped):
     def ids(**search):
         found = ana.post("/jobs/search", json=search).raise_for_status().json()["jobs"]
         return [
-            job["patient"]["patient_id"] for job in found if job["patient"]["patient_id"][0] == "w"
+            job["patient"]["patient_id"] for job in found if job["patient"]["patient_id"][:1] == "w"
         ]
 
     assert (ids(text="John Smith"), ids(text="smith, j"), ids(text="jorn MULLER")) == (
@@ -165,7 +201,9 @@ def test_the_worklist_is_searched_sorted_and_filtered(ana, zipped):
     assert (sorted(ids(grade=1)), ids(grade=0), ids(grade="none")) == (["w0", "w1"], [], [])
 
 
-def test_the_series_that_were_sent_are_listed_and_another_can_be_measured(ana, phantom, tmp_path):
+def test_the_series_that_were_sent_are_listed_and_another_can_be_measured(
+    gateway, ana, phantom, tmp_path
+):
     for number, step in ((2, 1), (3, 2)):
         affine = phantom[1] @ np.diag([1, 1, step, 1])
         tags = {"SeriesNumber": number, "PatientID": "series", "StudyInstanceUID": "2.25.99"}
@@ -180,6 +218,8 @@ def test_the_series_that_were_sent_are_listed_and_another_can_be_measured(ana, p
 
     assert listed(job) == [("2", 40, True), ("3", 20, False)]
     Reader(ana, job).decide("approved")
+    clerk = gateway.program("clerk", "submit")
+    assert clerk.post(f"/jobs/{job}/redo?series=3").status_code == 403
     other = ana.post(f"/jobs/{job}/redo?series=3").json()["job"]
     eventually(lambda: ana.get(f"/jobs/{job}").json()["superseded_by"] == other)
     assert listed(other) == [("2", 40, False), ("3", 20, True)]
@@ -246,7 +286,8 @@ def test_a_held_result_goes_out_when_approved_and_is_recalled_by_later_images(
 
 
 @pytest.mark.slow
-def test_a_rejection_and_a_corrected_patient_reach_the_pacs(zipped, tmp_path):
+@pytest.mark.parametrize("ends", ["unreviewed", "rejected"])
+def test_a_rejection_and_a_corrected_patient_reach_the_pacs(zipped, tmp_path, ends):
     port, tags = free_port(), {"StudyInstanceUID": "2.25.5", "SeriesInstanceUID": "2.25.6"}
     settings = {"ae_title": "PACS", "host": "127.0.0.1", "port": port, "send": ["sr"]}
     with orthanc(tmp_path, port) as pacs, WebGateway(tmp_path, pacs=settings) as gateway:
@@ -256,6 +297,7 @@ def test_a_rejection_and_a_corrected_patient_reach_the_pacs(zipped, tmp_path):
             (lambda: None, ["SR UNVERIFIED"]),
             (lambda: reader.decide("rejected"), ["KO", "OT"]),
             (lambda: reader.decide("approved"), ["SR VERIFIED"]),
+            *[(lambda: reader.decide("rejected"), ["KO", "OT"])] * (ends == "rejected"),
             (
                 lambda: measured(ana, zipped(PatientID="right", **tags)),
                 ["KO", "OT", "SR UNVERIFIED"],
@@ -266,7 +308,7 @@ def test_a_rejection_and_a_corrected_patient_reach_the_pacs(zipped, tmp_path):
             eventually(lambda: at_pacs(pacs) == sorted(expected))
         note = pydicom.dcmread(next(folder_of(gateway, reader).parent.glob("withdrawal/rej*")))
         assert len(note.ContentSequence) == 6  # the objects of both versions
-        assert ana.get(reader.path).json()["review"]["state"] == "unreviewed"
+        assert ana.get(reader.path).json()["review"]["state"] == ends
 
 
 def test_approved_cases_are_exported_without_identity(gateway, ana, zipped, tmp_path):

@@ -8,6 +8,10 @@ import { badge, birthDate, download, hasEnded, link, reviewBadge, title } from "
 
 const REPLACED = "Another job stands in place of this one. ";
 const WITHDRAWN = "Withdrawn: another job has these images under other patient details. ";
+const REDO_QUESTION =
+  "A reviewed result stands until it is rejected, so the new one will be set aside. Redo anyway?";
+const OTHER_SERIES_QUESTION =
+  "The new result will replace this one, without its corrections or its approval. Go on?";
 const DELETE_QUESTION =
   "Delete this job and those that it replaced, with their scans and any review? This can't be undone.";
 
@@ -21,6 +25,8 @@ export async function showJob(main, context) {
   if (!job) return;
   const mayRedo = session.may("submit") && !job.superseded_by && hasEnded(job);
   const redo = async (series) => {
+    const holdsWork = job.version > 0 && job.review.state !== "rejected";
+    if (holdsWork && !confirm(series ? OTHER_SERIES_QUESTION : REDO_QUESTION)) return;
     const query = series ? `?series=${encodeURIComponent(series)}` : "";
     location.hash = `#/job/${(await send("POST", `${path}/redo${query}`)).job}`;
   };

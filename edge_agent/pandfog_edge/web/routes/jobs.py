@@ -251,6 +251,8 @@ def redo(
     series: Series = None,
 ) -> JobStatus:
     """Create a job that measures the same scan with the current model and supersedes this one."""
+    if series and job.holds_work and "review" not in access.caller.scopes:
+        raise HTTPException(403, "Replacing a reader's work needs the scope 'review'.")
     again = intake.redo(context.data, job.id, urgent=urgent, series=series)
     access.record("redid", job.id)
     access.record("sent", again.id)
@@ -272,7 +274,8 @@ def delete(context: ContextDep, access: Administrator, job: JobDep) -> None:
     removed = context.data.remove(
         job.id,
         lambda it: (
-            it.copied or it.withdrawn or bool(it.delivery_error) or context.data.is_held_back(it)
+            any((it.delivered, it.copied, it.withdrawn, it.delivery_error))
+            or context.data.is_held_back(it)
         ),
         keep_copies=False,
     )

@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, BaseModel, Field
 
 from pandfog.analysis.measurements import Lobes, Lungs, part_figures
+from pandfog.analysis.severity import grade_of, worse_percent
 from pandfog.editing.edits import Edit
 from pandfog.editing.relabelling import targets
 from pandfog.errors import EditError, JobStateError, one_line
@@ -25,7 +26,7 @@ class Seen(BaseModel, extra="forbid"):
     """What the caller is looking at. A step is refused if that is out of date."""
 
     version: int = Field(ge=0, description="The version of the result")
-    edits: int = Field(0, ge=0, description="How many edits the caller's draft has so far")
+    digest: str = Field("", max_length=16, description="The `digest` of the caller's draft")
 
 
 class NewEdit(Seen):
@@ -39,15 +40,18 @@ class Decision(Seen):
 
 
 class DraftStatus(BaseModel):
-    """A draft, and the volumes and involvement that it gives. The rest follows when it is saved."""
+    """A draft, with its volumes, involvement and grade. The rest follows when it is saved."""
 
     version: int
     edits: int
+    digest: str
     targets: dict[str, str]
     """What an edit can turn voxels into."""
     lungs: Lungs | None
     """None where the header check withholds the result's figures."""
     lobes: Lobes | None
+    ct_grade: int | None
+    """None if the version that it starts from has no grade."""
 
 
 @router.get("/jobs/{job}/draft")
@@ -117,7 +121,7 @@ def _require_current(context: Context, draft: Draft, seen: Seen) -> None:
 
 def _require_seen(draft: Draft, seen: Seen) -> None:
     """Refuse a step on a draft that is not the one that the caller has in front of them."""
-    if (seen.version, seen.edits) != (draft.base.number, len(draft.edits)):
+    if (seen.version, seen.digest) != (draft.base.number, draft.digest):
         raise JobStateError(
             "Your draft has changed in another window, or is of an earlier version",
             "Look at it again.",
@@ -131,7 +135,9 @@ def _status(draft: Draft) -> DraftStatus:
     return DraftStatus(
         version=draft.base.number,
         edits=len(draft.edits),
+        digest=draft.digest,
         targets=targets(masks, report.table()),
         lungs=None if is_withheld else lungs,
         lobes=lobes if report.lobes else None,
+        ct_grade=None if report.severity.withheld else grade_of(worse_percent(lungs)),
     )

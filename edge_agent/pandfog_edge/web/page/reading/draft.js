@@ -1,7 +1,7 @@
 // A reader's unsaved edits. The gateway keeps them; one that it has not yet taken waits in this tab.
 
 import { get, send } from "../api.js";
-import { notify } from "../dom.js";
+import { dismissNotices, notify } from "../dom.js";
 
 const RETRY_MS = 2000;
 
@@ -23,6 +23,16 @@ export class Draft {
     return this.status.edits + this.unsent.length;
   }
 
+  /** What the reader has typed for their decision. It outlasts a reload. */
+  get comment() {
+    return sessionStorage.getItem(`comment ${this.key}`) ?? "";
+  }
+
+  set comment(text) {
+    if (text) sessionStorage.setItem(`comment ${this.key}`, text);
+    else sessionStorage.removeItem(`comment ${this.key}`);
+  }
+
   add(edit) {
     this.#keep([...this.unsent, edit]);
     return this.flush();
@@ -37,6 +47,7 @@ export class Draft {
           const status = await send("POST", `${this.path}/draft/edits`, body);
           this.#keep(this.unsent.slice(1));
           this.#set(status);
+          dismissNotices();
         } catch (error) {
           if (!(await this.#recover(error))) return;
         }
@@ -60,13 +71,20 @@ export class Draft {
   /** Someone has saved a version, so what is shown of this draft's standing is out of date. */
   noticeVersion = () => this.#set(this.status);
 
-  rebase = () => this.#inTurn(() => send("POST", `${this.path}/draft/rebase`));
+  /** Returns how many edits were left out. */
+  rebase = () =>
+    this.#inTurn(async () => {
+      const moved = await send("POST", `${this.path}/draft/rebase`);
+      return this.status.edits - moved.edits;
+    });
 
   /** Make a new version of the result from the draft. */
-  save = (state, comment) =>
-    this.#inTurn(() => {
+  save = (state) =>
+    this.#inTurn(async () => {
       if (this.unsent.length) throw new Error("Some edits have not reached the gateway yet.");
-      return send("POST", `${this.path}/versions`, { ...this.#seen(), state, comment });
+      const { comment } = this;
+      await send("POST", `${this.path}/versions`, { ...this.#seen(), state, comment });
+      this.comment = "";
     });
 
   /** Deal with an edit that was not taken, and say whether to go on. Repeating one does no harm. */
@@ -76,7 +94,7 @@ export class Draft {
     if (error.status === 422) this.#keep(this.unsent.slice(1));
     else if (error.status === 409) {
       const now = await get(`${this.path}/draft`, this.signal);
-      if (now.version !== this.status.version || now.edits === this.status.edits) return false;
+      if (now.version !== this.status.version || now.digest === this.status.digest) return false;
       this.#set(now);
     } else if (error.status) return false;
     else await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
@@ -84,7 +102,7 @@ export class Draft {
   }
 
   #seen() {
-    return { version: this.status.version, edits: this.status.edits };
+    return { version: this.status.version, digest: this.status.digest };
   }
 
   #set(status) {

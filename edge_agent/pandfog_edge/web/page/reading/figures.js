@@ -9,7 +9,7 @@ const GRADES = [
     (share) => `Opacity in ${share} of the worse lung`,
   ),
 ];
-const DRAFT_NOTE = "The grade, the score and the densities follow when you save.";
+const DRAFT_NOTE = "The score and the densities follow when you save.";
 
 const ml = (value, unit = "") => (value == null ? "withheld" : value.toFixed(0) + unit);
 const involved = ([, part]) =>
@@ -49,13 +49,17 @@ function ofReport(report) {
   ];
 }
 
-function ofDraft({ lungs, lobes }) {
+function ofDraft({ lungs, lobes, ct_grade: grade }) {
   const fluid =
     lungs.total.effusion_ml == null
       ? []
       : [{ name: "Effusion", volume_ml: lungs.total.effusion_ml }];
   return [
-    panel("With your edits", lungTable(lungs, fluid), h("p", { class: "quiet" }, DRAFT_NOTE)),
+    panel(
+      grade == null ? "With your edits" : `With your edits: grade ${grade}`,
+      lungTable(lungs, fluid),
+      h("p", { class: "quiet" }, DRAFT_NOTE),
+    ),
     lobes && panel("Lobes", lobeTable(lobes, [])),
   ];
 }

@@ -1,6 +1,6 @@
 // A finished job: the viewer, with the tools, the review, the figures, the trend and the files.
 
-import { get } from "../api.js";
+import { get, send } from "../api.js";
 import { button, h, panel, table } from "../dom.js";
 import { badge, download, involvement, link, moment, ranOn } from "../words.js";
 import { profileChart, trendChart } from "./charts.js";
@@ -16,12 +16,21 @@ const DICOM_FILES = { "seg.dcm": "DICOM SEG", "sr.dcm": "DICOM SR" };
 export async function showResult(main, job, { session, signal, again }, more) {
   const [path, version] = [`/jobs/${job.job}`, `version=${job.version}`];
   const corrects = session.may("review") && !job.superseded_by;
+  const shown = job.version;
+  const offerToDiscard = (error) => {
+    if (!error.status || error.status === 401) throw error;
+    const discard = () => send("DELETE", `${path}/draft`).then(again);
+    main.append(h("p", { class: "panel alarm" }, error.message, button("Discard", discard)));
+  };
   const [view, report, trend, status] = await Promise.all([
     get(`${path}/view?${version}`, signal),
     get(`${path}/files/report.json?${version}`, signal),
     get(`${path}/trend`, signal),
-    corrects && get(`${path}/draft`, signal),
+    corrects && get(`${path}/draft`, signal).catch(offerToDiscard),
   ]);
+  // The figures on the screen must be those of the version that a decision is about.
+  const isBehind = (now) => now.version > shown;
+  if (status && isBehind(status)) return void again();
   const draft = status ? new Draft(path, session.name, view.shape, status, signal) : null;
   let steps = 0;
   const masks = () =>
@@ -43,7 +52,12 @@ export async function showResult(main, job, { session, signal, again }, more) {
   main.append(h("div", { class: "reading" }, viewer.element, facts));
   if (draft) {
     viewer.tools.after(correctionTools(viewer, draft, signal));
-    draft.listeners.push(() => viewer.showMasks(masks()));
+    const follow = () => main.classList.toggle("edited", draft.status.edits > 0);
+    follow();
+    signal.addEventListener("abort", () => main.classList.remove("edited"));
+    draft.listeners.push(follow, () =>
+      isBehind(draft.status) ? again() : viewer.showMasks(masks()),
+    );
     draft.flush();
   }
   viewer.start();

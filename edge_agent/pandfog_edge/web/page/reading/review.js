@@ -1,6 +1,6 @@
 // A result's review: its state, its versions, and the reader's decision.
 
-import { button, fill, h, panel, table } from "../dom.js";
+import { button, fill, h, notify, panel, table } from "../dom.js";
 import { moment, percent } from "../words.js";
 
 const STEPS = { unreviewed: "Corrected", approved: "Approved", rejected: "Rejected" };
@@ -19,21 +19,28 @@ export function reviewPanel(job, draft, again) {
 
 function decision(job, draft, again) {
   const text = h("textarea", { "aria-label": "Comment", placeholder: "Comment", maxlength: 500 });
+  text.value = draft.comment;
+  text.addEventListener("input", () => (draft.comment = text.value));
   const element = h("fieldset", { "aria-label": "Decision" });
   const step = (action) => async () => {
     element.disabled = true;
     await action().finally(() => (element.disabled = false));
     await again();
   };
-  const decide = (state) => step(() => draft.save(state, text.value));
+  const decide = (state) => step(() => draft.save(state));
   const discard = () => confirm("Discard your unsaved edits?") && step(draft.discard)();
+  const rebase = async () => {
+    let leftOut = 0;
+    await step(async () => (leftOut = await draft.rebase()))();
+    if (leftOut) notify(`Left out, as the outlines there have changed: ${leftOut} of your edits.`);
+  };
   const show = () => {
     const { edits } = draft;
     const isOutdated = draft.status.version !== job.version;
     const latest = job.versions.at(-1);
     const choices = isOutdated
       ? [
-          button(edits ? "Apply my edits to it" : "Open it", step(draft.rebase), {
+          button(edits ? "Apply my edits to it" : "Open it", rebase, {
             class: "primary",
           }),
         ]

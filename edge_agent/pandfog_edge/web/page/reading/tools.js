@@ -25,11 +25,12 @@ export function correctionTools(viewer, draft, signal) {
   };
   const number = (label, more) => h("input", { type: "number", "aria-label": label, ...more });
   const radius = number("Radius, mm", { min: 1, max: 50, value: 6, oninput: () => choose(chosen) });
+  radius.addEventListener("change", () => resize(0)());
   const ends = ["Lowest HU", "Highest HU"].map((label) =>
     number(label, { step: 10, placeholder: "any" }),
   );
   const inLungs = h("input", { type: "checkbox", checked: true });
-  const staysIn = h("label", {}, inLungs, "Lesions only in lung");
+  const staysIn = h("label", {}, inLungs, "Stay in the lung");
   const brush = h(
     "div",
     { class: "row" },
@@ -50,7 +51,7 @@ export function correctionTools(viewer, draft, signal) {
       if (!radiusMm) return draft.add({ tool: "region", to, at: path[0] });
       const [low, high] = ends.map((end) => (end.value ? Math.round(end.value) : null));
       const hu = (low ?? high) == null ? null : [low ?? -32768, high ?? 32767];
-      const within_lungs = inLungs.checked && LESIONS.includes(to);
+      const within_lungs = inLungs.checked && name === "Brush" && !/_(lung|effusion)$/.test(to);
       return draft.add({ tool: "brush", to, path, radius_mm: radiusMm, hu, within_lungs });
     };
     viewer.change({ tool: name === "Look" ? null : { radiusMm, use } });

@@ -13,6 +13,9 @@ const HELP =
   "Scroll or drag to page, click to aim, drag with the right button to pan. " +
   "Keys: arrows, 1 to 3, O, + and -, F.";
 
+/** The scan that was last open, so that saving a version keeps the reader's place. */
+let last = {};
+
 export class Viewer {
   window = WINDOWS_HU.Lung;
   opacity = 0.8;
@@ -25,7 +28,8 @@ export class Viewer {
   /** `query` says which masks to show. */
   constructor(path, view, query, signal) {
     this.signal = signal;
-    this.scan = { path, view, query, point: startingPoint(view) };
+    this.scan = { path, view, query, point: last.path === path ? last.point : startingPoint(view) };
+    last = this.scan;
     this.panes = PLANES.map((plane) => new Pane(this, this.scan, plane));
     this.active = this.panes[0];
     const presets = toggles("Window", Object.keys(WINDOWS_HU), (name) =>
