@@ -24,6 +24,14 @@ from uplink import Uplink
 CHEST = SHARED_DATA / "dicom/covid-chest"
 PAPER_BYTES_PER_S = 1.25e6 / 8
 READING_MB = 500
+APPEARS = """async ([selector, text]) => {
+    const deadline = performance.now() + 30000;
+    while (!document.querySelector(selector)?.textContent.includes(text)) {
+        if (performance.now() > deadline) throw new Error(`No ${selector} with ${text}`);
+        await new Promise(requestAnimationFrame);
+    }
+}"""
+"""Playwright's own waits look only every half second, once 0.3 s have passed."""
 JOBS, UPLOADS, PADDINGS_MB = 10_000, 20, (0, 100)
 
 
@@ -76,9 +84,9 @@ def reading(folder):
         link.wait_for()
         began = time.perf_counter()
         link.click()
-        page.wait_for_selector(".axial canvas[data-slice]")
+        page.evaluate(APPEARS, [".axial canvas[data-slice]", ""])
         yield "First image of a 300-slice result", time.perf_counter() - began, 1.0
-        page.wait_for_selector(".sagittal canvas[data-slice]")
+        page.evaluate(APPEARS, [".sagittal canvas[data-slice]", ""])
         yield "  all three planes", time.perf_counter() - began, None
         box = page.locator(".axial .stage").bounding_box()
         largest = box["x"] + 0.27 * box["width"], box["y"] + 0.58 * box["height"]
@@ -90,11 +98,11 @@ def reading(folder):
             page.mouse.move(largest[0] + 100 * (key == "b"), largest[1], steps=10)
             began = time.perf_counter()
             page.mouse.up()
-            page.get_by_text(f"Unsaved edits: {number}.").wait_for()
+            page.evaluate(APPEARS, [".facts", f"Unsaved edits: {number}."])
             yield f"New figures after {name}", time.perf_counter() - began, 0.5
         began = time.perf_counter()
         page.get_by_role("button", name="Approve").click()
-        page.get_by_text("Approved by me").wait_for()
+        page.evaluate(APPEARS, [".facts", "Approved by me"])
         yield "Approving that", time.perf_counter() - began, None
         status = Path(f"/proc/{gateway.process.pid}/status").read_text()
         peak_mb = int(status.partition("VmHWM:")[2].split()[0]) / 1000

@@ -61,13 +61,15 @@ def edited(
             if isinstance(edit, Region)
             else stroke_planes(edit, masks, volume)
         ):
-            plane, table = masks.labels(z), np.arange(LABELS, dtype=np.uint8)
-            for label in np.flatnonzero(np.bincount(plane[reached])).tolist():
+            plane, table = masks.labels(z).copy(), np.arange(LABELS, dtype=np.uint8)
+            before = plane[reached]
+            for label in np.flatnonzero(np.bincount(before)).tolist():
                 voxel = _relabelled(
                     dict(zip(names, rows[label].tolist(), strict=True)), edit.to, segments
                 )
                 table[label] = label_of(_in_a_lung(voxel, masks, z, reached, segments))
-            yield z, np.where(reached, look_up(table, plane), plane)
+            plane[reached] = look_up(table, before)
+            yield z, plane
 
     changed = masks.changed(planes())
     return replace(changed, values=dict(zip(names, rows.T.copy(), strict=True)))

@@ -78,12 +78,17 @@ def region_planes(region: Region, masks: PackedMasks) -> Iterator[tuple[int, Mas
         seeds, known = waiting.pop(z), found.get(z, np.uint8(0))
         if not (seeds & ~known).any() or not masks.counts[z] @ alike:
             continue
-        pieces = cc3d.connected_components(look_up(alike, masks.labels(z)) > 0, connectivity=4)
+        is_alike = look_up(alike, masks.labels(z)).view(np.bool_)
+        rows, columns = (np.flatnonzero(is_alike.any(axis)) for axis in (1, 0))
+        box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        pieces = cc3d.connected_components(np.ascontiguousarray(is_alike[box]), connectivity=4)
         reached = np.zeros(pieces.max() + 1, np.bool_)
-        reached[pieces[unpacked(seeds & ~known)]] = True
+        reached[pieces[unpacked(seeds & ~known)[box]]] = True
         reached[0] = False
         if reached.any():
-            new = np.packbits(reached.take(pieces))
+            plane = np.zeros(shape, np.bool_)
+            plane[box] = reached.take(pieces)
+            new = np.packbits(plane)
             found[z] = known | new
             for other in {max(z - 1, 0), min(z + 1, len(masks.planes) - 1)} - {z}:
                 waiting[other] = waiting.get(other, np.uint8(0)) | new

@@ -6,6 +6,7 @@ from functools import lru_cache
 from threading import RLock
 
 from pandfog.errors import JobStateError
+from pandfog.inference.runtime import release_networks
 from pandfog.results.review import ReviewState
 from pandfog_edge.jobs.drafts import Draft, DraftFile
 from pandfog_edge.jobs.gateway import Gateway
@@ -64,6 +65,7 @@ class ReadingRoom:
             raise JobStateError("There is no edit to save", "Make one, or approve the result.")
         # The job must not be deleted while files are written into its folder.
         with self._lock, self._data.versions_lock:
+            release_networks()  # to make room for the unpacked masks
             job = draft.base.followed_by(draft.masks, reader, state, comment)
             self.discard(job.id, reader)
         self._gateway.notice_change()
@@ -82,4 +84,5 @@ class ReadingRoom:
 
     def _load(self, job_id: str, number: int) -> ResultVersion:
         job = self._data.journal.require_result(job_id)
+        release_networks()  # to make room for the viewer
         return ResultVersion(self._data, self._gateway.models, job, number)

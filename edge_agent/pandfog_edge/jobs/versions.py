@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -92,7 +93,7 @@ class ResultVersion:
         table = [segment.plain() for segment in earlier.segments] or earlier.table()
         segmentation, store = masks.segmentation(table, origins), files.store
         volume, images, report = (
-            store.volume(files.source_with_notes()),
+            replace(self.volume, source=files.source_with_notes()),
             store.all_images(),
             earlier,
         )

@@ -103,6 +103,7 @@ def add_version(
     reader = access.caller.name
     with context.reading_room.draft(job.id, reader) as draft:
         _require_current(context, draft, decision)
+        context.reslicer.forget()  # to make room for the unpacked masks
         saved = context.reading_room.save(draft, reader, decision.state, decision.comment)
     access.record(f"{ACTIONS[decision.state]} version {saved.version}", job.id)
     return context.statuses([saved])[0]
