@@ -81,7 +81,7 @@ def region_planes(region: Region, masks: PackedMasks) -> Iterator[tuple[int, Mas
         is_alike = look_up(alike, masks.labels(z)).view(np.bool_)
         rows, columns = (np.flatnonzero(is_alike.any(axis)) for axis in (1, 0))
         box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-        pieces = cc3d.connected_components(np.ascontiguousarray(is_alike[box]), connectivity=4)
+        pieces = cc3d.connected_components(is_alike[box].copy(), connectivity=4)
         reached = np.zeros(pieces.max() + 1, np.bool_)
         reached[pieces[unpacked(seeds & ~known)[box]]] = True
         reached[0] = False
