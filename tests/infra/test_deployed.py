@@ -95,7 +95,8 @@ def test_the_inbox_answers_each_file_even_of_one_name(deployed, day, phantom_res
     results = list((tmp_path / f"results/north/{MARK}.zip").iterdir())
     assert len(results) == len(SYNTAXES)
     for result in results:
-        assert len(list(result.iterdir())) == 8
+        assert len(list(result.iterdir())) == 9
+        assert (result / "lobes.nii.gz").exists()
         report = read_report(result)
         assert (report.lungs, report.model.name, report.placement.cloud) == (
             phantom_result.report.lungs,

@@ -79,7 +79,8 @@ def test_its_bundle_gives_the_figures_that_it_gave(released, chest, tmp_path):
         assert ours.volume_ml == pytest.approx(figures.volume_ml, rel=0.005)
         assert ours.involved_percent == pytest.approx(figures.involved_percent, abs=0.2)
         assert ours.effusion_ml is None
-    assert (now.severity, now.not_assessed) == (then.severity, then.not_assessed)
+    unscored = now.severity.model_copy(update={"ct_score": None})  # The release had no lobes.
+    assert (unscored, now.not_assessed) == (then.severity, then.not_assessed)
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def test_node_wot_finds_its_way_from_the_description_over_tls(
         arguments = address, "thing", gateway.secret("thing", "read", "submit"), phantom_nifti
         learnt = json.loads(
             run(
-                "node", Path(__file__).with_name("wot_client.js"), *arguments, env=variables
+                "node", Path(__file__).with_name("wot_client.cjs"), *arguments, env=variables
             ).stdout.splitlines()[-1]
         )
     assert (learnt["event"]["job"], learnt["event"]["state"]) == (learnt["job"], "done")
