@@ -103,6 +103,13 @@ def test_a_lesion_painted_outside_joins_the_nearest_lobe_unless_told_not_to(with
     assert [after[name][4, 20, 22] for name in ("lesions", "lungs", "lobes")] == expected
 
 
+def test_a_lobe_that_is_to_stay_in_the_lung_fills_its_own_and_no_more():
+    stroke = Stroke(to="left_lower", path=[(4, 11, 15)], radius_mm=50, within_lungs=True)
+    before, after = unpacked(chest()), unpacked(edited(chest(), stroke, SEGMENTS, VOLUME))
+    np.testing.assert_array_equal(after["lungs"], before["lungs"])
+    np.testing.assert_array_equal(after["lobes"] == 5, before["lungs"] == 2)
+
+
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
