@@ -83,7 +83,7 @@ def test_node_wot_finds_its_way_from_the_description_over_tls(
             ).stdout.splitlines()[-1]
         )
     assert (learnt["event"]["job"], learnt["event"]["state"]) == (learnt["job"], "done")
-    assert learnt["report"]["lungs"] == phantom_result.report.lungs.model_dump()
+    assert learnt["report"]["lungs"] == phantom_result.report.lungs.model_dump(mode="json")
 
 
 def test_dicomweb_client_stores_a_study(gateway, client, phantom_series, phantom_result):
