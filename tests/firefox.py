@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from support import program, run
+from support import npm_install, program
 
 PUPPETEER = "puppeteer-core@26.3.0"
 
@@ -28,7 +28,7 @@ class Remote:
 @contextmanager
 def firefox_page(folder):
     browser = program("firefox-esr")
-    run(program("npm"), "install", "--no-audit", "--no-fund", "--prefix", folder, PUPPETEER)
+    npm_install(folder, PUPPETEER)
     script = shutil.copy(Path(__file__).with_suffix(".js"), folder / "firefox.mjs")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([program("node"), script, browser], **pipes) as driver:

@@ -45,6 +45,11 @@ def cli(*arguments, **options):
     return run(sys.executable, "-m", "pandfog_cli", *arguments, **options)
 
 
+def npm_install(folder, *packages):
+    options = "--no-audit", "--no-fund", "--ignore-scripts"
+    run(program("npm"), "install", *options, "--prefix", folder, *packages)
+
+
 def eventually(found, timeout_s=90):
     deadline = monotonic() + timeout_s
     while not (value := found()):

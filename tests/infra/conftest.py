@@ -15,7 +15,7 @@ from deployed import CONTEXT, DeployedStack
 from pandfog_infra import function_code
 from pandfog_infra.config import TierConfig
 from pandfog_infra.functions import FUNCTIONS
-from support import missing, program, run
+from support import missing, npm_install, run
 
 CDK_CLI = "aws-cdk@2.1152.0"
 
@@ -26,7 +26,7 @@ def cdk(tmp_path_factory):
     package has.
     """
     folder = tmp_path_factory.mktemp("cdk")
-    run(program("npm"), "install", "--no-audit", "--no-fund", "--prefix", folder / "cli", CDK_CLI)
+    npm_install(folder / "cli", CDK_CLI)
     (folder / "cdk.json").write_text(
         json.dumps({"app": "python -m pandfog_infra", "context": CONTEXT})
     )

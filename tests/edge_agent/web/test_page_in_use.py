@@ -17,7 +17,7 @@ from pandfog_edge.web.auth.access_file import open_access
 from pandfog_edge.web.auth.accounts import Account, Accounts
 from pandfog_edge.web.auth.audit import Audit
 from pandfog_infra.loopback.stack import LoopbackStack
-from support import program, run
+from support import npm_install, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("web")]
 PROVIDER = "oidc-provider@9.17.0"
@@ -219,16 +219,7 @@ def test_the_fleet_shows_a_lost_worker_and_a_dead_broker(page, tmp_path):
 
 
 def test_the_hospitals_provider_is_asked_for_groups_and_a_refusal_is_a_page(page, tmp_path):
-    run(
-        program("npm"),
-        "install",
-        "--no-audit",
-        "--no-fund",
-        "--ignore-scripts",
-        "--prefix",
-        tmp_path,
-        PROVIDER,
-    )
+    npm_install(tmp_path, PROVIDER)
     script, port = (
         shutil.copy(Path(__file__).with_name("openid_provider.js"), tmp_path / "provider.mjs"),
         free_port(),

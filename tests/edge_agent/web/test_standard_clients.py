@@ -12,7 +12,7 @@ from zeroconf import Zeroconf
 
 from builders.web_gateway import WebGateway, measured
 from pandfog_edge.web.routes.thing import SERVICE
-from support import eventually, has_masks_of, program, run
+from support import eventually, has_masks_of, npm_install, program, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("web")]
 NODE_WOT = (
@@ -33,16 +33,7 @@ phases.fuzzing.enabled = false
 def test_node_wot_finds_its_way_from_the_description_over_tls(
     phantom_nifti, phantom_result, tmp_path
 ):
-    run(
-        program("npm"),
-        "install",
-        "--no-audit",
-        "--no-fund",
-        "--ignore-scripts",
-        "--prefix",
-        tmp_path,
-        *NODE_WOT,
-    )
+    npm_install(tmp_path, *NODE_WOT)
     certificate, key = tmp_path / "gateway.crt", tmp_path / "gateway.key"
     subject = ("-subj", "/CN=box", "-addext", "subjectAltName=IP:127.0.0.1")
     run(
