@@ -1,8 +1,9 @@
 """Repeat the experiment of the PANDFOG paper (docs/papers.md) on the compact network.
 
-It is sized for one core, and reports lesion Dice on each site's test patients.
+It is sized for one core, and reports lesion Dice on each site's test patients, as the mean and the
+range over several seeds.
 
-    python benchmarks/papers.py FOLDER [--steps 700] [--only NAME...]
+    python benchmarks/papers.py FOLDER [--steps 700] [--seeds 3] [--only NAME...]
 
 Runs are kept in FOLDER, and a second call resumes them. Where a site is left out, the methods of
 normalising for an unseen site are compared too. That uses the site's *train* patients, so that the
@@ -33,9 +34,13 @@ from pandfog_model.training.loop import train
 
 SITES = ("coronacases", "radiopaedia", "sirm")
 POOLING, SCHEME = ["training.site_share=0,0"], ["training.site_share=0.7,0"]
+SWAPPED_IN = ("coronacases-002", "coronacases-004")
+"""These replace two radiopaedia volumes, in a run that is as small as one without coronacases."""
 RUNS = {
     "pooled": (SITES, POOLING),
     "multi-decoder, sSE": (SITES, SCHEME),
+    "multi-decoder, brief": (SITES, ["training.site_share=0.2,0"]),
+    "equal size": ([*SWAPPED_IN, "radiopaedia-1", "radiopaedia-9", "sirm"], SCHEME),
     **{f"without {site}": (set(SITES) - {site}, SCHEME) for site in SITES},
     **{f"only {site}": ([site], POOLING) for site in SITES},
     **{
@@ -49,21 +54,26 @@ logits = nnx.jit(MultiDecoder.__call__)
 
 
 def experiment(folder, rows, sites, recipe):
+    """Train on the `train` rows of `sites`, which may also name single patients."""
     folder.mkdir(parents=True, exist_ok=True)
     cells = (
         {"site": r.site, "patient": r.patient, "split": "train"}
         | {c: getattr(r, c) for c in FILE_COLUMNS}
         for r in rows
-        if r.split == "train" and r.site in sites
+        if r.split == "train" and (r.site in sites or r.patient in sites)
     )
-    write_manifest(folder / "manifest.csv", cells)
+    write_manifest(folder / "manifest.csv", list(cells))
     train(folder / "manifest.csv", recipe, folder)
     run, learner = load_checkpoint(folder)
     bundle = export(run, learner, licence="none")
     summaries = summarise([score(row, bundle) for row in rows if row.split == "test"])
-    figures = {
-        "dice": {s.group.partition(",")[0]: s.estimates["lesion_dice"].value for s in summaries}
-    }
+    dice = {s.group.partition(",")[0]: s.estimates["lesion_dice"].value for s in summaries}
+    figures = {"dice": {site: dice[site] for site in SITES}}
+    if "coronacases" not in sites:
+        others = [r for r in rows if r.site == "coronacases" and r.patient not in SWAPPED_IN]
+        figures["unseen coronacases"] = {
+            r.patient[-3:]: score(r, bundle).measures()["lesion_dice"] for r in others
+        }
     if len(sites) == len(SITES) - 1:
         unseen = [
             TrainingScan.load(r, recipe)
@@ -156,6 +166,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--manifest", type=Path, default=SHARED_DATA / "ct/manifest.csv")
     parser.add_argument("--steps", type=int, default=700)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options = parser.parse_args()
     jax.config.update("jax_compilation_cache_dir", str(options.folder / "compiled"))
@@ -168,16 +179,20 @@ def main():
     ]
     for name in options.only:
         sites, changes = RUNS[name]
-        saved = options.folder / name / "figures.json"
-        if not saved.exists():
-            recipe = load_recipe("compact", small + changes)
-            saved.write_text(json.dumps(experiment(saved.parent, rows, sites, recipe)))
-        for what, values in json.loads(saved.read_text()).items():
-            print(
-                f"{name:22}{what:16}",
-                ", ".join(f"{key} {value:.1f}" for key, value in values.items()),
-                flush=True,
+        runs = []
+        for seed in range(options.seeds):
+            saved = options.folder / name / str(seed) / "figures.json"
+            if not saved.exists():
+                recipe = load_recipe("compact", [*small, *changes, f"training.seed={seed}"])
+                saved.write_text(json.dumps(experiment(saved.parent, rows, sites, recipe)))
+            runs.append(json.loads(saved.read_text()))
+        for what in runs[0]:
+            columns = {key: [run[what][key] for run in runs] for key in runs[0][what]}
+            columns["mean"] = np.mean(list(columns.values()), axis=0)
+            cells = (
+                f"{k} {np.mean(v):.1f} ({min(v):.1f} to {max(v):.1f})" for k, v in columns.items()
             )
+            print(f"{name:22}{what:20}", ", ".join(cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,18 @@
 dcm2niix, the field's converter in C, only writes the series as an uncompressed NIfTI file. The two
 take turns. The series is covid-chest, unless you give one. `--lungmask` names a Python that has
 torch and lungmask. Only the forward passes of its network are timed, once, with random weights, at
-its own size of 256 x 256.
+its own size of 256 x 256. `--against` also times the command as it was at an earlier commit, and
+`--model` with another bundle.
 
-    python benchmarks/speed.py [SERIES_FOLDER] [--runs 5] [--lungmask PYTHON]
+    python benchmarks/speed.py [SERIES_FOLDER] [--runs 5] [--lungmask PYTHON] [--against COMMIT]
 """
 
 import argparse
+import io
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -41,11 +44,21 @@ def seconds(*command):
     return perf_counter() - started
 
 
+def earlier_command(commit, folder):
+    """Unpack a commit, and return how to run its `pandfog` command on today's libraries."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder)
+    return "env", f"PYTHONPATH={folder}:{folder}/cli", sys.executable, "-Pm", "pandfog_cli"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("series", nargs="?", type=Path, default=COVID_CHEST)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--lungmask", metavar="PYTHON")
+    parser.add_argument("--against", metavar="COMMIT")
+    parser.add_argument("--model", metavar="BUNDLE")
     arguments = parser.parse_args()
     pandfog = shutil.which("pandfog", path=Path(sys.executable).parent)
     with TemporaryDirectory() as out:
@@ -57,6 +70,11 @@ def main():
             "one slice": (pandfog, "segment", files[len(files) // 2], "-o", f"{out}/slice"),
             "--help": (pandfog, "--help"),
         }
+        if arguments.against:
+            earlier = earlier_command(arguments.against, f"{out}/code")
+            commands["earlier"] = (*earlier, "segment", series, "-o", f"{out}/earlier")
+        if arguments.model:
+            commands["model"] = (*commands["segment"], "--model", arguments.model)
         rounds = []
         for _ in range(arguments.runs + 1):
             rounds.append({name: seconds(*command) for name, command in commands.items()})
@@ -68,6 +86,13 @@ def main():
         print(f"{name:10} {medians[name]:.2f} s (from {min(times):.2f} to {max(times):.2f})")
     ratio, share = median(times["segment"] / times["dcm2niix"] for times in rounds), 0
     print(f"ratio      {ratio:.2f} (target {TARGET} or less), on {len(files)} slices")
+    slower = {}
+    if arguments.against:
+        for name in sorted({"segment", "model"} & commands.keys()):
+            slower[name] = median(times[name] / times["earlier"] for times in rounds)
+            print(
+                f"{name:10} {slower[name]:.2f} times as long as at {arguments.against} (target 1)"
+            )
     if arguments.lungmask:
         theirs = float(
             subprocess.check_output([arguments.lungmask, "-c", LUNGMASK, str(len(files))])
@@ -79,6 +104,7 @@ def main():
         )
     return (
         ratio > TARGET
+        or slower.get("segment", 0) > 1
         or share > LUNGMASK_TARGET
         or medians["--help"] > HELP_S
         or medians["one slice"] > ONE_SLICE_S
