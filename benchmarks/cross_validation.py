@@ -16,6 +16,8 @@ import numpy as np
 from all_labels import all_rows
 from builders.scans import EVALUATION_MODEL, SHARED_DATA
 from pandfog.inference.bundle import load_bundle
+from pandfog.pipeline import segment
+from pandfog.process.memory import keep_freed_memory
 from pandfog_model.data.manifest import read_manifest, write_manifest
 from pandfog_model.evaluation.scores import score_all
 from pandfog_model.evaluation.summary import summarise
@@ -38,7 +40,12 @@ def held_out_scores(folder, records, held_out, recipe):
         # The teacher has seen every fold. It only stands in for masks that are missing.
         train(trained, recipe, folder, teacher=load_bundle(EVALUATION_MODEL))
         model.write_bytes(export(*load_checkpoint(folder)).content)
-    return list(score_all(read_manifest(scored), [load_bundle(model)]))
+    rows, bundle = read_manifest(scored), load_bundle(model)
+    for row in rows:
+        if row.slices and row.load().is_marked_clear:
+            total = segment(row.image, model=bundle).report.lungs.total
+            print(f"{row.image.name:28} is clear, and measures {total.involved_percent} %")
+    return list(score_all(rows, [bundle]))
 
 
 def show(name, measures):
@@ -52,6 +59,7 @@ def main():
     parser.add_argument("--folds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2600)
     options = parser.parse_args()
+    keep_freed_memory()
     jax.config.update("jax_compilation_cache_dir", str(options.folder / "compiled"))
     records = [r for r in all_rows(SHARED_DATA, "evaluate") if r["split"] == "train"]
     patients = [patient for _, patient in sorted({(r["site"], r["patient"]) for r in records})]
@@ -66,6 +74,8 @@ def main():
                 show(score.row.image.name, score.measures())
     for summary in summarise(scores):
         show(summary.group, {key: estimate.value for key, estimate in summary.estimates.items()})
+    spread = np.nanmax([score.measures()["spread"] for score in scores if score.slices > 1])
+    print(f"For export: --spread {np.ceil(100 * spread) / 100}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import numpy as np
 from flax import nnx
 
 from builders.scans import SHARED_DATA
+from pandfog.process.memory import keep_freed_memory
 from pandfog_model.data.manifest import FILE_COLUMNS, read_manifest, write_manifest
 from pandfog_model.data.sampler import Sampler
 from pandfog_model.data.training_scan import Layer, TrainingScan
@@ -169,6 +170,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options = parser.parse_args()
+    keep_freed_memory()
     jax.config.update("jax_compilation_cache_dir", str(options.folder / "compiled"))
     rows = read_manifest(options.manifest.absolute())
     small = [

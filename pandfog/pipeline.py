@@ -12,14 +12,14 @@ from time import perf_counter
 
 import numpy as np
 
-from pandfog.analysis.cleanup import exposed_share_of, to_segmentation
+from pandfog.analysis.cleanup import exposed_share_of
 from pandfog.analysis.densities import density_warnings
-from pandfog.analysis.doubts import find_doubts
 from pandfog.analysis.given_lobes import require_usual_numbering, with_given_lobes
 from pandfog.analysis.given_masks import GIVEN_VALUES, join
 from pandfog.analysis.header_check import HeaderCheck, check_header
 from pandfog.analysis.lobes import is_long_enough, with_estimated_lobes
-from pandfog.analysis.measurements import figures_of
+from pandfog.analysis.measurements import figures_of, with_ranges
+from pandfog.analysis.outline import outline_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks, scored
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes, Slices, whole
@@ -30,8 +30,9 @@ from pandfog.image.volume import Volume
 from pandfog.inference.anatomy import Anatomy, find_anatomy
 from pandfog.inference.bundle import Bundle, load_bundle
 from pandfog.inference.grid_fitting import GriddedScan
+from pandfog.inference.labelling import label_slabs, slabs_of
 from pandfog.inference.runtime import check_known_answer, infer_slab
-from pandfog.inference.slab import Slab, slab_ranges
+from pandfog.inference.slab import Slab
 from pandfog.process.cores import thread_pool
 from pandfog.process.release import release
 from pandfog.results.report import NOT_ASSESSED, Model, Placement, Report, SourceSummary
@@ -69,27 +70,16 @@ class Prepared:
 
     def labels(self) -> Bytes:
         """Label every slab in this process."""
-        labels = np.empty_like(self.images)
-        for span, slab in zip(slab_ranges(len(labels)), self.slabs(), strict=True):
-            labels[span.start : span.stop] = infer_slab(slab, self._bundle)
-        return labels
+        return label_slabs(self.slabs(), self._bundle, np.empty_like(self.images))
 
     def outline(self) -> Segmentation:
         """Label the scan in this process and clean the labels up, without measuring them."""
         check_known_answer(self._bundle)
         require_no_blanks(self.images)
-        geometry, manifest = self._gridded.volume.geometry, self._bundle.manifest
-        return to_segmentation(
-            self.labels(), self.images, self.grid, geometry, manifest, self.anatomy
+        geometry = self._gridded.volume.geometry
+        return outline_of(
+            self.labels(), self.images, self.grid, geometry, self._bundle, self.anatomy
         ).segmentation
-
-
-def slabs_of(images: Slices, grid: Grid, anatomy: Anatomy | None) -> Iterator[Slab]:
-    """Cut a scan on its grid into slabs, each with its part of the anatomy if that is given."""
-    guide = anatomy.guide(grid.shape) if anatomy else None
-    for span in slab_ranges(len(images)):
-        slices = np.stack([images[z] for z in grid.with_context(span.start, span.stop).tolist()])
-        yield Slab(slices, grid.context, None if guide is None else guide[span.start : span.stop])
 
 
 def prepare(volume: Volume, bundle: Bundle, *, every_slice: bool = False) -> Prepared:
@@ -125,6 +115,8 @@ def finish(
 ) -> Result:
     """Clean up the labels of all slabs in 3D, then measure and grade the scan.
 
+    If the labels are in doubt, the bundle's second opinion labels the whole scan again here.
+
     Args:
         volume: the scan.
         grid: the grid that `prepare` laid on it.
@@ -145,8 +137,8 @@ def finish(
     started, manifest = perf_counter(), bundle.manifest
     require_no_blanks(images)
     anatomy = anatomy or find_anatomy(images, grid, bundle)
-    segmentation, exposed_share, overruled = to_segmentation(
-        labels, images, grid, volume.geometry, manifest, anatomy
+    segmentation, exposed_share, doubts = outline_of(
+        labels, images, grid, volume.geometry, bundle, anatomy
     )
     require_chest(segmentation, images, manifest.preprocessing, volume.source.choice)
     pose = anatomy.pose if anatomy else None
@@ -154,7 +146,7 @@ def finish(
         exposed_share=exposed_share,
         in_view=pose.in_view if pose else None,
         header=check_header(pose, volume),
-        doubts=find_doubts(segmentation, images, manifest.preprocessing, anatomy, overruled),
+        doubts=doubts,
     )
     if checks.show_lobes:
         segmentation = with_estimated_lobes(segmentation, whole(images), bundle)
@@ -298,11 +290,13 @@ def _result(
 ) -> Result:
     """Measure and grade a segmentation. `images` is the scan on its grid."""
     started = perf_counter()
-    by_model = {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
-    spread = bundle.manifest.spread if by_model else None
-    lungs, lobes, segments = figures_of(segmentation, volume, spread)
+    lungs, lobes, segments = figures_of(segmentation, volume)
     severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
     lungs, segments = checks.header.censored(lungs, segments)
+    # The range was calibrated on the model's own outlines of whole, ordinary chests.
+    by_model = {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
+    if by_model and not severity.withheld and (spread := bundle.manifest.spread) is not None:
+        lungs = with_ranges(lungs, spread)
     origin, lobes_note = segmentation.origins.get(LOBES), ""
     if origin == "model" and not is_long_enough(segmentation):
         lobes, lobes_note = None, TOO_SHORT

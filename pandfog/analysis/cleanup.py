@@ -1,24 +1,12 @@
 """Clean-up in 3D: drop what is no part of the chest, and tell left from right."""
 
-from typing import NamedTuple
-
 import cc3d
 import numpy as np
 
-from pandfog.analysis.mending import AIR_BELOW_HU, mend
-from pandfog.image.arrays import Bytes, Indices, Mask, Slices, beside, doubled, rimmed
+from pandfog.image.arrays import Bytes, Indices, Mask, Slices, beside, rimmed
 from pandfog.image.grid import Grid
 from pandfog.image.segmentation import LABELS, Segmentation, look_up
-from pandfog.image.segments import (
-    CONSOLIDATION,
-    EFFUSION,
-    LEFT_LUNG,
-    LESIONS,
-    LUNGS,
-    RIGHT_LUNG,
-    Origin,
-    mask_names,
-)
+from pandfog.image.segments import EFFUSION, LEFT_LUNG, LUNGS, RIGHT_LUNG, Origin, mask_names
 from pandfog.image.volume import Geometry
 from pandfog.inference.anatomy import Anatomy, Part, resize
 from pandfog.inference.bundle import Manifest
@@ -35,21 +23,13 @@ OUTSIDE_SHARE = 0.25
 """A piece with more than this share of its outline in the open air is bedding or the table."""
 CERTAIN_SHARE = 0.4
 """A piece with this share of the largest's size is a lung, even if the field of view cuts it."""
+AIR_BELOW_HU, GAS_BELOW_HU = -600, -950
+SURE, CLEAR_LUNG = 200, 1
 PULL_TO_MIDLINE_PER_MM = 0.002
 """The dividing line's cost for straying from the body's centre. Crossing a lung cell costs 1."""
 STEP_CELLS = 2
 MANY_CELLS = 2**23
 """From here on, the freed temporary arrays would decide a process's peak memory."""
-
-
-class Cleaned(NamedTuple):
-    """A cleaned segmentation, and what the clean-up learnt about it."""
-
-    segmentation: Segmentation
-    exposed_share: float
-    """The share of the lungs' outline that has no chest wall round it."""
-    overruled: Mask | None
-    """In cells of 4 x 4 pixels, where the anatomy network has overruled the lesion network."""
 
 
 def to_segmentation(
@@ -59,19 +39,19 @@ def to_segmentation(
     geometry: Geometry,
     manifest: Manifest,
     anatomy: Anatomy | None,
-) -> Cleaned:
+) -> tuple[Segmentation, float]:
     """Turn a network's labels into a segmentation, in place.
 
     Only lungs, lesions and effusion are cleaned up, on cells of 2 x 2 pixels. A further segment
     whose parent is the lungs is cut to fit them.
+
+    Returns:
+        The segmentation, and the share of the lungs' outline that has no chest wall round it.
     """
     values, emptied = _label_tables(manifest)
     in_chest = (values[LUNGS] | values.get(EFFUSION, 0)) > 0
-    overruled = None
     if anatomy and not manifest.guided:
-        solid = int(np.argmax(values[LESIONS] == CONSOLIDATION.value))
-        settings = manifest.preprocessing
-        overruled = mend(labels, images, anatomy, settings, solid=solid, emptied=emptied)
+        _add_missed_lung(labels, images, anatomy, manifest.preprocessing)
     marked = np.empty(labels[:, ::2, ::2].shape, np.bool_)
     for plane, cells in zip(labels, marked, strict=True):
         cells[:] = _cells(look_up(in_chest, plane))
@@ -86,11 +66,10 @@ def to_segmentation(
     )
     for plane, keep, is_left in zip(labels, marked, left, strict=True):
         if plane.any():
-            np.copyto(plane, look_up(emptied, plane), where=doubled(~keep))
-            plane |= doubled(is_left) * look_up(in_chest * LEFT_BIT, plane)
+            np.copyto(plane, look_up(emptied, plane), where=_pixels(~keep))
+            plane |= _pixels(is_left) * look_up(in_chest * LEFT_BIT, plane)
     origins: dict[str, Origin] = dict.fromkeys(values, "model")
-    segmentation = Segmentation(labels, values, grid, geometry, manifest.segments, origins)
-    return Cleaned(segmentation, exposed_share, overruled)
+    return Segmentation(labels, values, grid, geometry, manifest.segments, origins), exposed_share
 
 
 def exposed_share_of(segmentation: Segmentation, images: Slices, settings: Preprocessing) -> float:
@@ -125,6 +104,20 @@ def _label_tables(manifest: Manifest) -> tuple[dict[str, Bytes], Bytes]:
     return values, emptied.astype(np.uint8)
 
 
+def _add_missed_lung(
+    labels: Bytes, images: Slices, anatomy: Anatomy, settings: Preprocessing
+) -> None:
+    """Mark, in place, what the anatomy is sure of and has the density of clear lung.
+
+    A network without a guide can mistake lung with few vessels for bowel.
+    """
+    gas_grey, air_grey = settings.to_grey(np.array([GAS_BELOW_HU, AIR_BELOW_HU], np.int16))
+    chances = resize(anatomy.maps[Part.LUNG], labels[:, ::2, ::2].shape)
+    for plane, grey, chance in zip(labels, images, chances, strict=True):
+        is_clear = (gas_grey <= grey) & (grey < air_grey)
+        plane[_pixels(chance > SURE) & (plane == 0) & is_clear] = CLEAR_LUNG
+
+
 def _near_chest(anatomy: Anatomy, shape: tuple[int, ...]) -> Mask:
     """Mark the cells within about two coarse voxels of what may be lung or effusion."""
     near = np.maximum(anatomy.maps[Part.LUNG], anatomy.maps[Part.EFFUSION]) >= POSSIBLE
@@ -137,6 +130,11 @@ def _near_chest(anatomy: Anatomy, shape: tuple[int, ...]) -> Mask:
 
 def _cells(plane: Bytes) -> Mask:
     return (plane[::2, ::2] | plane[1::2, ::2] | plane[::2, 1::2] | plane[1::2, 1::2]) > 0
+
+
+def _pixels(cells: Mask) -> Mask:
+    """Double a plane along both axes. Two equal bytes are one 16-bit number, which is quick."""
+    return (cells * np.uint16(0x0101)).view(np.bool_).repeat(2, axis=0)
 
 
 def _keep_lung_pieces(marked: Mask, images: Slices, settings: Preprocessing) -> float:

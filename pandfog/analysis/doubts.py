@@ -18,7 +18,7 @@ from pandfog.inference.anatomy import Anatomy, Part, resize
 from pandfog.inference.preprocessing import Preprocessing
 from pandfog.inference.slab import GUIDE_STRIDE
 
-DENSE_HU, HAZY_HU, AERATED_HU = -550, -660, -830
+FAINT_HU, DENSE_HU, HAZY_HU, AERATED_HU = -500, -550, -660, -830
 USUAL_CLEAR_HU = (-935, -720)
 """The median density of clear lung lies in this range in the scans that the model learnt from."""
 DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.07, 0.015, 0.02, 0.1
@@ -26,6 +26,10 @@ DENSE_SHARE, AERATED_SHARE, DISPUTED_SHARE, FLUID_SHARE = 0.07, 0.015, 0.02, 0.1
 
 Large vessels alone make 2 to 4 % of a clear lung's cells dense.
 """
+UNMEASURED_FLUID_SHARE = 0.01
+"""The same for fluid that only the anatomy shows. It is about 40 ml."""
+DEPENDENT_SHARE, MOSTLY, BACK_CELLS = 0.005, 2 / 3, 4
+"""The same for faint opacity in the last 20 mm of lung, if that is most of the opacity."""
 GRAVE = 2.5
 """Where the masks are contradicted at this many times that share, there is no grade."""
 SLICES_TO_LOOK_AT = 3
@@ -47,16 +51,9 @@ class Doubt(BaseModel, frozen=True):
 
 
 def find_doubts(
-    segmentation: Segmentation,
-    images: Slices,
-    settings: Preprocessing,
-    anatomy: Anatomy | None,
-    overruled: Mask | None = None,
+    segmentation: Segmentation, images: Slices, settings: Preprocessing, anatomy: Anatomy | None
 ) -> list[Doubt]:
-    """List the doubts about a network's masks. `images` is the scan on their grid.
-
-    The networks also count as disagreeing where the anatomy has `overruled` the other.
-    """
+    """List the doubts about a network's masks. `images` is the scan on their grid."""
     nothing = np.zeros(LABELS, np.uint8)
     tables = [255 * (segmentation.values.get(n, nothing) > 0) for n in (LUNGS, LESIONS, EFFUSION)]
     corners = (np.ascontiguousarray(block[:, ::2, ::2]) for block in _blocks(segmentation.labels))
@@ -77,6 +74,11 @@ def find_doubts(
     check("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE)
     dark = (lesion == 255) & (hu < AERATED_HU)
     check("Lung that is marked as opacity is as dark as clear lung.", dark, AERATED_SHARE)
+    marked = lesion > 127
+    dependent = marked & (hu < FAINT_HU) & _along_the_back(lung > 127)
+    if np.count_nonzero(dependent) > MOSTLY * np.count_nonzero(marked):
+        reason = "Most of the opacity is faint and at the back. It may be dependent density."
+        check(reason, dependent, DEPENDENT_SHARE, can_be_grave=False)
     fluid = "There is much pleural fluid. Airless lung beside it may be counted as fluid."
     check(fluid, effusion > 127, FLUID_SHARE, can_be_grave=False)
     usual_hu = np.median(hu[clear]) if clear.any() else np.mean(USUAL_CLEAR_HU)
@@ -90,10 +92,18 @@ def find_doubts(
     if anatomy:
         expected = resize(anatomy.maps[Part.LUNG], lung.shape)
         disputed = ((expected > 200) & (lung == 0)) | ((expected < 55) & (lung == 255))
-        if overruled is not None:
-            disputed |= overruled
         check("The two networks disagree on what is lung.", disputed, DISPUTED_SHARE)
+        if EFFUSION not in segmentation.values:
+            seen = resize(anatomy.maps[Part.EFFUSION], lung.shape) > 127
+            reason = "There seems to be pleural fluid, which may be counted as opacity."
+            check(reason, seen, UNMEASURED_FLUID_SHARE, can_be_grave=False)
     return doubts
+
+
+def _along_the_back(lung: Mask) -> Mask:
+    """Mark the rearmost cells of lung in each column, where there are as many before them."""
+    behind = lung[:, ::-1].cumsum(axis=1, dtype=np.int16)[:, ::-1]
+    return lung & (behind <= BACK_CELLS) & (behind[:, :1] - behind >= BACK_CELLS)
 
 
 def _blocks(slices: Slices) -> Iterator[Bytes]:

@@ -28,7 +28,7 @@ class LungFigures(BaseModel, frozen=True, extra="allow"):
     involved_percent: float | None
     """Also None where no lung was found on this side, since 0 would read as clear."""
     involved_range_percent: tuple[float, float] | None = None
-    """Where an expert's figure is likely to lie. None if the model is not calibrated."""
+    """Where an expert's figure is likely to lie. None without a grade or a calibrated model."""
     effusion_ml: float | None = None
     """The pleural fluid beside the lung. None if the model does not outline it."""
     mean_hu: float | None = None
@@ -90,9 +90,9 @@ class MeasuredSegment(Segment, frozen=True):
 
 
 def figures_of(
-    segmentation: Segmentation, volume: Volume, spread: float | None = None
+    segmentation: Segmentation, volume: Volume
 ) -> tuple[Lungs, Lobes | None, list[MeasuredSegment]]:
-    """Measure each lung, each lobe if there are any, and each segment. `spread` is the bundle's."""
+    """Measure each lung, each lobe if there are any, and each segment."""
     geometry = segmentation.geometry
     voxel_ml = np.array(geometry.thickness_mm) * geometry.pixel_area_mm2 / 1000
     label_ml, densities = (
@@ -107,7 +107,7 @@ def figures_of(
         )
         for segment in segmentation.segments
     ]
-    parts = part_figures(label_ml, segmentation.values, segmentation.segments, densities, spread)
+    parts = part_figures(label_ml, segmentation.values, segmentation.segments, densities)
     return *parts, segments
 
 
@@ -116,7 +116,6 @@ def part_figures(
     values: Mapping[str, Bytes],
     segments: Sequence[Segment],
     densities: Densities | None = None,
-    spread: float | None = None,
 ) -> tuple[Lungs, Lobes | None]:
     """The figures of the lungs and the lobes, from each label's volume and its mask values."""
 
@@ -135,8 +134,6 @@ def part_figures(
 
     def lung_figures(*sides: int) -> LungFigures:
         figures = shared_figures(np.isin(values[LUNGS], sides))
-        if spread is not None and (percent := figures["involved_percent"]) is not None:
-            figures["involved_range_percent"] = involved_range(percent, spread)
         if EFFUSION in values:
             figures["effusion_ml"] = millilitres(np.isin(values[EFFUSION], sides))
         return LungFigures(**figures)
@@ -151,6 +148,16 @@ def part_figures(
             {lobe.key: shared_figures(values[LOBES] == lobe.value) for lobe in FIVE_LOBES}
         )
     return lungs, lobes
+
+
+def with_ranges(lungs: Lungs, spread: float) -> Lungs:
+    """Give each involved percentage its range. `spread` is the bundle's."""
+    ranged = {
+        side: lung.model_copy(update={"involved_range_percent": involved_range(percent, spread)})
+        for side, lung in lungs
+        if (percent := lung.involved_percent) is not None
+    }
+    return lungs.model_copy(update=ranged)
 
 
 def involved_range(percent: float, spread: float) -> tuple[float, float]:

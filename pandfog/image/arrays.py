@@ -38,11 +38,6 @@ def inner(region: Mask) -> Mask:
     return region & ~beside(~rimmed(region))
 
 
-def doubled(cells: Mask) -> Mask:
-    """Double a plane along both axes. Two equal bytes are one 16-bit number, which is quick."""
-    return (cells * np.uint16(0x0101)).view(np.bool_).repeat(2, axis=0)
-
-
 def rimmed(plane: Mask, value: bool = False) -> Mask:
     """Pad a plane by one pixel. `np.pad` takes five times as long on so small an array."""
     padded = np.full((plane.shape[0] + 2, plane.shape[1] + 2), value)

@@ -7,7 +7,7 @@ import zipfile
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from math import prod
 from os import PathLike
@@ -26,6 +26,7 @@ from pandfog.inference.slab import GUIDE_STRIDE, POSSIBLE, Slab, chest_box
 
 MANIFEST, GRAPH = "bundle.json", "model.onnx"
 KNOWN_ANSWER, WEIGHTS = "known_answer.npz", "weights.npz"
+SECOND_OPINION = "second_opinion.zip"
 INPUT, GUIDE, OUTPUT = "images", "guide", "logits"
 SEGMENTER, CLASSIFIER, SHIPPED = "ct-segmentation", "xray-classification", "shipped"
 SHIPPED_FILE = files("pandfog") / "assets" / "compact.zip"
@@ -56,7 +57,7 @@ CHEST_NETWORKS = ANATOMY_NETWORK, LOBE_NETWORK = tuple(
 
 
 class NetworkManifest(BaseModel, frozen=True):
-    """Where one of a bundle's 3D networks came from."""
+    """Where one of a bundle's further networks came from."""
 
     licence: str
     provenance: dict[str, JsonValue]
@@ -98,6 +99,8 @@ class Manifest(BaseModel, frozen=True):
     """Without an anatomy network of its own, a bundle is served with the shipped one."""
     lobes: LobeManifest | None = None
     """Without a lobe network of its own, a bundle is served with the shipped one."""
+    second_opinion: NetworkManifest | None = None
+    """A guided network, which labels a scan again if this one's outline is in doubt."""
     spread: float | None = Field(None, ge=0, le=10)
     """How far the square root of an involved percentage may be off, if that was calibrated."""
     licence: str
@@ -180,17 +183,17 @@ class Archive[M: BaseModel]:
         return cls(content, hashlib.sha256(content).hexdigest(), manifest)
 
     @classmethod
-    def pack(cls, manifest: M, members: dict[str, bytes]) -> Self:
+    def pack(cls, manifest: M, members: dict[str, bytes], *, compressed: bool = False) -> Self:
         """Make a bundle from its manifest and its other files.
 
-        The zip has no time stamps, so equal parts give an equal hash. It is not compressed, so
-        loading it inflates nothing.
+        The zip has no time stamps, so equal parts give an equal hash. By default it is not
+        compressed, so loading it inflates nothing.
         """
-        buffer = io.BytesIO()
+        buffer, method = io.BytesIO(), zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
         with zipfile.ZipFile(buffer, "w") as archive:
             archive.writestr(zipfile.ZipInfo(MANIFEST), manifest.model_dump_json(indent=2))
             for name, content in members.items():
-                archive.writestr(zipfile.ZipInfo(name), content)
+                archive.writestr(zipfile.ZipInfo(name), content, method)
         return cls.from_bytes(buffer.getvalue())
 
     def names(self) -> list[str]:
@@ -214,12 +217,20 @@ class Bundle(Archive[Manifest]):
             slab = Slab(arrays["slices"], int(arrays["context"]), arrays.get("guide"))
             return slab, arrays["labels"]
 
+    @cached_property
+    def second_opinion(self) -> Bundle | None:
+        """The guided network for scans on which this one is in doubt, as a bundle of its own."""
+        has_one = self.manifest.second_opinion
+        return Bundle.from_bytes(self.member(SECOND_OPINION)) if has_one else None
+
     @property
     def licence(self) -> str:
-        """The licence of the lesion network, and of each 3D network that has another."""
+        """The licence of the lesion network, and of each further network that has another."""
         ours, others = self.manifest.licence, defaultdict(list)
         for network in CHEST_NETWORKS:
             others[self.about(network).licence].append(network.key)
+        if second := self.manifest.second_opinion:
+            others[second.licence].append("guided")
         return ours + "".join(
             f"; {' and '.join(keys)} network{'s' * (len(keys) > 1)} {terms}"
             for terms, keys in others.items()

@@ -13,7 +13,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from pandfog.errors import BundleError, one_line
-from pandfog.image.arrays import Bytes, Floats
+from pandfog.image.arrays import Bytes, Floats, Mask
 from pandfog.inference.bundle import (
     CHEST_NETWORKS,
     GRAPH,
@@ -99,14 +99,22 @@ def run_network(image: Floats, bundle: Archive[Any]) -> Floats:
 @lru_cache(maxsize=2)
 def check_known_answer(bundle: Bundle) -> None:
     """Refuse a bundle that this machine runs wrongly."""
-    slab, expected = bundle.known_answer()
-    wrong = np.mean(infer_slab(slab, bundle) != expected)
+    check_lesion_network(bundle)
     for network in CHEST_NETWORKS:
         owner = bundle.owner_of(network)
         with np.load(io.BytesIO(owner.member(network.known_answer))) as known:
             logits = run_graph(owner, network.graph, known["cube"])[0]
-            wrong = max(wrong, np.mean(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE)))
-    if wrong > KNOWN_ANSWER_TOLERANCE:
+            _require_few(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE), bundle)
+
+
+def check_lesion_network(bundle: Bundle) -> None:
+    """Do the same for its lesion network alone. A second opinion is checked when it is needed."""
+    slab, expected = bundle.known_answer()
+    _require_few(infer_slab(slab, bundle) != expected, bundle)
+
+
+def _require_few(mistakes: Mask, bundle: Bundle) -> None:
+    if (wrong := mistakes.mean()) > KNOWN_ANSWER_TOLERANCE:
         raise BundleError(
             f"The model {bundle.sha256[:12]} gets {wrong:.1%} of its known answer wrong on this "
             "machine",

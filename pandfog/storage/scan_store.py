@@ -25,8 +25,8 @@ from pandfog.image.volume import Geometry, Volume
 from pandfog.inference.anatomy import Anatomy, Pose, find_anatomy
 from pandfog.inference.bundle import Bundle
 from pandfog.inference.grid_fitting import GriddedScan
+from pandfog.inference.labelling import slabs_of
 from pandfog.inference.slab import slab_ranges
-from pandfog.pipeline import slabs_of
 from pandfog.storage import slab_store
 from pandfog.storage.chunks import FIX, create_array, decode_chunk
 from pandfog.storage.slab_store import METADATA_KEY, chunk_key, input_hash

@@ -38,7 +38,7 @@ class TeacherPrediction:
             self._probabilities[index] = np.rint(255 * sigmoid(logits[:CHANNELS])).transpose(
                 1, 2, 0
             )
-        cleaned, *_ = to_segmentation(
+        cleaned, _ = to_segmentation(
             labels, prepared.images, self._grid, volume.geometry, manifest, prepared.anatomy
         )
         for probabilities, plane in zip(self._probabilities, cleaned.labels, strict=True):

@@ -17,6 +17,7 @@ from pandfog.inference.bundle import (
     GRAPH,
     KNOWN_ANSWER,
     LOBE_NETWORK,
+    SECOND_OPINION,
     WEIGHTS,
     AnatomyManifest,
     Archive,
@@ -24,6 +25,7 @@ from pandfog.inference.bundle import (
     ChestNetwork,
     LobeManifest,
     Manifest,
+    NetworkManifest,
     load_bundle,
 )
 from pandfog.inference.channels import GUIDED_CHANNELS, decide
@@ -69,7 +71,8 @@ def export(
         licence: The licence to state in the bundle. That of the run's starting model is kept.
         remarks: Further entries for the provenance.
         partner: The bundle that gives the other two of the three CT networks. The default is the
-            shipped one.
+            shipped one. If the run trained an unguided network on from another, the partner's
+            guided network also becomes its second opinion.
         spread: The calibrated error of a lesion network, from which reports give a range.
         dice: The measured Dice of a lobe network, which reports state.
 
@@ -119,6 +122,11 @@ def export(
         trained, settings = None, recipe.preprocessing
         fields = about | {"name": recipe.name, "preprocessing": settings, "spread": spread}
         fields |= GUIDED if network.guide else {"skips_slices": True}
+        members.pop(SECOND_OPINION, None)
+        # A network from random weights stands alone, so that its scores are its own.
+        if run.started_from and not network.guide and (second := _guided_of(partner, settings)):
+            fields["second_opinion"] = NetworkManifest(**dict(second.manifest))
+            members[SECOND_OPINION] = second.content
         known = _known_answer(network, settings)
         parts = to_graph(network, settings), known, weights
     members |= _members(trained.files if trained else MAIN_FILES, *parts)
@@ -129,6 +137,15 @@ def export(
     bundle = Bundle.pack(Manifest(**fields | {"format_version": 2}), members)
     check_known_answer(bundle)
     return bundle
+
+
+def _guided_of(partner: Bundle, settings: Preprocessing) -> Bundle | None:
+    """Return the partner's guided network, with only what serving needs, if it takes this grid."""
+    guided = partner if partner.manifest.guided else partner.second_opinion
+    if not guided or guided.manifest.preprocessing != settings:
+        return None
+    members = {name: guided.member(name) for name in (GRAPH, KNOWN_ANSWER)}
+    return Bundle.pack(guided.manifest, members, compressed=True)
 
 
 def derived_licence(stated: str, inherited: str) -> str:

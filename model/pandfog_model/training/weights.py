@@ -26,7 +26,8 @@ def pack_weights(learner: Learner) -> bytes:
     return pack(
         kernels
         | flatten(learner.state[POOLED]["parameters"])
-        | flatten(learner.state[POOLED]["statistics"])
+        | flatten(learner.state[POOLED]["statistics"]),
+        compressed=True,
     )
 
 

@@ -13,13 +13,15 @@ from pandfog.inference.bundle import load_bundle
 SETTINGS = load_bundle().manifest.preprocessing
 GEOMETRY = Geometry.checked((20, 64, 64), np.diag([-4, -4, 10, 1]))
 LUNG, PATCH = np.s_[:, 8:56, 8:56], np.s_[4:7, 8:56, 8:56]
+BACK = np.s_[4:7, 44:56, 8:56]
 
 
-def doubts_of(patch_hu=-850, clear_hu=-850, lesion=0, outlined=1):
+def doubts_of(patch_hu=-850, clear_hu=-850, lesion=0, outlined=1, fluid=0, patch=PATCH):
     hu, (lungs, lesions) = np.zeros((20, 64, 64), "i2"), np.zeros((2, 20, 64, 64), "u1")
     maps = np.zeros((3, 20, 64, 64), "u1")
     hu[LUNG], lungs[LUNG], maps[Part.LUNG][LUNG] = clear_hu, 1, 255
-    hu[PATCH], lungs[PATCH], lesions[PATCH] = patch_hu, outlined, lesion
+    hu[patch], lungs[patch], lesions[patch] = patch_hu, outlined, lesion
+    maps[Part.EFFUSION][patch] = fluid
     masks = {"lungs": lungs.T, "lesions": lesions.T}
     segmentation = Segmentation.from_masks(masks, GEOMETRY, dict.fromkeys(masks, "model"))
     return find_doubts(segmentation, SETTINGS.to_grey(hu), SETTINGS, Anatomy(maps, None))
@@ -27,6 +29,7 @@ def doubts_of(patch_hu=-850, clear_hu=-850, lesion=0, outlined=1):
 
 def test_masks_that_agree_with_the_densities_raise_no_doubt():
     assert doubts_of() == doubts_of(patch_hu=-400, lesion=1) == []
+    assert doubts_of(patch_hu=-650, lesion=1) == doubts_of(-300, lesion=1, patch=BACK) == []
 
 
 @pytest.mark.parametrize(
@@ -35,6 +38,8 @@ def test_masks_that_agree_with_the_densities_raise_no_doubt():
         ({"patch_hu": -400}, "Dense lung is not marked"),
         ({"lesion": 1}, "as dark as clear lung"),
         ({"patch_hu": 30, "outlined": 0}, "networks disagree"),
+        ({"fluid": 255}, "pleural fluid"),
+        ({"patch_hu": -650, "lesion": 1, "patch": BACK}, "dependent density"),
     ],
 )
 def test_a_doubt_names_the_slices_that_show_it(change, words):

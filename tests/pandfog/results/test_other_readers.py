@@ -57,7 +57,9 @@ def test_itk_places_the_nifti_masks_and_they_read_back_unchanged(measured):
         image = SimpleITK.ReadImage(folder / f"{name}.nii.gz")
         assert_same_places(image, getattr(result, name) > 0, result.affine)
     masks = {name: folder / f"{name}.nii.gz" for name in ("lungs", "lesions", "lobes")}
-    assert pandfog.measure(scan, **masks).report.lungs == result.report.lungs
+    ranges = {side: {"involved_range_percent"} for side, _ in result.report.lungs}
+    again = pandfog.measure(scan, **masks).report.lungs
+    assert again.model_dump(exclude=ranges) == result.report.lungs.model_dump(exclude=ranges)
 
 
 def test_dcmqi_reads_the_same_voxels_in_the_same_places(measured, tmp_path):

@@ -97,7 +97,9 @@ def test_the_measurement_report_is_unverified_and_carries_figures_and_warnings(p
     _, *lobes = document.content[0].ContentSequence[-1].ContentSequence
     parts = result.report.lungs.right, *result.report.lobes.named().values()
     for group, part in zip((right, *lobes), parts, strict=True):
-        figures = part.model_dump(exclude_none=True, exclude={"histogram_percent"})
+        figures = part.model_dump(
+            exclude_none=True, exclude={"histogram_percent", "involved_range_percent"}
+        )
         keys = sorted(figures, key=lambda key: not key.endswith("_ml"))
         numbers = [item.value for item in group.ContentSequence if item.ValueType == "NUM"]
         assert numbers == [figures[key] for key in keys]
