@@ -11,7 +11,7 @@ from builders.scans import GUIDED_MODEL
 from pandfog.errors import TrainingError
 from pandfog.image.volume import Volume
 from pandfog.inference import runtime as inference
-from pandfog.inference.bundle import load_bundle
+from pandfog.inference.bundle import GRAPH, SECOND_OPINION, load_bundle
 from pandfog.inference.slab import Slab
 from pandfog.phantom import chest_phantom
 from pandfog.pipeline import prepare
@@ -162,6 +162,17 @@ def test_a_graph_matches_the_flax_weights_beside_it_and_every_site_starts_from_t
         learner.network("new/site"), RNG.random((1, 64, 64, 3), "f4")
     )
     np.testing.assert_allclose(at_site, [plain, plain], atol=1e-3)
+
+
+def test_only_a_network_that_was_trained_on_keeps_the_second_opinion():
+    shipped = load_bundle()
+    run = run_of(recipe := recipe_of(shipped).pooled())
+    start_from(shipped, learner := run.new_learner(), recipe)
+    fresh = export(run, learner)
+    assert (fresh.second_opinion, SECOND_OPINION in fresh.names()) == (None, False)
+    tuned = run.model_copy(update={"started_from": shipped.sha256})
+    second = export(tuned, learner, partner=load_bundle(GUIDED_MODEL)).second_opinion
+    assert second.member(GRAPH) == shipped.second_opinion.member(GRAPH)
 
 
 @pytest.mark.parametrize(
