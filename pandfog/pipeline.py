@@ -19,7 +19,7 @@ from pandfog.analysis.given_masks import GIVEN_VALUES, join
 from pandfog.analysis.header_check import HeaderCheck, check_header
 from pandfog.analysis.lobes import is_long_enough, with_estimated_lobes
 from pandfog.analysis.measurements import figures_of, with_ranges
-from pandfog.analysis.outline import outline_of
+from pandfog.analysis.outline import Outline, outline_of
 from pandfog.analysis.severity import Checks, assess, require_chest, require_no_blanks, scored
 from pandfog.errors import UnsuitableScanError
 from pandfog.image.arrays import Bytes, Slices, whole
@@ -72,14 +72,14 @@ class Prepared:
         """Label every slab in this process."""
         return label_slabs(self.slabs(), self._bundle, np.empty_like(self.images))
 
-    def outline(self) -> Segmentation:
+    def outline(self) -> Outline:
         """Label the scan in this process and clean the labels up, without measuring them."""
         check_known_answer(self._bundle)
         require_no_blanks(self.images)
         geometry = self._gridded.volume.geometry
         return outline_of(
             self.labels(), self.images, self.grid, geometry, self._bundle, self.anatomy
-        ).segmentation
+        )
 
 
 def prepare(volume: Volume, bundle: Bundle, *, every_slice: bool = False) -> Prepared:
@@ -207,7 +207,8 @@ def measure(
         require_usual_numbering(given[LOBES])
     prepared, settings = prepare(volume, bundle), bundle.manifest.preprocessing
     anatomy, grid = prepared.anatomy, prepared.grid
-    joined = join(given, prepared.outline(), volume, anatomy)
+    estimate = prepared.outline()
+    joined = join(given, estimate.segmentation, volume, anatomy)
     segmentation, notes = joined.segmentation, [given_masks(given), *joined.notes]
     if named.left_out:
         # Their names are free text, which could name the patient.
@@ -225,6 +226,7 @@ def measure(
         exposed_share_of(segmentation, images, settings),
         in_view,
         header,
+        doubts=[] if LESIONS in given else estimate.doubts,
         notes=notes,
         reasons=joined.reasons,
         overruled=bool(overruled),
@@ -250,7 +252,7 @@ def measure_again(
 ) -> Result:
     """Measure and grade a result whose masks a reader has corrected.
 
-    The model's doubts are dropped, as they are for given masks. The header is still checked.
+    The model's doubts are dropped once its lungs or lesions are edited. The header check stays.
 
     Args:
         volume: the scan.
@@ -275,8 +277,14 @@ def measure_again(
     anatomy = anatomy or find_anatomy(images, grid, bundle)
     pose = anatomy.pose if anatomy else None
     exposed_share = exposed_share_of(on_grid, images, bundle.manifest.preprocessing)
-    checks = Checks(exposed_share, pose.in_view if pose else None, check_header(pose, volume))
+    in_view, header = pose.in_view if pose else None, check_header(pose, volume)
+    checks = Checks(exposed_share, in_view, header, earlier.doubts if _by_model(corrected) else ())
     return _result(volume, corrected, images, checks, bundle, earlier.placement, earlier.timings)
+
+
+def _by_model(segmentation: Segmentation) -> bool:
+    """Whether the lungs and the lesions are as the model outlined them."""
+    return {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
 
 
 def _result(
@@ -294,8 +302,8 @@ def _result(
     severity, warnings = assess(lungs, segmentation, checks, volume.source.age_years)
     lungs, segments = checks.header.censored(lungs, segments)
     # The range was calibrated on the model's own outlines of whole, ordinary chests.
-    by_model = {segmentation.origins[name] for name in (LUNGS, LESIONS)} == {"model"}
-    if by_model and not severity.withheld and (spread := bundle.manifest.spread) is not None:
+    is_ordinary = _by_model(segmentation) and not (severity.withheld or checks.doubts)
+    if is_ordinary and (spread := bundle.manifest.spread) is not None:
         lungs = with_ranges(lungs, spread)
     origin, lobes_note = segmentation.origins.get(LOBES), ""
     if origin == "model" and not is_long_enough(segmentation):

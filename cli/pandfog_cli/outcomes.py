@@ -93,6 +93,8 @@ class Destination:
         if report := outcome.report:
             right, left = (involvement(lung) for lung in (report.lungs.right, report.lungs.left))
             figures = f"{report.severity.headline}. Right {right}, left {left}."
+            if fluid_ml := round(report.lungs.total.effusion_ml or 0):
+                figures += f" Effusion {fluid_ml} ml."
             figures += f" {score}.{remark}" if (score := report.severity.score_line) else remark
             print(one_line(f"{scan}: {figures} See {outcome.folder / files.PAGE}"), flush=True)
             for note in (report.severity.withheld, report.source.choice, *report.warnings):

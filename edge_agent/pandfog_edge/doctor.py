@@ -13,7 +13,7 @@ from pandfog.errors import FogError, PandfogError
 from pandfog.fog import names
 from pandfog.fog.settings import AgentSettings, key_files
 from pandfog.inference.bundle import load_bundle
-from pandfog.inference.runtime import check_known_answer
+from pandfog.inference.runtime import check_every_network
 from pandfog.storage.ownership import require_writable
 from pandfog_edge.delivery.fhir import FhirServer
 from pandfog_edge.fog.broker_link import BrokerLink
@@ -49,7 +49,7 @@ def examine(settings: AgentSettings) -> Iterator[tuple[str, str | None]]:
 
 
 def _checks(settings: AgentSettings) -> Iterator[Check]:
-    yield "model", lambda: check_known_answer(load_bundle())
+    yield "model", lambda: check_every_network(load_bundle())
     if settings.gateway:
         yield from _gateway_checks(settings)
     if cloud := settings.cloud:

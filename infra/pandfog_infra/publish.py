@@ -5,7 +5,7 @@ import re
 from pandfog.fog.bucket import Bucket
 from pandfog.fog.names import CURRENT_MODEL_KEY, model_key
 from pandfog.inference.bundle import load_bundle
-from pandfog.inference.runtime import check_known_answer, proven_bundle
+from pandfog.inference.runtime import check_every_network, proven_bundle
 
 
 def publish(bucket: Bucket, wanted: str) -> tuple[str, str | None]:
@@ -17,7 +17,7 @@ def publish(bucket: Bucket, wanted: str) -> tuple[str, str | None]:
         bundle = proven_bundle(wanted, lambda: bucket.get(model_key(wanted)))
     else:
         bundle = load_bundle(wanted)
-        check_known_answer(bundle)
+        check_every_network(bundle)
     before = bucket.published_model()
     bucket.put(model_key(bundle.sha256), bundle.content)
     bucket.put(CURRENT_MODEL_KEY, bundle.sha256.encode())

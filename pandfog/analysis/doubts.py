@@ -6,6 +6,8 @@ work is done in cells of 4 x 4 pixels, in which most vessels average out.
 
 from collections.abc import Iterator
 from itertools import batched
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -30,6 +32,11 @@ UNMEASURED_FLUID_SHARE = 0.01
 """The same for fluid that only the anatomy shows. It is about 40 ml."""
 DEPENDENT_SHARE, MOSTLY, BACK_CELLS = 0.005, 2 / 3, 4
 """The same for faint opacity in the last 20 mm of lung, if that is most of the opacity."""
+DIFFUSE_HU, HEAVY_G = -640, 1300
+"""Hazy lungs are surely diseased only beyond both this median density and this weight.
+
+Breathing out makes lungs denser, but no heavier than their usual kilogram.
+"""
 GRAVE = 2.5
 """Where the masks are contradicted at this many times that share, there is no grade."""
 SLICES_TO_LOOK_AT = 3
@@ -50,9 +57,18 @@ class Doubt(BaseModel, frozen=True):
         return f"Review this result. {self.reason} See slice{plural} {numbers}, from the head."
 
 
-def find_doubts(
+class Examination(NamedTuple):
+    """What the densities and the anatomy say about a network's masks."""
+
+    doubts: list[Doubt]
+    of_breath: list[Doubt]
+    """Those of the doubts that expiration could explain."""
+    involved_share: float
+
+
+def examine(
     segmentation: Segmentation, images: Slices, settings: Preprocessing, anatomy: Anatomy | None
-) -> list[Doubt]:
+) -> Examination:
     """List the doubts about a network's masks. `images` is the scan on their grid."""
     nothing = np.zeros(LABELS, np.uint8)
     tables = [255 * (segmentation.values.get(n, nothing) > 0) for n in (LUNGS, LESIONS, EFFUSION)]
@@ -72,6 +88,18 @@ def find_doubts(
             doubts.append(Doubt(reason=reason, slices=slices, withholds_grade=is_grave))
 
     check("Dense lung is not marked as opacity.", clear & (hu > DENSE_HU), DENSE_SHARE)
+    usual_hu = np.median(hu[clear]) if clear.any() else np.mean(USUAL_CLEAR_HU)
+    if not USUAL_CLEAR_HU[0] <= usual_hu <= USUAL_CLEAR_HU[1]:
+        cause = "emphysema" if usual_hu < USUAL_CLEAR_HU[0] else "expiration or diffuse disease"
+        reason = (
+            f"The unmarked lung measures {usual_hu:.0f} HU, unlike the scans that the model learnt "
+            f"from. That may be {cause}."
+        )
+        check(reason, clear, 0.1, can_be_grave=bool(usual_hu > HAZY_HU))
+    cell_ml = prod(segmentation.grid.spacing_mm) * GUIDE_STRIDE**2 / 1000
+    weight_g = cell_ml * (lung_cells + hu[lung > 127].sum(dtype=np.int64) / 1000)
+    is_diffuse = usual_hu > DIFFUSE_HU and weight_g > HEAVY_G
+    of_breath = doubts.copy() if usual_hu > USUAL_CLEAR_HU[1] and not is_diffuse else []
     dark = (lesion == 255) & (hu < AERATED_HU)
     check("Lung that is marked as opacity is as dark as clear lung.", dark, AERATED_SHARE)
     marked = lesion > 127
@@ -81,14 +109,6 @@ def find_doubts(
         check(reason, dependent, DEPENDENT_SHARE, can_be_grave=False)
     fluid = "There is much pleural fluid. Airless lung beside it may be counted as fluid."
     check(fluid, effusion > 127, FLUID_SHARE, can_be_grave=False)
-    usual_hu = np.median(hu[clear]) if clear.any() else np.mean(USUAL_CLEAR_HU)
-    if not USUAL_CLEAR_HU[0] <= usual_hu <= USUAL_CLEAR_HU[1]:
-        cause = "emphysema" if usual_hu < USUAL_CLEAR_HU[0] else "expiration or diffuse disease"
-        reason = (
-            f"The unmarked lung measures {usual_hu:.0f} HU, unlike the scans that the model learnt "
-            f"from. That may be {cause}."
-        )
-        check(reason, clear, 0.1, can_be_grave=bool(usual_hu > HAZY_HU))
     if anatomy:
         expected = resize(anatomy.maps[Part.LUNG], lung.shape)
         disputed = ((expected > 200) & (lung == 0)) | ((expected < 55) & (lung == 255))
@@ -97,7 +117,7 @@ def find_doubts(
             seen = resize(anatomy.maps[Part.EFFUSION], lung.shape) > 127
             reason = "There seems to be pleural fluid, which may be counted as opacity."
             check(reason, seen, UNMEASURED_FLUID_SHARE, can_be_grave=False)
-    return doubts
+    return Examination(doubts, of_breath, np.count_nonzero(marked) / max(lung_cells, 1))
 
 
 def _along_the_back(lung: Mask) -> Mask:

@@ -28,7 +28,7 @@ class LungFigures(BaseModel, frozen=True, extra="allow"):
     involved_percent: float | None
     """Also None where no lung was found on this side, since 0 would read as clear."""
     involved_range_percent: tuple[float, float] | None = None
-    """Where an expert's figure is likely to lie. None without a grade or a calibrated model."""
+    """Where an expert's figure is likely to lie. None in doubt, or for an uncalibrated model."""
     effusion_ml: float | None = None
     """The pleural fluid beside the lung. None if the model does not outline it."""
     mean_hu: float | None = None

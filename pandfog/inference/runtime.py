@@ -107,8 +107,15 @@ def check_known_answer(bundle: Bundle) -> None:
             _require_few(~(abs(logits - known["logits"]) < KNOWN_LOGIT_TOLERANCE), bundle)
 
 
+def check_every_network(bundle: Bundle) -> None:
+    """Do the same for its second opinion too, which serving checks only when it is needed."""
+    check_known_answer(bundle)
+    if bundle.second_opinion:
+        check_lesion_network(bundle.second_opinion)
+
+
 def check_lesion_network(bundle: Bundle) -> None:
-    """Do the same for its lesion network alone. A second opinion is checked when it is needed."""
+    """Do the same for its lesion network alone."""
     slab, expected = bundle.known_answer()
     _require_few(infer_slab(slab, bundle) != expected, bundle)
 

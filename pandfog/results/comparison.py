@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from pandfog.analysis.change import Change, LobeChange, change_points, judge_change
 from pandfog.errors import ComparisonError
+from pandfog.image.segments import EFFUSION
 from pandfog.image.source import Identity
 from pandfog.results.html import render
 from pandfog.results.key_slices import read_key_slices
@@ -99,6 +100,11 @@ def _same_patient(earlier: Identity, later: Identity) -> list[str]:
     return [f"It is not certain that these are one patient: the {missing} are not in both results."]
 
 
+def _is_guided(report: Report) -> bool:
+    """Whether a guided network made the outline. No other gives effusion."""
+    return any(s.mask == EFFUSION and s.origin != "given" for s in report.segments)
+
+
 def _differences(earlier: Report, later: Report) -> list[str]:
     """Warnings about all that could change the figures without any change in the disease."""
     found = [
@@ -133,6 +139,15 @@ def _differences(earlier: Report, later: Report) -> list[str]:
         found.append("Two different models made these results. Measure both scans with one.")
     elif earlier.release != later.release:
         found.append("Two different releases made these results. Measure both scans with one.")
+    fluid_ml = [report.lungs.total.effusion_ml for report in (earlier, later)]
+    if any(ml is not None for ml in fluid_ml):
+        before, after = ("not assessed" if ml is None else f"{ml:.0f} ml" for ml in fluid_ml)
+        found.append(f"Effusion: {before}, then {after}.")
+    if earlier.model.sha256 == later.model.sha256 and _is_guided(earlier) != _is_guided(later):
+        found.append(
+            "Only one scan had the model's second opinion, which can move the figures by itself. "
+            "Compare the outlines."
+        )
     before_ml, after_ml = earlier.lungs.total.volume_ml, later.lungs.total.volume_ml
     if (
         before_ml
@@ -141,7 +156,7 @@ def _differences(earlier: Report, later: Report) -> list[str]:
     ):
         found.append(
             f"Lung volume went from {before_ml:.0f} to {after_ml:.0f} ml. "
-            "Another depth of breath, or lung too dense to be outlined, "
+            "Another depth of breath, fluid, or lung too dense to be outlined, "
             "moves the percentages by itself."
         )
     return found

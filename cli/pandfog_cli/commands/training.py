@@ -220,7 +220,7 @@ def export(
     partner: Annotated[
         str,
         typer.Option(
-            "--with", help="The bundle that gives the other two of the three CT networks."
+            "--with", help="The bundle that gives the other CT networks, and the second opinion."
         ),
     ] = "shipped",
     spread: Annotated[

@@ -30,7 +30,7 @@ from pandfog.inference.bundle import (
 )
 from pandfog.inference.channels import GUIDED_CHANNELS, decide
 from pandfog.inference.preprocessing import Preprocessing, network_input
-from pandfog.inference.runtime import check_known_answer
+from pandfog.inference.runtime import check_every_network
 from pandfog.phantom import chest_phantom
 from pandfog.process.release import release
 from pandfog.xray import classifier
@@ -135,7 +135,7 @@ def export(
             fields[other.key] = partner.about(other)
             members |= {name: partner.owner_of(other).member(name) for name in other.files}
     bundle = Bundle.pack(Manifest(**fields | {"format_version": 2}), members)
-    check_known_answer(bundle)
+    check_every_network(bundle)
     return bundle
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pandfog.analysis.doubts import find_doubts
+from pandfog.analysis.doubts import examine
 from pandfog.analysis.measurements import involved_range
 from pandfog.image.segmentation import Segmentation
 from pandfog.image.volume import Geometry
@@ -24,7 +24,7 @@ def doubts_of(patch_hu=-850, clear_hu=-850, lesion=0, outlined=1, fluid=0, patch
     maps[Part.EFFUSION][patch] = fluid
     masks = {"lungs": lungs.T, "lesions": lesions.T}
     segmentation = Segmentation.from_masks(masks, GEOMETRY, dict.fromkeys(masks, "model"))
-    return find_doubts(segmentation, SETTINGS.to_grey(hu), SETTINGS, Anatomy(maps, None))
+    return examine(segmentation, SETTINGS.to_grey(hu), SETTINGS, Anatomy(maps, None)).doubts
 
 
 def test_masks_that_agree_with_the_densities_raise_no_doubt():

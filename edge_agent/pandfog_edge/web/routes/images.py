@@ -163,7 +163,7 @@ def _label(context: Context, access: Access, upload: Upload) -> bytes:
             raise UnsuitableScanError("This is not one axial slice", "Send a scan to /jobs.")
         bundle = context.gateway.models.current
         prepared = prepare(volume, bundle)
-        outlined = prepared.outline()
+        outlined = prepared.outline().segmentation
         require_chest(
             outlined, prepared.images, bundle.manifest.preprocessing, volume.source.choice
         )
