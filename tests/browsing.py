@@ -33,7 +33,9 @@ def checked_page():
         page.on("request", lambda request: hosts.add(request.url.split("/")[2].partition(":")[0]))
         yield page
         # The browser itself logs each request that is refused.
-        assert [text for text in problems if not text.startswith("Failed to load resource")] == []
+        assert not (
+            errors := [t for t in problems if not t.startswith("Failed to load resource")]
+        ), errors
         assert hosts == {"127.0.0.1"}
 
 

@@ -117,7 +117,7 @@ def examine(
             seen = resize(anatomy.maps[Part.EFFUSION], lung.shape) > 127
             reason = "There seems to be pleural fluid, which may be counted as opacity."
             check(reason, seen, UNMEASURED_FLUID_SHARE, can_be_grave=False)
-    return Examination(doubts, of_breath, np.count_nonzero(marked) / max(lung_cells, 1))
+    return Examination(doubts, of_breath, np.count_nonzero(marked) / (int(lung_cells) or 1))
 
 
 def _along_the_back(lung: Mask) -> Mask:

@@ -49,6 +49,7 @@ def test_without_a_second_opinion_such_an_outline_gets_no_grade(hazy):
     assert SECOND_OPINION not in reasons(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("median_hu", "size"), [(-705, 1), (-675, 1), (-650, 0.8), (-610, 0.78)])
 def test_a_healthy_chest_in_expiration_is_not_graded_as_diseased(median_hu, size):
     volume = pandfog.read_scan(shared("hospital/healthy-2.nii.gz"))
